@@ -1,0 +1,91 @@
+# ENGINE=cuda runs any target on the official vLLM build, on a machine with an NVIDIA GPU.
+ENGINE ?= cpu
+PYTHON ?= python3
+VENV := $(if $(filter cpu,$(ENGINE)),.venv,.venv-$(ENGINE))
+BIN := $(VENV)/bin
+UV := $(BIN)/uv
+READY := $(VENV)/.ready
+VLLM_VERSIONS ?= 0.32.0 0.35.0
+DEMO_JOB := {"input": {"messages": [{"role": "user", "content": "What is the capital of France?"}], \
+	"sampling_params": {"temperature": 0, "max_tokens": 40}}}
+
+# vLLM, the RunPod SDK and boto3 would call outside hosts.
+export VLLM_NO_USAGE_STATS=1
+export DO_NOT_TRACK=1
+export VLLM_HOST_IP=127.0.0.1
+export GLOO_SOCKET_IFNAME=lo
+export HF_HUB_DISABLE_TELEMETRY=1
+export RUNPOD_SKIP_AUTO_SYSTEM_CHECKS=true
+export RUNPOD_SKIP_GPU_CHECK=true
+export AWS_EC2_METADATA_DISABLED=true
+export UV_HTTP_TIMEOUT ?= 300
+
+.PHONY: demo install test test-quick lint contract bench soak image-test package-test generated pins
+
+demo: $(READY)
+	MODEL_NAME=HuggingFaceTB/SmolLM2-135M-Instruct $(BIN)/python handler.py --test_input '$(DEMO_JOB)'
+
+install: $(READY)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+test-quick: $(READY)
+	$(BIN)/pytest -m "not engine" $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# The official CUDA wheels import and build their parser without a GPU.
+contract: $(READY)
+	set -e; for version in $(VLLM_VERSIONS); do \
+		$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-vllm-$$version; \
+		$(UV) pip install --quiet --python .venv-vllm-$$version --override requirements/overrides.txt \
+			-e . vllm==$$version pytest pytest-timeout; \
+		.venv-vllm-$$version/bin/pytest tests/test_contract.py; \
+	done
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.bench $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+image-test: $(READY)
+	$(BIN)/pytest tests/shipping/image.py $(ARGS)
+
+package-test: $(READY)
+	$(BIN)/pytest tests/shipping/package.py $(ARGS)
+
+generated: $(READY)
+	$(BIN)/python -m worker.survey
+	$(BIN)/python -m docs.generate
+
+COMPILE = $(UV) pip compile --quiet --generate-hashes --universal --python-version 3.11 \
+	--no-header --no-annotate
+pins: $(UV)
+	$(COMPILE) pyproject.toml --extra cpu --group dev -o requirements/cpu.txt \
+		--override requirements/overrides.txt --override requirements/overrides-cpu.txt
+	echo uv | $(COMPILE) - -o requirements/uv.txt
+	echo runpod==1.10.0 | $(COMPILE) - --no-deps -o requirements/runpod-1.10.txt
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed; set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --require-hashes -r requirements/uv.txt
+
+$(READY): pyproject.toml $(wildcard requirements/*.txt) | $(UV)
+ifeq ($(ENGINE),cpu)
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --no-deps --require-hashes \
+		-r requirements/cpu.txt
+	$(UV) pip install --quiet --python $(VENV) --no-deps -e .
+else
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --group dev -e '.[$(ENGINE)]' \
+		--override requirements/overrides.txt
+endif
+	$(UV) pip install --quiet --python $(VENV) --target $(VENV)/runpod-1.10 --no-deps \
+		--require-hashes -r requirements/runpod-1.10.txt
+	touch $@
