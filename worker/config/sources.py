@@ -1,0 +1,124 @@
+"""Readers that turn arguments and config files into named values, without judging them."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from worker.config import aliases, table, values
+from worker.errors import SettingsError, excerpt
+
+
+@dataclass(frozen=True)
+class Given:
+    """One value as the user gave it."""
+
+    name: str  # In upper snake case, then `.key` for one key of a JSON setting.
+    raw: object
+    origin: str  # How a message refers to it.
+
+
+def variable_name(option: str) -> str:
+    name, dot, keys = option.lstrip("-").partition(".")
+    return name.replace("-", "_").upper() + dot + keys
+
+
+def split_arguments(line: str, where: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise SettingsError(
+            f"{where} cannot be split into arguments: {error}.", "Quote it as in a shell."
+        ) from None
+
+
+def from_arguments(arguments: Sequence[str], where: str) -> list[Given]:
+    """Read `vllm serve`'s and TGI's flags. A first argument that is no flag names the model."""
+    groups: list[list[str]] = []
+    for argument in filter(None, (argument.strip() for argument in arguments)):
+        if level := re.fullmatch(r"-O=?([0-9])?", argument):
+            groups.append(["--optimization-level", *filter(None, [level[1]])])
+        elif re.match(r"--?[A-Za-z]", argument):
+            groups.append(argument.split("=", 1))
+        elif groups:
+            groups[-1].append(argument)
+        else:
+            groups.append(["--model", argument])
+
+    options = table.load().options
+    short = aliases.FLAGS | {
+        flag: name.upper() for name, option in options.items() for flag in option.spellings
+    }
+    given: dict[str, Given] = {}
+    for flag, *words in groups:
+        head, dot, keys = flag.partition(".")
+        name = short.get(head, variable_name(head))
+        raw: object = words[0] if len(words) == 1 else words or True
+        positive = re.sub("^DISABLE_", "ENABLE_", name.removeprefix("NO_"))
+        if not words and name.lower() not in options and positive.lower() in options:
+            name, raw = positive, False
+        if keys.endswith("+"):
+            keys, raw = keys[:-1], ",".join(words).split(",")
+        key = name + dot + keys
+        kind = options[name.lower()].kind if name.lower() in options else None
+        if kind == "repeated":
+            raw = [*(given[key].raw if key in given else []), *words]  # type: ignore[misc]
+        elif kind == "items" and len(words) == 1 and not words[0].startswith("["):
+            raw = words
+        given[key] = Given(key, raw, f"{flag} in {where}")  # As in argparse, the last one wins.
+    return list(given.values())
+
+
+def from_yaml(path: Path, origin: str) -> list[Given]:
+    """Read the file that `vllm serve --config` takes."""
+    try:
+        content = yaml.safe_load(_read(path, origin))
+    except yaml.YAMLError as error:
+        # The error's own text quotes the line, which may hold a token.
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}" if mark else ""
+        raise SettingsError(f"{origin}: {path} is not valid YAML{place}.") from None
+    if not isinstance(content, dict | None):
+        raise SettingsError(
+            f"{origin}: {path} is not a mapping.", "Write one `option: value` a line."
+        )
+    given = []
+    for key, value in (content or {}).items():
+        name = variable_name(str(key))
+        if name.startswith("NO_") and isinstance(value, bool):
+            name, value = name.removeprefix("NO_"), not value
+        given.append(Given(name, value, f"{key} in {path}"))
+    return given
+
+
+def from_properties(path: Path) -> list[Given]:
+    """Read LMI's serving.properties: `option.x` is `OPTION_X`, any other key `SERVING_X`."""
+    given = {}
+    for line in re.sub(r"\\\n\s*", "", _read(path, "serving.properties")).splitlines():
+        if not line.strip() or line.lstrip().startswith(("#", "!")):
+            continue
+        match = re.fullmatch(r"\s*([\w.-]+)\s*[=:\s](.*)", line)
+        if not match:
+            raise SettingsError(f"{path} has the line {excerpt(line)}.", "Write key=value.")
+        name = re.sub(r"[.-]", "_", match[1]).upper()
+        name = name if name.startswith("OPTION_") else f"SERVING_{name}"
+        given[name] = Given(name, values.clean(match[2]), f"{match[1]} in {path}")
+    return list(given.values())
+
+
+def _read(path: Path, origin: str) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise SettingsError(
+            f"{origin}: cannot read {path} ({error.strerror}).",
+            "Give the path of a file inside the container.",
+        ) from None
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise SettingsError(f"{origin}: {path} is not UTF-8.", "Save it as UTF-8.") from None
+    return re.sub(r"\r\n?", "\n", text)

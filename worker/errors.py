@@ -1,0 +1,81 @@
+"""The error types. Each says what happened and, where there is one, what to change.
+
+StartupError      the worker cannot serve
+  SettingsError     permanent: a variable or argument is wrong
+  ModelError        permanent: this model cannot be served with these settings
+  HostError         this host or this moment; another worker may succeed
+RequestError      one request failed
+"""
+
+import difflib
+from collections.abc import Iterable
+
+
+class StartupError(Exception):
+    permanent = True
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}".strip()
+
+
+class SettingsError(StartupError):
+    pass
+
+
+class ModelError(StartupError):
+    pass
+
+
+class HostError(StartupError):
+    permanent = False
+
+
+class RequestError(Exception):
+    """A failed request, with the fields of vLLM's error object."""
+
+    def __init__(
+        self,
+        message: str,
+        status: int = 400,
+        kind: str = "BadRequestError",
+        param: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.kind = kind
+        self.param = param
+
+    def as_dict(self) -> dict[str, object]:
+        # The message leads because SageMaker cuts error bodies at 2,048 characters.
+        return {
+            "message": self.message,
+            "type": self.kind,
+            "param": self.param,
+            "code": self.status,
+        }
+
+
+def closest(name: str, known: Iterable[str], cutoff: float = 0.75) -> str | None:
+    """The known name that `name` is probably a misspelling of."""
+    return next(iter(difflib.get_close_matches(name[:100], list(known), 1, cutoff)), None)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    match = closest(name, known)
+    return f" Did you mean {match}?" if match else ""
+
+
+def excerpt(value: object, limit: int = 120) -> str:
+    """A value as a message may quote it: on one line and of bounded length."""
+    text = repr(value[: limit + 1] if isinstance(value, str) else value)
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"

@@ -1,0 +1,82 @@
+"""Logging for the whole process: secrets are masked and a message stays on its line.
+
+Both are done in the log record factory, because vLLM replaces its handlers in every process.
+"""
+
+import logging
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+logger = logging.getLogger("llm-worker")
+
+MASK = "***"
+_SECRET_FORMS = re.compile(
+    r"""(?ix)
+    ( ://[^/\s:@]+: ) [^/\s@]+ (?=@)                                         # URL password
+    | ( (?:secret|password|access_key|api_key|[a-z]_token)[\w-]*["']\s*:\s*["'] ) [^"']+  # JSON
+    | ( --(?:hf|api)[-_](?:token|key)[=\s]+ ) \S+                            # argument
+    """
+)
+_LINE_BREAKS = {code: repr(chr(code))[1:-1] for code in (10, 11, 12, 13, 27, 0x85, 0x2028, 0x2029)}
+_secrets: set[str] = set()
+
+
+def hide(secret: str) -> None:
+    """Mask this text from now on. Very short texts would mask ordinary words."""
+    if len(secret) >= 6:
+        _secrets.add(secret)
+
+
+def mask(text: str) -> str:
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return _SECRET_FORMS.sub(lambda found: found[found.lastindex or 0] + MASK, text)
+
+
+def one_line(text: str) -> str:
+    return text.translate(_LINE_BREAKS)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and the chain of errors that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def configure(on_error: Callable[[BaseException], None] = lambda error: None) -> None:
+    """Install our handler and the factory. `on_error` sees each exception logged as an error."""
+
+    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = logging.LogRecord(*args, **kwargs)
+        if record.name == "uvicorn.access":  # Its formatter needs the arguments apart.
+            return record
+        try:
+            record.msg, record.args = one_line(mask(record.getMessage())), None
+        except (TypeError, ValueError):  # A malformed call, which the handler reports.
+            return record
+        if record.exc_info and (error := record.exc_info[1]):
+            record.exc_text = _format_traceback(error)
+            if record.levelno >= logging.ERROR:
+                on_error(error)
+        return record
+
+    logging.setLogRecordFactory(make_record)
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [llm-worker] %(message)s"))
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # vLLM's SageMaker layer silences the root logger.
+
+
+def _format_traceback(error: BaseException) -> str:
+    text = "".join(traceback.format_exception(error)).rstrip()
+    for message in map(str, causes(error)):
+        if message.strip():
+            text = text.replace(message, one_line(message))
+    return mask(text)

@@ -1,0 +1,302 @@
+"""The one source of settings: parsed once, frozen, and handed to everything else.
+
+Each field is the variable of the same name in upper case. Every other `vllm serve` option is a
+variable too, and lands in `engine`.
+"""
+
+import ipaddress
+import os
+import re
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SecretStr, SkipValidation, ValidationError, field_validator
+from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from worker import log
+from worker.config import aliases, layers, values
+from worker.config.names import SECRETS, Names
+from worker.config.table import Option
+from worker.config.values import LoraModule
+from worker.errors import SettingsError
+
+_SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)$")
+
+
+def _field(default: Any, description: str, kind: str | None = None, **limits: Any) -> Any:
+    extra: Any = {"kind": kind} if kind else None
+    return Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(frozen=True, protected_namespaces=())
+
+    # The model
+    model: str = _field(
+        "",
+        "A Hub id, a folder, an `s3://` prefix or a `.tar.gz`; a full model or a PEFT adapter. "
+        "Unset: the model in `MODEL_DIR`.",
+    )
+    revision: str | None = _field(None, "Branch, tag or commit on the Hub.")
+    hf_token: SecretStr | None = _field(None, "Token for a gated or private repository.")
+    trust_remote_code: bool = _field(False, "Run the Python code that comes with the model.")
+    served_model_name: tuple[str, ...] = _field(
+        (), "Names that requests may give as `model`. Unset: the value of `MODEL_NAME`.", "items"
+    )
+    tokenizer: str | None = _field(None, "Where the tokenizer is. Unset: with the model.")
+    tokenizer_revision: str | None = _field(None, "The tokenizer's branch, tag or commit.")
+    chat_template: str | None = _field(None, "A Jinja chat template, or the path of one.")
+    tokenizer_checks: Literal["error", "warn"] = _field(
+        "error", "`warn` serves a tokenizer that fails the checks."
+    )
+    base_model: str | None = _field(None, "The adapter's base, in place of the one it names.")
+    base_model_revision: str | None = _field(None, "The base's branch, tag or commit.")
+    merge_adapter: bool = _field(
+        False, "Merge an adapter given as `MODEL_NAME` even if vLLM's LoRA could serve it."
+    )
+    lora_modules: tuple[LoraModule, ...] = _field(
+        (), "Adapters to serve beside the model, as `name=path` or JSON.", "lora_modules"
+    )
+    rope_scaling: str | dict[str, Any] | None = _field(
+        None, "`linear`, `dynamic`, or RoPE parameters as JSON.", "json_or_text"
+    )
+    rope_factor: float | None = _field(None, "The factor for `ROPE_SCALING`.", gt=0)
+
+    # Storage
+    base_path: Path = _field(Path("/runpod-volume"), "The network volume, used if it exists.")
+    cache_dir: Path | None = _field(
+        None,
+        "Where merged adapters, S3 copies and compile caches are kept. "
+        "Unset: `BASE_PATH/llm-worker`, else `~/.cache/llm-worker`.",
+    )
+    download_dir: Path | None = _field(None, "Where Hub downloads go; wins over the next two.")
+    hf_hub_cache: Path | None = _field(None, "The Hub cache.")
+    hf_home: Path | None = _field(None, "The folder whose `hub` is the Hub cache.")
+    model_dir: Path = _field(Path("/opt/ml/model"), "Where SageMaker puts the model data.")
+    baked_dir: Path = _field(Path("/opt/llm-worker"), "Where `prepare --bake` keeps a model.")
+
+    # Requests
+    default_max_tokens: int = _field(
+        1024, "`max_tokens` for a text completion that gives none, cut to fit the context.", ge=1
+    )
+    request_timeout: float = _field(3600, "Seconds after which a request is ended.", gt=0)
+    max_body_bytes: int = _field(32 * 2**20, "The largest request body.", "size", ge=1)
+    max_json_depth: int = _field(64, "The deepest nesting in a request.", ge=4, le=200)
+    max_n: int = _field(128, "The largest `n`.", ge=1)
+    max_batch_inputs: int = _field(
+        2048, "The most prompts, inputs or documents in a request, times `n`.", ge=1
+    )
+    allowed_media_networks: tuple[str, ...] = _field(
+        (), "Private networks that media URLs may reach, such as `10.0.0.0/8`.", "items"
+    )
+
+    # RunPod's queue
+    max_concurrency: int | None = _field(
+        None, "Jobs taken at once. Unset: what the engine can run.", ge=1
+    )
+    stream_format: Literal["sse", "tokens"] = _field(
+        "sse", "`tokens` streams plain jobs as the token batches of worker-vllm up to v2.23."
+    )
+    raw_openai_output: bool = _field(
+        True, "Off: OpenAI streams are lists of parsed chunks, not SSE text."
+    )
+    default_batch_size: int = _field(50, "The most pieces in a token batch.", ge=1)
+    min_batch_size: int = _field(1, "The pieces in the first token batch.", ge=1)
+    batch_size_growth_factor: float = _field(3, "How fast token batches grow.", ge=1)
+    max_chunk_bytes: int = _field(1_000_000, "RunPod's limit on a stream chunk.", "size", ge=1000)
+    max_result_bytes: int = _field(20_000_000, "RunPod's limit on a result.", "size", ge=1000)
+    failure_window: float = _field(
+        10, "Seconds for which a worker that cannot start fails jobs with the reason.", ge=0
+    )
+
+    # HTTP
+    host: str = _field("0.0.0.0", "The address to listen on.")
+    port: int = _field(
+        8080, "The port. Unset: 80 with TGI's flags or on RunPod, else 8080.", ge=1, le=65535
+    )
+    port_health: int | None = _field(None, "A second port, for health checks.", ge=1, le=65535)
+    health_check_path: str = _field("/ping", "A further path that answers as `/ping` does.")
+    api_key: tuple[SecretStr, ...] = _field(
+        (), "Bearer key, or a JSON array of keys, for all routes but health.", "whole_items"
+    )
+    max_concurrent_requests: int = _field(
+        1024, "Running and waiting HTTP requests, past which the answer is 429.", ge=1
+    )
+    allow_adapter_routes: bool = _field(False, "Serve SageMaker's `/adapters` routes.")
+    inputs_dialect: Literal["tgi", "lmi"] = _field(
+        "tgi", "Whose shapes an `inputs` body gets. Unset: `lmi` if LMI's variables are used."
+    )
+    max_input_tokens: int | None = _field(None, "The longest prompt in an `inputs` body.", ge=1)
+    max_best_of: int = _field(2, "TGI's limit on `best_of`.", ge=1)
+    max_stop_sequences: int = _field(4, "TGI's limit on `stop`.", ge=0)
+    max_top_n_tokens: int = _field(5, "TGI's limit on `top_n_tokens`.", ge=0)
+    lmi_tgi_compat: bool = _field(False, "LMI's TGI compatibility: a list, and SSE streams.")
+    lmi_output_formatter: Literal["json", "jsonlines", "sse"] = _field(
+        "jsonlines", "`sse` frames LMI streams as SSE."
+    )
+
+    # Life cycle
+    log_level: Literal["CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG"] = _field(
+        "INFO", "For the worker and for vLLM."
+    )
+    startup_timeout: int | None = _field(None, "Seconds that vLLM waits for its engine.", ge=1)
+    stall_timeout: float = _field(
+        300, "Seconds without an engine step after which the engine counts as hung.", gt=0
+    )
+    shutdown_grace: float = _field(20, "Seconds that running work gets after SIGTERM.", ge=0)
+
+    # Worked out from the above and from the platform; not variables.
+    engine: Annotated[Mapping[str, Any], SkipValidation] = {}  # The other vLLM options.
+    origins: Annotated[Mapping[str, str], SkipValidation] = {}
+    warnings: tuple[str, ...] = ()
+    environ: Annotated[Mapping[str, str], SkipValidation] = Field({}, repr=False, exclude=True)
+    tgi_launch: bool = False
+
+    def __init__(
+        self, arguments: Sequence[str] = (), environ: Mapping[str, str] | None = None
+    ) -> None:
+        environ = dict(os.environ if environ is None else environ)
+        for name, raw in environ.items():
+            if _SECRET_NAME.search(name):
+                log.hide(values.clean(raw))
+        own = variable_fields()
+        names = Names({name: _option(field) for name, field in own.items()})
+        defaults = {name: field.default for name, field in own.items()}
+        stack = layers.stack(names, arguments, environ, defaults)
+        tgi_launch = bool(stack.flags & aliases.TGI_FLAGS)
+        fields = {name: value for name, value in stack.values.items() if name in own}
+        engine = {name: value for name, value in stack.values.items() if name not in own}
+        _infer_from_platform(fields, stack, environ, tgi_launch)
+        _drop_idle_speculation(engine, names.warnings)
+        origins = {path: value.given.origin for path, value in stack.origins.items()}
+        try:
+            super().__init__(
+                **fields,
+                engine=MappingProxyType(engine),
+                origins=MappingProxyType(origins),
+                warnings=tuple(dict.fromkeys(names.warnings)),
+                environ=MappingProxyType(environ),
+                tgi_launch=tgi_launch,
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            given = stack.origins.get(name, name.upper())
+            raise SettingsError(f"{given} is not valid.", f"{problem['msg']}.") from None
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *others: PydanticBaseSettingsSource,
+        **named: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # `__init__` has read the environment, among the other layers.
+
+    @field_validator("allowed_media_networks")
+    @classmethod
+    def _are_networks(cls, networks: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(str(ipaddress.ip_network(network, strict=False)) for network in networks)
+
+    @property
+    def on_runpod(self) -> bool:
+        return _on_runpod(self.environ)
+
+    @property
+    def token(self) -> str | None:
+        return self.hf_token.get_secret_value() if self.hf_token else None
+
+    def variable(self, setting: str) -> str:
+        """What to call a setting in a message: the name that the user set, else the usual one."""
+        usual = {"model": "MODEL_NAME", "revision": "MODEL_REVISION"}.get(setting, setting.upper())
+        return self.origins.get(setting, usual)
+
+    def describe(self) -> list[str]:
+        """One line for each value that was set, with its source and without secrets."""
+        lines = []
+        for path, origin in sorted(self.origins.items()):
+            setting, *keys = path.split(".")
+            value = getattr(self, setting, self.engine.get(setting))
+            for key in keys:
+                value = value and value.get(key)
+            shown = log.MASK if setting in SECRETS else log.one_line(log.mask(str(value)))[:300]
+            lines.append(f"{path} = {shown} ({origin})")
+        return lines
+
+
+def variable_fields() -> dict[str, FieldInfo]:
+    return {name: field for name, field in Settings.model_fields.items() if field.description}
+
+
+def on_runpod_queue() -> bool:
+    """Known without a `Settings`, because a queue must hear about bad settings too."""
+    return "RUNPOD_WEBHOOK_GET_JOB" in os.environ
+
+
+def failure_window() -> float:
+    """FAILURE_WINDOW for when the settings as a whole could not be read."""
+    try:
+        return values.number(values.clean(os.environ["FAILURE_WINDOW"]))
+    except (KeyError, ValueError):
+        return float(Settings.model_fields["failure_window"].default)
+
+
+def _option(field: FieldInfo) -> Option:
+    if isinstance(field.json_schema_extra, dict):
+        return Option(str(field.json_schema_extra["kind"]))
+    if typing.get_origin(field.annotation) is Literal:
+        return Option("text", typing.get_args(field.annotation))
+    base = (typing.get_args(field.annotation) or (field.annotation,))[0]
+    return Option({bool: "boolean", int: "integer", float: "number"}.get(base, "text"))
+
+
+def _on_runpod(environ: Mapping[str, str]) -> bool:
+    return bool(environ.get("RUNPOD_ENDPOINT_ID") or environ.get("RUNPOD_POD_ID"))
+
+
+def _infer_from_platform(
+    fields: dict[str, Any], stack: layers.Stack, environ: Mapping[str, str], tgi_launch: bool
+) -> None:
+    """Fill in the defaults that depend on which server or platform the deployment was made for."""
+    if (bind := values.clean(environ.get("SAGEMAKER_BIND_TO_PORT", ""))) and (
+        "PORT" not in stack.flags
+    ):
+        fields["port"] = bind
+    elif tgi_launch or _on_runpod(environ):
+        fields.setdefault("port", 80)
+    if (payload := environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB", "")).isdecimal():
+        fields.setdefault("max_body_bytes", max(int(payload), 32) * 2**20)
+    if any(name.startswith(("OPTION_", "SERVING_")) or name in aliases.LMI for name in stack.names):
+        fields.setdefault("inputs_dialect", "lmi")
+
+    model_dir = Path(fields.get("model_dir", Settings.model_fields["model_dir"].default))
+    named_by = stack.origins["model"].given.name if "model" in stack.origins else None
+    if not named_by and model_dir.is_dir() and any(model_dir.iterdir()):
+        fields["model"] = str(model_dir)
+    elif (
+        named_by == "HF_MODEL_ID"
+        and any(name.startswith("SM_VLLM_") for name in stack.names)
+        and layers.holds_model(model_dir)
+    ):  # AWS's vLLM image prefers the model data to HF_MODEL_ID; TGI and LMI do not.
+        fields.setdefault("served_model_name", (fields["model"],))
+        fields["model"] = str(model_dir)
+
+
+def _drop_idle_speculation(engine: dict[str, Any], warnings: list[str]) -> None:
+    """Complete, or drop, a speculative config made from worker-vllm's separate variables."""
+    config = engine.get("speculative_config")
+    if not isinstance(config, dict) or {"method", "model"} & config.keys():
+        return
+    if "prompt_lookup_max" in config:
+        config["method"] = "ngram"
+    elif not {"spec_method", "spec_model"} & engine.keys():
+        del engine["speculative_config"]
+        warnings.append(
+            "The speculative settings have no effect without SPECULATIVE_METHOD or "
+            "SPECULATIVE_MODEL."
+        )
