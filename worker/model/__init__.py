@@ -1,0 +1,1 @@
+"""From a model name to a local, checked folder. Only `merge` imports torch."""

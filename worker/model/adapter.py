@@ -1,0 +1,160 @@
+"""Read a PEFT adapter's files and say whether vLLM's LoRA can express it."""
+
+import pickletools
+import re
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from worker.config import table
+from worker.errors import ModelError
+from worker.log import logger
+from worker.model import files
+from worker.model.source import Source
+
+_UNMERGEABLE = """PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT
+    POLY XLORA""".split()
+_BEYOND_LORA = """use_dora lora_bias layer_replication use_bdlora use_qalora
+    trainable_token_indices""".split()
+_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
+_HEADS = ("classifier", "score")
+_LORA_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b|\.(classifier|score)\.")
+_EMBEDDING = re.compile(r"\b(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)\b")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """An adapter that vLLM's LoRA serves."""
+
+    name: str
+    folder: Path
+    rank: int
+    is_3d_lora_weight: bool = False
+
+
+def is_adapter(source: Source) -> bool:
+    return "adapter_config.json" in source.listing
+
+
+def config_of(source: Source) -> dict[str, Any]:
+    if not is_adapter(source) or not files.adapter_weights(source.listing):
+        raise ModelError(
+            f"{source.name} ({source.variable}) is not a PEFT adapter: it needs "
+            f"adapter_config.json and {' or '.join(files.ADAPTER_WEIGHTS)}.",
+            "Give the folder that peft's save_pretrained wrote.",
+        )
+    config = source.json("adapter_config.json")
+    method = "aLoRA" if config.get("alora_invocation_tokens") else config.get("peft_type")
+    if method in (*_UNMERGEABLE, "aLoRA"):
+        raise ModelError(
+            f"{source.name} is a {method} adapter, which vLLM cannot serve and peft cannot merge.",
+            "Train a LoRA adapter instead.",
+        )
+    return config
+
+
+def rank_of(config: dict[str, Any]) -> int:
+    return int(max([config.get("r", 8), *(config.get("rank_pattern") or {}).values()]))
+
+
+def reasons_to_merge(source: Source, base: Path, *, alone: bool) -> list[str]:
+    """What vLLM's LoRA cannot express. The weights count only if they are here.
+
+    `alone` is for the adapter that is the served model, where merging is always open to us, so
+    the doubtful cases are merged too.
+    """
+    config = config_of(source)
+    if (method := config.get("peft_type", "LORA")) != "LORA":
+        return [f"the method {method}"]
+    reasons = [feature for feature in _BEYOND_LORA if config.get(feature)]
+    if count := _added_tokens(source.folder, base):
+        reasons.append(f"{count} added tokens")
+    if saved := [name for name in config.get("modules_to_save") or () if name not in _HEADS]:
+        reasons.append(f"saved modules ({', '.join(saved)})")
+    if config.get("bias", "none") != "none":
+        reasons.append("trained biases")
+    if (
+        isinstance(init := config.get("init_lora_weights"), str)
+        and init.lower() not in _PLAIN_INITS
+    ):
+        reasons.append(f"init_lora_weights={init}")
+    if rank_of(config) > max(map(int, table.load().options["max_lora_rank"].choices)):
+        reasons.append(f"rank {rank_of(config)}")
+    if alone and config.get("task_type") not in (None, "CAUSAL_LM"):
+        reasons.append(f"the task {config['task_type']}")
+    whole = [
+        name
+        for name in _tensor_names(source)
+        if not _LORA_TENSOR.search(name) or (alone and _EMBEDDING.search(name))
+    ]
+    return reasons or ([f"the tensor {whole[0]}"] if whole else [])
+
+
+def require_plain(source: Source, base: Path) -> None:
+    """Refuse an adapter that cannot be served beside others."""
+    if reasons := reasons_to_merge(source, base, alone=False):
+        raise ModelError(
+            f"The adapter {source.name} ({source.variable}) has {', '.join(reasons)}, which "
+            "vLLM's LoRA cannot express.",
+            "Serve it as MODEL_NAME, where it is merged into its base.",
+        )
+
+
+def warn_of_own_template(source: Source, base: Path) -> None:
+    if (own := _template(source.folder)) and own != _template(base):
+        logger.warning(
+            "The chat template of the adapter %s is ignored: adapters share the model's. "
+            "Serve it as MODEL_NAME, or set CHAT_TEMPLATE.",
+            source.name,
+        )
+
+
+def _template(folder: Path) -> object:
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text()
+    return files.read_json(folder / "tokenizer_config.json").get("chat_template")
+
+
+def _added_tokens(folder: Path, base: Path) -> int:
+    ids, _ = _token_ids(folder)
+    if not ids:
+        return 0
+    base_ids, complete = _token_ids(base)
+    size = max(base_ids, default=-1) + 1
+    if not complete:
+        size = max(size, files.read_json(base / "config.json").get("vocab_size", 0))
+    return sum(token >= size for token in ids) if size else 0
+
+
+def _token_ids(folder: Path) -> tuple[set[int], bool]:
+    """The ids that a tokenizer's JSON files name, and whether those are all that it has."""
+    whole = files.read_json(folder / "tokenizer.json")
+    vocabulary = whole.get("model", {}).get("vocab", {})
+    ids = set(vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary)))
+    ids.update(token["id"] for token in whole.get("added_tokens", ()))
+    ids.update(declared_tokens(folder).values())
+    return ids, bool(whole)
+
+
+def declared_tokens(folder: Path) -> dict[str, int]:
+    """The added tokens that a tokenizer's config files list, with their ids."""
+    decoder = files.read_json(folder / "tokenizer_config.json").get("added_tokens_decoder", {})
+    listed = {token["content"]: int(number) for number, token in decoder.items()}
+    return listed or files.read_json(folder / "added_tokens.json")
+
+
+def _tensor_names(source: Source) -> list[str]:
+    path = source.folder / files.adapter_weights(source.listing)[0]
+    if not path.is_file():
+        return []
+    if path.suffix == ".safetensors":
+        return list(files.safetensors_header(path))
+    files.refuse_lfs_pointer(path)
+    try:  # Disassembling the pickle shows its keys without running it.
+        with zipfile.ZipFile(path) as archive:
+            data = archive.read(next(n for n in archive.namelist() if n.endswith("data.pkl")))
+        strings = [value for _, value, _ in pickletools.genops(data) if isinstance(value, str)]
+    except (zipfile.BadZipFile, StopIteration, ValueError):
+        raise ModelError(f"{path} is damaged.", "Save the adapter again.") from None
+    return [name for name in strings if name.startswith("base_model.")]

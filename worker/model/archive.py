@@ -1,0 +1,52 @@
+"""Unpack a `.tar.gz` of a model into the cache."""
+
+import tarfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from worker.errors import ModelError
+from worker.log import logger
+from worker.model import cache, files
+from worker.model.source import Source
+from worker.settings import Settings
+
+SUFFIXES = (".tar.gz", ".tgz")
+
+
+def unpack(
+    settings: Settings, name: str, variable: str, version: str, stream: Callable[[], IO[bytes]]
+) -> Source:
+    """`version` tells this content from any other that has had the same name."""
+
+    def extract(folder: Path) -> None:
+        logger.info("Unpacking %s.", name)
+        try:
+            with stream() as file, tarfile.open(fileobj=file, mode="r|gz") as tar:
+                for member in tar:
+                    _extract(tar, member, folder, name)
+        except (tarfile.TarError, EOFError, zlib.error) as error:
+            raise ModelError(
+                f"{name} ({variable}) cannot be unpacked: {error}.",
+                "Pack it again with `tar -czhf model.tar.gz -C FOLDER .`.",
+            ) from None
+
+    key = cache.digest(name, version)
+    folder = cache.build_once(settings, f"archives/{key}", extract)
+    entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    if len(entries) == 1 and entries[0].is_dir():  # Packed with its folder around it.
+        folder = entries[0]
+    return Source(name, variable, folder, files.listing(folder), key)
+
+
+def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path, name: str) -> None:
+    if PurePosixPath(member.name).is_absolute() or ".." in PurePosixPath(member.name).parts:
+        raise tarfile.TarError(f"{member.name!r} lies outside the archive's folder")
+    if member.isfile():
+        cache.require_space(folder, member.size, name)
+        if member.size > 2**27:
+            logger.info("Unpacking %s from %s.", member.name, name)
+    elif not member.isdir():
+        raise tarfile.TarError(f"{member.name!r} is a link or a device")
+    tar.extract(member, folder, set_attrs=False)

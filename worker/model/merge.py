@@ -1,0 +1,176 @@
+"""Merge an adapter into its base with peft, once, into the cache.
+
+This imports torch, so it runs only in the preparing child process.
+"""
+
+import hashlib
+import re
+import shutil
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from worker import trust
+from worker.errors import ModelError, StartupError
+from worker.log import logger
+from worker.model import cache, checks, files
+from worker.model.source import Source
+from worker.settings import Settings
+
+_DTYPES = {"half": "float16", "float": "float32"}
+_TOKENIZER_CONFIG = re.compile(
+    r"tokenizer_config\.json|added_tokens\.json|special_tokens_map\.json"
+)
+_AUTO_CLASSES = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+
+def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Path:
+    """The merged model's folder. The base's weights are fetched only if it has to be made."""
+    dtype = _DTYPES.get(dtype, dtype)
+    base_weights = files.weights(base.folder, base.listing, "hf")
+    key = cache.digest(_base_identity(base, base_weights), _content(adapter), dtype)
+
+    def build(folder: Path) -> None:
+        base.fetch(base_weights)
+        for name in base_weights:
+            checks.weight_file(base.folder / name)
+        config = base.json("config.json")
+        widened = dtype == "float32" != (config.get("dtype") or config.get("torch_dtype"))
+        size = sum(base.listing[name] for name in base_weights) * (2 if widened else 1)
+        cache.require_space(folder, size, f"merging {adapter.name}")
+        logger.info("Merging %s into %s; later starts reuse the result.", adapter.name, base.name)
+        started = time.monotonic()
+        _copy_small_files(adapter, base, folder)
+        try:
+            with cache.disk_errors(folder):
+                _merge(settings, adapter, base, dtype, folder)
+        except StartupError:
+            raise
+        except Exception as error:
+            logger.exception("The merge failed.")
+            raise ModelError(
+                f"peft could not merge {adapter.name} into {base.name}: {str(error)[:500]}",
+                "If it was trained on another model, set BASE_MODEL.",
+            ) from None
+        logger.info("Merged in %.1f s.", time.monotonic() - started)
+
+    folder = cache.build_once(settings, f"merged/{key}", build)
+    logger.info("Serving the merged model in %s.", folder)
+    return folder
+
+
+def _base_identity(base: Source, weights: list[str]) -> object:
+    if base.revision:
+        return base.revision
+    # A local folder has no revision, and reading all of it would cost more than it tells.
+    stats = {name: (base.folder / name).stat() for name in ["config.json", *weights]}
+    sizes = {name: (stat.st_size, int(stat.st_mtime)) for name, stat in stats.items()}
+    return base.folder.resolve(), sizes
+
+
+def _content(adapter: Source) -> dict[str, str]:
+    hashes = {}
+    for name in [*files.small(adapter.listing), *files.adapter_weights(adapter.listing)]:
+        with (adapter.folder / name).open("rb") as file:
+            hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashes
+
+
+def _copy_small_files(adapter: Source, base: Source, folder: Path) -> None:
+    """Processor configs and code come from the base; the adapter's own files replace its."""
+    paths = {name: base.folder / name for name in files.small(base.listing)}
+    if files.has_tokenizer(adapter.listing):
+        paths = {
+            name: path
+            for name, path in paths.items()
+            if not files.VOCABULARY.fullmatch(name) and not _TOKENIZER_CONFIG.fullmatch(name)
+        }
+    paths |= {name: adapter.folder / name for name in files.small(adapter.listing)}
+    for name, path in paths.items():
+        if name not in ("adapter_config.json", "params.json") and not name.endswith(".index.json"):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+
+
+def _merge(settings: Settings, adapter: Source, base: Source, dtype: str, folder: Path) -> None:
+    import peft
+    import torch
+
+    trust.forbid_prompts(settings.trust_remote_code)
+    saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
+    shapes = {name: tuple(tensor.shape) for name, tensor in saved.items()}
+    del saved
+    model = _load_base(settings, adapter, base, dtype, shapes)
+    _resize_embeddings(model, shapes)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        adapted = peft.PeftModel.from_pretrained(model, str(adapter.folder), torch_device="cpu")
+    # peft only warns when tensors do not match, and would give back the base model.
+    loaded = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    unmatched = sum(".lora_" in name for name in shapes) - sum(".lora_" in name for name in loaded)
+    if unmatched > 0 or any("missing adapter keys" in str(w.message) for w in caught):
+        raise ValueError("the adapter's tensors do not match the model's layers.")
+    del loaded
+
+    _untie(model)
+    model = adapted.merge_and_unload(safe_merge=True)
+    if (head := model.get_output_embeddings()) is not None:
+        embedding = model.get_input_embeddings()
+        tied = getattr(model.config, "tie_word_embeddings", False)
+        if tied := tied and torch.equal(head.weight, embedding.weight):
+            head.weight = embedding.weight
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
+    generation_config = folder / "generation_config.json"
+    kept = generation_config.read_bytes() if generation_config.is_file() else None
+    if model.can_generate():  # transformers refuses to save many that it loads without complaint.
+        model.generation_config = type(model.generation_config).from_model_config(model.config)
+    model.save_pretrained(folder, max_shard_size="500MB")
+    if kept:
+        generation_config.write_bytes(kept)
+
+
+def _load_base(
+    settings: Settings, adapter: Source, base: Source, dtype: str, shapes: dict[str, Any]
+) -> Any:
+    import transformers
+
+    task = adapter.json("adapter_config.json").get("task_type")
+    architecture = (base.json("config.json").get("architectures") or [""])[0]
+    if task in _AUTO_CLASSES:
+        loader = getattr(transformers, _AUTO_CLASSES[task])
+    else:
+        loader = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    for name, shape in shapes.items():
+        if task in _AUTO_CLASSES and re.search(r"\.(score|classifier(\.out_proj)?)\.weight$", name):
+            options["num_labels"] = shape[0]
+    return loader.from_pretrained(base.folder, **options)
+
+
+def _resize_embeddings(model: Any, shapes: dict[str, Any]) -> None:
+    """Give the base as many rows as the adapter was trained with."""
+    embedding = model.get_input_embeddings()
+    layers = (embedding, model.get_output_embeddings())
+    paths = "|".join(re.escape(name) for name, module in model.named_modules() if module in layers)
+    whole = re.compile(rf".*\.({paths})(\.token_adapter)?(\.base_layer)?\.weight")
+    rows = {shape[0] for name, shape in shapes.items() if whole.fullmatch(name)}
+    if rows and max(rows) != embedding.weight.shape[0]:
+        model.resize_token_embeddings(max(rows), mean_resizing=False)
+
+
+def _untie(model: Any) -> None:
+    """Give the head its own matrix, so that merging into one does not change the other."""
+    import torch
+
+    if (head := model.get_output_embeddings()) is None:
+        return
+    shared = {weight.data_ptr() for weight in model.get_input_embeddings().parameters()}
+    for module in head.modules():
+        weight = module._parameters.get("weight")
+        if weight is not None and weight.data_ptr() in shared:
+            module.weight = torch.nn.Parameter(weight.detach().clone(), requires_grad=False)

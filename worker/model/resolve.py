@@ -1,0 +1,200 @@
+"""From settings to a `Model`: first from the small files alone, then with the weights."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from worker import hardware
+from worker.errors import ModelError, SettingsError
+from worker.log import logger
+from worker.model import adapter, archive, cache, checks, files, hub, merge, s3
+from worker.model.adapter import Adapter
+from worker.model.source import Source
+from worker.settings import Settings
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    folder: Path
+    tokenizer: Path
+    config: dict[str, Any]
+    weights: files.Listing
+    revision: str | None
+    pipeline_tag: str | None
+    base_name: str | None = None  # Set when the model is an adapter.
+    merged_for: tuple[str, ...] = ()  # Why that adapter is merged; else it is `adapters[0]`.
+    adapters: tuple[Adapter, ...] = ()
+    chat_template: Path | None = None  # The adapter's, when it has no tokenizer to hold it.
+
+    @property
+    def served_by_lora(self) -> bool:
+        return bool(self.base_name) and not self.merged_for
+
+
+def locate(
+    settings: Settings, name: str, revision: str | None, variable: str, **hub_options: bool
+) -> Source:
+    """Classify a name and make its small files local."""
+    path = Path(name).expanduser()
+    if name.startswith("s3://"):
+        return s3.Location(settings, name, variable).open()
+    if path.is_dir():
+        return Source(name, variable, path.absolute(), files.listing(path))
+    if path.is_file() and name.endswith(archive.SUFFIXES):
+        version = f"{path.stat().st_size}-{int(path.stat().st_mtime)}"
+        return archive.unpack(settings, name, variable, version, lambda: path.open("rb"))
+    repo = name.removeprefix("https://huggingface.co/").rstrip("/")
+    if hub.REPO_ID.fullmatch(repo) and not path.exists():
+        return hub.Repository(settings, repo, revision, variable).open(**hub_options)
+    problem = "is a file" if path.is_file() else "is not a folder in this container"
+    raise ModelError(
+        f"{name} ({variable}) {problem}.",
+        "Give a Hub id (owner/name), a mounted folder, an s3:// prefix or a .tar.gz."
+        + (" vLLM does not load GGUF." if name.endswith(".gguf") else ""),
+    )
+
+
+class Plan:
+    """A model whose small files have passed the checks, and whose weights are yet to come."""
+
+    def __init__(self, settings: Settings, *, refresh: bool = False, must_merge: str = "") -> None:
+        if not settings.model:
+            raise SettingsError(
+                "No model is set.",
+                "Set MODEL_NAME (or HF_MODEL_ID) to a Hub id, a folder or an s3:// address.",
+            )
+        self.settings = settings
+        self._refresh = refresh
+        self._must_merge = must_merge or ("MERGE_ADAPTER set" if settings.merge_adapter else "")
+        self.named = self._locate(settings.model, settings.revision, settings.variable("model"))
+        self.adapter = self.named if self._serves_adapter() else None
+        self.base = self._locate_base() if self.adapter else self.named
+        self.config = checks.model_config(self.base, settings)
+        self.weights = checks.weight_names(self.base, settings)
+        self.tokenizer = self._locate_tokenizer()
+        checks.tokenizer_files(self.tokenizer, settings)
+        self.beside = [
+            (module, self._locate(module.path, module.revision, settings.variable("lora_modules")))
+            for module in settings.lora_modules
+        ]
+        self.model = self._describe()
+        for _, source in self.beside:
+            adapter.warn_of_own_template(source, self.tokenizer.folder)
+
+    def fetch(self) -> Model:
+        for source in filter(None, [self.adapter, *(source for _, source in self.beside)]):
+            source.fetch(files.adapter_weights(source.listing))
+        model = self._describe()  # The adapters' tensors can now be seen too.
+        if self.adapter and model.merged_for:
+            dtype = hardware.dtype(self.settings, self.config)
+            folder = merge.merged(self.settings, self.adapter, self.base, dtype)
+            listing = files.listing(folder)
+            return dataclasses.replace(
+                model,
+                folder=folder,
+                config=files.read_json(folder / "config.json"),
+                weights={name: listing[name] for name in files.weights(folder, listing)},
+            )
+        self.base.fetch(self.weights)
+        for name in self.weights:
+            checks.weight_file(self.base.folder / name)
+        return dataclasses.replace(model, folder=self.base.folder)
+
+    def _locate(self, name: str, revision: str | None, variable: str, **options: bool) -> Source:
+        return locate(self.settings, name, revision, variable, refresh=self._refresh, **options)
+
+    def _serves_adapter(self) -> bool:
+        named, settings = self.named, self.settings
+        if not adapter.is_adapter(named):
+            if settings.base_model:
+                logger.warning("BASE_MODEL has no effect: %s is not an adapter.", named.name)
+            return False
+        whole = "config.json" in named.listing and files.weights(named.folder, named.listing)
+        if whole and not (settings.base_model or settings.merge_adapter):
+            logger.warning(
+                "%s holds a whole model and an adapter; serving the whole model. Set BASE_MODEL "
+                "to serve the adapter.",
+                named.name,
+            )
+            return False
+        return True
+
+    def _locate_base(self) -> Source:
+        settings = self.settings
+        config = adapter.config_of(self.named)
+        if settings.base_model:
+            return self._locate(settings.base_model, settings.base_model_revision, "BASE_MODEL")
+        remedy = "Set BASE_MODEL to a copy of the model that the adapter was trained on."
+        if not (name := config.get("base_model_name_or_path")):
+            raise ModelError(f"The adapter {self.named.name} does not name its base.", remedy)
+        revision = settings.base_model_revision or config.get("revision")
+        try:
+            return self._locate(name, revision, f"the base of {self.named.name}")
+        except ModelError as error:
+            raise ModelError(error.cause, f"{error.remedy} Or: {remedy}") from None
+
+    def _locate_tokenizer(self) -> Source:
+        settings = self.settings
+        name = settings.tokenizer or settings.model
+        if name != settings.model or settings.tokenizer_revision not in (None, settings.revision):
+            variable = settings.variable("tokenizer")
+            return self._locate(name, settings.tokenizer_revision, variable, tokenizer_only=True)
+        if not self.adapter:
+            return self.base
+        if files.has_tokenizer(self.adapter.listing) or checks.custom_tokenizer(self.named.folder):
+            return self.adapter
+        if not {"tokenizer_config.json", "added_tokens.json"} & self.adapter.listing.keys():
+            return self.base
+        # The adapter has a tokenizer's settings but not its vocabulary.
+        contents = {
+            name: (source.folder / name).read_bytes()
+            for source in (self.base, self.adapter)
+            for name in files.small(source.listing)
+            if "/" not in name and name != "adapter_config.json"
+        }
+        folder = cache.overlay(settings, contents)
+        return Source(self.adapter.name, self.adapter.variable, folder, files.listing(folder))
+
+    def _describe(self) -> Model:
+        adapters, reasons, template = [], [], None
+        names = self.settings.served_model_name or (self.settings.model,)
+        if self.adapter:
+            reasons = adapter.reasons_to_merge(self.adapter, self.base.folder, alone=True)
+            if self.beside and not reasons:  # The others are meant to apply on top of it.
+                reasons = ["further adapters in LORA_MODULES"]
+            reasons = reasons or list(filter(None, [self._must_merge]))
+            if reasons and (quantization := checks.quantization_of(self.config)):
+                raise ModelError(
+                    f"{self.adapter.name} has {', '.join(reasons)}, so it must be merged, but its "
+                    f"base {self.base.name} is quantized ({quantization}).",
+                    "Set BASE_MODEL to the unquantized model.",
+                )
+            if not reasons:
+                rank = adapter.rank_of(adapter.config_of(self.adapter))
+                adapters.append(Adapter(names[0], self.adapter.folder, rank))
+            if self.tokenizer is self.base and "chat_template.jinja" in self.adapter.listing:
+                template = self.adapter.folder / "chat_template.jinja"
+        for module, source in self.beside:
+            if module.name in names:
+                raise SettingsError(
+                    f"The adapter name {module.name} in {source.variable} is the model's own.",
+                    "Give the adapter another name.",
+                )
+            adapter.require_plain(source, self.tokenizer.folder)
+            rank = adapter.rank_of(adapter.config_of(source))
+            adapters.append(Adapter(module.name, source.folder, rank, module.is_3d_lora_weight))
+        return Model(
+            name=self.settings.model,
+            folder=self.base.folder,
+            tokenizer=self.tokenizer.folder,
+            config=self.config,
+            weights={name: self.base.listing[name] for name in self.weights},
+            revision=self.named.revision,
+            pipeline_tag=self.named.pipeline_tag,
+            base_name=self.base.name if self.adapter else None,
+            merged_for=tuple(reasons),
+            adapters=tuple(adapters),
+            chat_template=template,
+        )
