@@ -1,0 +1,1 @@
+"""Request dialects, translated into socketless calls to an ASGI app."""

@@ -1,0 +1,71 @@
+"""One HTTP request and its response, as the HTTP dialects see them."""
+
+import json
+from collections.abc import Callable, Mapping
+from urllib.parse import parse_qsl
+
+from worker.api import sse
+from worker.api.asgi import Message, Send
+from worker.errors import RequestError
+
+JSON = "application/json"
+JSON_LINES = "application/jsonlines"
+
+
+def json_line(content: object) -> str:
+    return json.dumps(content, separators=(",", ":")) + "\n"
+
+
+class Exchange:
+    def __init__(self, scope: Message, send: Send) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
+        self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        self.body = b""
+        self.extra_headers: dict[str, str] = {}
+        self.begun = False
+        # A dialect replaces these two, so that any failure comes out in its own shape.
+        self.error_response: Callable[[RequestError], tuple[int, object]] = lambda error: (
+            error.status,
+            sse.error_body(self.path, error),
+        )
+        self.error_event: Callable[[RequestError], str] = lambda error: sse.error_event(
+            self.path, error
+        )
+        self._send = send
+
+    async def reply(self, content: object, status: int = 200) -> None:
+        await self.reply_bytes(json.dumps(content, separators=(",", ":")).encode(), JSON, status)
+
+    async def reply_bytes(self, data: bytes, media_type: str = "", status: int = 200) -> None:
+        headers = {} if status == 204 else {"content-length": str(len(data))}
+        await self._start(status, headers | ({"content-type": media_type} if media_type else {}))
+        await self._send({"type": "http.response.body", "body": data})
+
+    async def begin(self, media_type: str) -> None:
+        """Start a stream, for `write` and `end`."""
+        headers = {"content-type": media_type, "cache-control": "no-cache"}
+        await self._start(200, headers | {"x-accel-buffering": "no"})
+
+    async def write(self, text: str) -> None:
+        if text:
+            message = {"type": "http.response.body", "body": text.encode(), "more_body": True}
+            await self._send(message)
+
+    async def end(self) -> None:
+        await self._send({"type": "http.response.body", "body": b""})
+
+    async def fail(self, error: RequestError) -> None:
+        if self.begun:
+            await self.write(self.error_event(error))
+            await self.end()
+        else:
+            status, content = self.error_response(error)
+            await self.reply(content, status)
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.begun = True
+        pairs = {**headers, **self.extra_headers}.items()
+        encoded = [(name.encode(), value.encode("latin-1")) for name, value in pairs]
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})

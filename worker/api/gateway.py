@@ -1,0 +1,209 @@
+"""The one way into the app, for every dialect: allowed routes, limits, model names and errors."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from worker.api import limits, routes, sse
+from worker.api.asgi import App, Call
+from worker.errors import RequestError, excerpt
+from worker.settings import Settings
+
+_REMOVED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+
+
+class Tokenizer(Protocol):
+    special_ids: frozenset[int]
+    max_chars_per_token: int
+
+    async def encode(self, text: str) -> list[int]: ...
+    async def spans(self, text: str) -> list[tuple[int, int, int]] | None: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+@dataclass
+class Served:
+    """What the dialects need to know about the model behind the app."""
+
+    names: tuple[str, ...]
+    max_model_len: int
+    tasks: tuple[str, ...] = ("generate",)
+    adapters: list[str] = field(default_factory=list)
+    base_name: str | None = None  # Set when `names` stand for an adapter on this base.
+    tokenizer: Tokenizer | None = None
+    request_fields: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    revision: str | None = None
+    pipeline_tag: str | None = None
+
+
+class Gateway:
+    def __init__(
+        self,
+        app: App,
+        settings: Settings,
+        served: Served,
+        engine_failure: Callable[[], RequestError | None] = lambda: None,
+    ) -> None:
+        self.settings = settings
+        self.served = served
+        self._app = app
+        self._engine_failure = engine_failure
+        self._calls: set[Call] = set()
+        self._failure: RequestError | None = None
+
+    def fail(self, error: RequestError) -> None:
+        """End every call, present and future, with this error."""
+        self._failure = error
+        for call in self._calls:
+            call.abort(error)
+
+    @contextlib.asynccontextmanager
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: dict[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> AsyncIterator[Call]:
+        """A caller's request, once it has begun well. Leaving the block frees the engine."""
+        routes.require_allowed(method, path)
+        if body is not None:
+            body = await self._completed(path, body)
+        async with self.own_call(method, path, body, headers) as call:
+            yield call
+
+    @contextlib.asynccontextmanager
+    async def own_call(
+        self,
+        method: str,
+        path: str,
+        body: dict[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> AsyncIterator[Call]:
+        """A request to any route. The path must never come from a caller."""
+        if self._failure:
+            raise self._failure
+        text = "" if body is None else json.dumps(body, separators=(",", ":"), ensure_ascii=False)
+        try:
+            data = text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("The request holds half of a UTF-16 surrogate pair.") from None
+        if len(data) > self.settings.max_body_bytes:
+            raise limits.too_large(self.settings)
+        if path in ("/tokenize", "/v1/messages/count_tokens"):
+            limits.require_tokenizable(len(data))
+        call = Call(
+            self._app, method, path, data, {"content-type": "application/json", **(headers or {})}
+        )
+        self._calls.add(call)
+        seconds = self.settings.request_timeout
+        late = RequestError(f"No end after {seconds:g} s (REQUEST_TIMEOUT).", 504, "TimeoutError")
+        timer = asyncio.get_running_loop().call_later(seconds, call.abort, late)
+        try:
+            await call.begin()
+            if call.status >= 400:
+                raise self._refusal(path, call.status, await call.read_all())
+            yield call
+        finally:
+            timer.cancel()
+            self._calls.discard(call)
+            call.close()
+
+    async def json(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        async with self.call(method, path, body) as call:
+            result = json.loads(await call.read_all() or b"{}")
+        if path == routes.MODELS and self.served.base_name:  # Clients take the first as the model.
+            result["data"].sort(key=lambda model: model["id"] not in self.served.names)
+        return result
+
+    async def events(self, call: Call) -> AsyncIterator[list[str]]:
+        """Whole events, as many at a time as have arrived. An error event is raised instead."""
+        splitter = sse.Splitter()
+        while data := await call.read():
+            events = splitter.feed(data)
+            for index, event in enumerate(events):
+                if failure := sse.failure(event):
+                    if index:
+                        yield events[:index]
+                    raise self._error(500, failure)
+            if events:
+                yield events
+
+    def model_name(self, asked: object) -> str:
+        """The name under which the app serves what the caller asked for."""
+        served = self.served
+        if asked in served.adapters or (asked and asked == served.base_name):
+            return str(asked)
+        if asked in served.names and not served.base_name:
+            return str(asked)
+        any_name = self.settings.environ.get("VLLM_SKIP_MODEL_NAME_VALIDATION") in ("1", "true")
+        if asked in (None, "", "tgi", *served.names) or any_name:
+            return served.names[0]
+        adapters = f"Loaded adapters: {', '.join(served.adapters) or 'none'}"
+        raise RequestError(
+            f"The model or adapter {excerpt(asked)} does not exist. The model is "
+            f"{', '.join(served.names)}. {adapters}.",
+            404,
+            "NotFoundError",
+            "model",
+        )
+
+    async def _completed(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        limits.require_small_batch(path, body, self.settings)
+        for key in _REMOVED_FIELDS:
+            if body.get(key) is not None:
+                raise RequestError(
+                    f"vLLM no longer reads {key} and would not constrain the output. Use "
+                    f'"structured_outputs": {{"{key.removeprefix("guided_")}": ...}}.',
+                    param=key,
+                )
+        body = body | {"model": self.model_name(body.get("model"))}
+        if path == routes.COMPLETIONS and body.get("max_tokens") is None:
+            body["max_tokens"] = await self._default_max_tokens(body)
+        return body
+
+    async def _default_max_tokens(self, body: dict[str, Any]) -> int:
+        """vLLM would stop after 16 tokens, and refuses a limit that overruns the context."""
+        default, context = self.settings.default_max_tokens, self.served.max_model_len
+        tokenizer = self.served.tokenizer
+        prompts = body.get("prompt")
+        if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int)):
+            prompts = [prompts]
+        longest = 0
+        for prompt in prompts:
+            length = len(prompt) if isinstance(prompt, list) else 0
+            if isinstance(prompt, str) and tokenizer:
+                length = len(prompt.encode(errors="replace")) + 8  # No fewer bytes than tokens.
+                plausible = len(prompt) <= context * tokenizer.max_chars_per_token
+                if length + default > context and plausible:
+                    length = len(await tokenizer.encode(prompt.encode(errors="replace").decode()))
+            longest = max(longest, length)
+        if isinstance(kept := body.get("truncate_prompt_tokens"), int) and kept > 0:
+            longest = min(longest, kept)
+        return max(min(default, context - longest), 1)
+
+    def _refusal(self, path: str, status: int, data: bytes) -> RequestError:
+        try:
+            content = json.loads(data)
+        except ValueError:
+            content = {"message": data.decode(errors="replace")}
+        if status == 404 and "detail" in content:  # The web framework's, not vLLM's.
+            tasks = ", ".join(self.served.tasks)
+            return RequestError(f"This model ({tasks}) has no {path}.", 404, "NotFoundError")
+        return self._error(status, content)
+
+    def _error(self, status: int, content: dict[str, Any]) -> RequestError:
+        inner = content.get("error") or content
+        inner = inner if isinstance(inner, dict) else {"message": inner}
+        status = inner["code"] if isinstance(inner.get("code"), int) else status
+        if status >= 500 and (failure := self._engine_failure()):
+            return failure  # vLLM's own message only points to the log.
+        message = str(inner.get("message") or inner.get("detail") or f"HTTP {status}")
+        if len(message) > 4000:  # Validation errors quote the whole input.
+            message = f"{message[:4000]}..."
+        if "must provide a chat template" in message:
+            message = "This model has no chat template. Set CHAT_TEMPLATE, or send a prompt."
+        return RequestError(message, status, inner.get("type") or "Error", inner.get("param"))

@@ -1,0 +1,165 @@
+"""Read a RunPod job's input, in any of worker-vllm's three shapes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from worker.api import limits, routes
+from worker.api.gateway import Served
+from worker.errors import RequestError, closest, excerpt
+from worker.settings import Settings
+
+_BATCH_KEYS = ("min_batch_size", "max_batch_size", "batch_size_growth_factor")
+_JOB_KEYS = ("prompt", "messages", "sampling_params", "stream", "apply_chat_template", *_BATCH_KEYS)
+_OTHER_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "max_length": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "stop_sequences": "stop",
+    "do_sample": "temperature (0 is greedy)",
+    "best_of": "n",
+    "num_return_sequences": "n",
+    "extra_args": "vllm_xargs",
+    "parameters": "sampling_params",
+    **dict.fromkeys(
+        ("guided_decoding", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        "structured_outputs",
+    ),
+}
+_TYPE_NAMES = {str: "a string", dict: "an object", list: "a list", bool: "true or false"}
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The sizes of worker-vllm's token batches."""
+
+    first: float
+    largest: float
+    growth: float
+
+
+@dataclass(frozen=True)
+class Job:
+    method: str
+    path: str
+    body: dict[str, Any] | None
+    plain: bool = False  # Given as `prompt` or `messages`.
+    batching: Batching | None = None  # Set if the stream is to be token batches.
+
+
+def parse(job_input: object, settings: Settings, served: Served) -> Job:
+    if not isinstance(job_input, dict):
+        raise _wrong_type("input", job_input, dict)
+    limits.require_shallow(job_input, settings)
+    given = {key: value for key, value in job_input.items() if value is not None}
+    if "openai_route" in given or "openai_input" in given:
+        return _routed(given, "openai_route", "openai_input", served)
+    if "route" in given:
+        return _routed(given, "route", "body", served)
+    if "prompt" in given or "messages" in given:
+        return _plain(given, settings, served)
+    raise RequestError(
+        "The input needs prompt, messages, openai_route with openai_input, or route with body; "
+        f"it has {excerpt(list(given))}.",
+        param="input",
+    )
+
+
+def _routed(given: dict[str, Any], route_key: str, body_key: str, served: Served) -> Job:
+    body = _typed(given, body_key, dict) or None
+    path = _typed(given, route_key, str) or routes.CHAT
+    method = _typed(given, "method", str) or ("POST" if body else "GET")
+    # A key beside the body would be dropped, unless the body says the same.
+    for key in given.keys() & {*_JOB_KEYS, *served.request_fields.get(path, ())}:
+        if body and given[key] != body.get(key, False if key == "stream" else None):
+            raise RequestError(f"{key} has no effect beside {body_key}; put it inside.", param=key)
+    if method.upper() == "POST":
+        return Job("POST", path, body or {})
+    return Job(method.upper(), path, None)
+
+
+def _plain(given: dict[str, Any], settings: Settings, served: Served) -> Job:
+    path, content = _content(given)
+    known = served.request_fields[path]
+    params = dict(_typed(given, "sampling_params", dict) or {})
+    anywhere = {*_OTHER_NAMES, *(key for keys in served.request_fields.values() for key in keys)}
+    for key, value in given.items():
+        if key in _JOB_KEYS:
+            continue
+        if key in anywhere:
+            if params.setdefault(key, value) != value:
+                raise RequestError(f"{key} is given twice, with different values.", param=key)
+        elif match := closest(key, (*_JOB_KEYS, *known), 0.85):  # Else the caller's own metadata.
+            raise RequestError(f"Unknown key {excerpt(key)}. Did you mean {match}?", param=match)
+    if params.get("best_of", 0) in (None, 1, params.get("n")):  # The same as leaving it out.
+        del params["best_of"]
+    for key in params:
+        if key not in known or key in ("prompt", "messages"):
+            raise _unknown_parameter(key, known, anywhere)
+    if path == routes.CHAT and type(params.get("logprobs")) is int:  # The SamplingParams form.
+        params |= {"logprobs": True, "top_logprobs": params["logprobs"]}
+
+    stream = _typed(given, "stream", bool)
+    stream = bool(_typed(params, "stream", bool) if stream is None else stream)
+    body = params | content | {"stream": stream}
+    if not stream or settings.stream_format != "tokens":
+        return Job("POST", path, body, plain=True)
+    body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    return Job("POST", path, body, plain=True, batching=_batching(given, settings))
+
+
+def _content(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    key = "messages" if "messages" in given else "prompt"
+    content = given[key]
+    templated = _typed(given, "apply_chat_template", bool)
+    # The chat route renders and tokenizes in one step, so there is never a second start token.
+    if isinstance(content, str) and templated:
+        return routes.CHAT, {"messages": [{"role": "user", "content": content}]}
+    if isinstance(content, list) and content and all(isinstance(item, dict) for item in content):
+        return routes.CHAT, {"messages": content}
+    if key == "messages":
+        raise RequestError(
+            f'messages must be a list of {{"role": ..., "content": ...}}, not {excerpt(content)}.',
+            param=key,
+        )
+    if templated or not isinstance(content, str | list):
+        raise _wrong_type(key, content, str)
+    return routes.COMPLETIONS, {"prompt": content}
+
+
+def _batching(given: dict[str, Any], settings: Settings) -> Batching:
+    sizes = []
+    defaults = (
+        settings.min_batch_size,
+        settings.default_batch_size,
+        settings.batch_size_growth_factor,
+    )
+    for key, default in zip(_BATCH_KEYS, defaults, strict=True):
+        size = given.get(key) or default
+        if type(size) not in (int, float) or not 1 <= size < math.inf:
+            raise RequestError(f"{key} must be a number from 1 up, not {excerpt(size)}.", param=key)
+        sizes.append(min(size, 1e6))
+    first, largest, growth = sizes
+    return Batching(min(first, largest) if growth > 1 else largest, largest, growth)
+
+
+def _unknown_parameter(key: str, known: frozenset[str], anywhere: set[str]) -> RequestError:
+    if key in ("prompt", "messages"):
+        hint = " Put it beside sampling_params."
+    elif key in anywhere and key not in _OTHER_NAMES:
+        hint = f" It needs {'a prompt' if 'messages' in known else 'messages'}."
+    else:
+        match = _OTHER_NAMES.get(key) or closest(key, known)
+        hint = f" Did you mean {match}?" if match else " Remove it."
+    return RequestError(f"Unknown sampling parameter {excerpt(key)}.{hint}", param=key[:100])
+
+
+def _typed(given: dict[str, Any], key: str, kind: type) -> Any:
+    value = given.get(key)
+    if value is not None and not isinstance(value, kind):
+        raise _wrong_type(key, value, kind)
+    return value
+
+
+def _wrong_type(key: str, value: object, kind: type) -> RequestError:
+    return RequestError(f"{key} must be {_TYPE_NAMES[kind]}, not {excerpt(value)}.", param=key)

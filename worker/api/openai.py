@@ -1,0 +1,58 @@
+"""vLLM's own routes over HTTP, passed through."""
+
+from typing import Any
+
+from worker.api import routes, sse
+from worker.api.exchange import JSON_LINES, Exchange, json_line
+from worker.api.gateway import Gateway
+
+_PASSED_ON = ("x-request-id", "traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+
+
+async def forward(
+    gateway: Gateway,
+    exchange: Exchange,
+    path: str,
+    body: dict[str, Any] | None,
+    *,
+    as_lines: bool = False,
+) -> None:
+    """`as_lines` frames a stream as LMI does: one JSON object a line, and no `[DONE]`."""
+    exchange.path = path
+    if path == routes.MODELS:
+        await exchange.reply(await gateway.json(exchange.method, path))
+        return
+    headers = {name: exchange.headers[name] for name in _PASSED_ON if name in exchange.headers}
+    async with gateway.call(exchange.method, path, body and _from_tgi(body), headers) as call:
+        exchange.extra_headers |= {
+            name: value for name, value in call.headers.items() if not name.startswith("content-")
+        }
+        media_type = call.headers.get("content-type", "")
+        if not media_type.startswith(sse.MEDIA_TYPE):
+            await exchange.reply_bytes(await call.read_all(), media_type, call.status)
+            return
+        if as_lines:
+            exchange.error_event = lambda error: json_line(sse.error_body(path, error))
+        await exchange.begin(JSON_LINES if as_lines else media_type)
+        async for events in gateway.events(call):
+            if as_lines:
+                events = [json_line(chunk) for chunk in map(sse.payload, events) if chunk]
+            await exchange.write("".join(events))
+        await exchange.end()
+
+
+def _from_tgi(body: dict[str, Any]) -> dict[str, Any]:
+    """TGI's chat takes its grammar, `{type, value}`, as `response_format`."""
+    grammar = body.get("response_format")
+    if not isinstance(grammar, dict) or "value" not in grammar:
+        return body
+    rest = {key: value for key, value in body.items() if key != "response_format"}
+    return rest | {"structured_outputs": structured_outputs(grammar)}
+
+
+def structured_outputs(grammar: dict[str, Any]) -> dict[str, Any]:
+    """A TGI grammar in vLLM's terms."""
+    value = grammar["value"]
+    if grammar.get("type") == "json_schema" and isinstance(value, dict):
+        value = value.get("schema", value)
+    return {"regex" if grammar.get("type") == "regex" else "json": value}

@@ -1,0 +1,28 @@
+"""The routes of vLLM's app that a caller may reach.
+
+The list is exact: vLLM adds routes in every release, and has admin routes under /v1/ too.
+"""
+
+from worker.errors import RequestError, did_you_mean, excerpt
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+MODELS = "/v1/models"
+
+_POST = f"""{CHAT} {CHAT}/batch {COMPLETIONS} /v1/responses /v1/messages /v1/messages/count_tokens
+    /v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank
+    /tokenize /detokenize""".split()
+ALLOWED = dict.fromkeys(_POST, "POST") | dict.fromkeys((MODELS, "/health", "/version"), "GET")
+
+
+def require_allowed(method: str, path: str) -> None:
+    if path not in ALLOWED:
+        raise RequestError(
+            f"The route {excerpt(path)} is not served.{did_you_mean(path, ALLOWED)} "
+            f"Served: {', '.join(ALLOWED)}.",
+            404,
+            "NotFoundError",
+        )
+    if method != ALLOWED[path]:
+        needs = "POST, with a body" if ALLOWED[path] == "POST" else "GET, without a body"
+        raise RequestError(f"{path} takes {needs}.", 405, "MethodNotAllowedError")
