@@ -1,0 +1,274 @@
+"""vLLM, in our process: the only file that imports its entry points.
+
+The steps are those of `vllm serve`, less the socket. None of this is vLLM's public API, so
+tests/test_contract.py pins every name used here. All imports are late.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import gc
+import importlib
+import itertools
+import multiprocessing
+import os
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from worker import media, process
+from worker.errors import SettingsError
+
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+_TICK_SECONDS = 0.2
+
+
+def import_vllm() -> None:
+    """Import what the engine's processes need too, so that forked ones inherit it."""
+    gc.disable()  # It would walk the growing heap hundreds of times and free next to nothing.
+    try:
+        _cli_args()
+        importlib.import_module("vllm.v1.engine.async_llm")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def import_app() -> None:
+    """Import what only this process needs, which can be done while the engine loads."""
+    importlib.import_module("vllm.entrypoints.launchers.api_server.app_state")
+    importlib.import_module("vllm.entrypoints.launchers.app")
+    importlib.import_module("vllm.entrypoints.launchers.launcher")
+
+
+def _cli_args() -> Any:
+    try:
+        return importlib.import_module("vllm.entrypoints.common.cli_args")
+    except ModuleNotFoundError:  # Before 0.35.
+        return importlib.import_module("vllm.entrypoints.launchers.cli_args")
+
+
+def serve_parser() -> argparse.ArgumentParser:
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise SettingsError(f"vLLM refused the settings: {message}")
+
+    parser: Any = _cli_args().make_arg_parser(FlexibleArgumentParser())
+    parser.error = refuse
+    return parser  # type: ignore[no-any-return]
+
+
+def registered_names() -> dict[str, Iterable[str]]:
+    """The names that the option table lists beside the options."""
+    import transformers
+    from transformers.models.auto import configuration_auto, tokenization_auto
+    from vllm import envs
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+    from vllm.model_executor.models.registry import ModelRegistry
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    tokenizers = [name for name in dir(transformers) if name.endswith(("Tokenizer", "Backend"))]
+    tokenizers += filter(None, tokenization_auto.TOKENIZER_MAPPING_NAMES.values())
+    return {
+        "variables": envs.environment_variables,
+        "architectures": ModelRegistry.get_supported_archs(),
+        "model_types": [*configuration_auto.CONFIG_MAPPING_NAMES, *_CONFIG_REGISTRY],
+        "tokenizer_classes": [name.removesuffix("Fast") for name in tokenizers],
+        "quantizations": QUANTIZATION_METHODS,
+    }
+
+
+def inspect_models_here() -> None:
+    """Spare vLLM's model registry its subprocess, in a command that will never start an engine."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+
+def fill_model_registry() -> list[str]:
+    """Cache what vLLM learns from each architecture's code. Returns those that do not import."""
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    inspect_models_here()
+    failed = []
+    for architecture, model in ModelRegistry.models.items():
+        try:
+            model.inspect_model_cls()
+        except Exception:
+            failed.append(architecture)
+    return failed
+
+
+def guard_media(networks: Sequence[str]) -> None:
+    """Have vLLM fetch media through `media.guarded_session`, unless another connector is named."""
+    from vllm.connections import HTTPConnection
+    from vllm.exceptions import VLLMValidationError
+    from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
+
+    class Connection(HTTPConnection):  # type: ignore[misc]
+        async def async_get_bytes(self, url: str, **options: Any) -> Any:
+            try:
+                async with media.guarded_session(networks) as session:
+                    connection = HTTPConnection()
+                    connection._async_client = session
+                    return await connection.async_get_bytes(url, **options)
+            except media.ForbiddenAddressError as error:
+                raise VLLMValidationError(str(error), parameter="url") from None
+
+        def get_bytes(self, url: str, **options: Any) -> Any:
+            with ThreadPoolExecutor(1) as pool:  # This thread may be running a loop already.
+                return pool.submit(asyncio.run, self.async_get_bytes(url, **options)).result()
+
+    class Connector(MediaConnector):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.connection = Connection()
+
+    MEDIA_CONNECTOR_REGISTRY.register("llm-worker")(Connector)
+    if os.environ.get("VLLM_MEDIA_CONNECTOR", "http") == "http":
+        os.environ["VLLM_MEDIA_CONNECTOR"] = "llm-worker"
+
+
+class Engine:
+    """Construct, `configure`, then `start` on the loop that will serve."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.logger import configure_logging_from_args
+
+        self.args = serve_parser().parse_args(list(arguments))
+        configure_logging_from_args(self.args)
+        _cli_args().validate_parsed_serve_args(self.args)
+        self._engine_args = AsyncEngineArgs.from_cli_args(self.args)
+        _cli_args().propagate_flash_late_interaction(self.args, self._engine_args)
+        self._load_parsers()
+        self.config: Any = None
+        self.client: Any = None
+        self.app: Any = None
+        self.tasks: tuple[str, ...] = ()
+        self._lifespan = contextlib.AsyncExitStack()
+        self._children: list[multiprocessing.process.BaseProcess] = []
+
+    def _load_parsers(self) -> None:
+        from vllm.entrypoints.launchers.launcher import validate_api_server_args
+        from vllm.reasoning import ReasoningParserManager
+        from vllm.tool_parsers import ToolParserManager
+
+        if self.args.tool_parser_plugin:
+            ToolParserManager.import_tool_parser(self.args.tool_parser_plugin)
+        if self.args.reasoning_parser_plugin:
+            ReasoningParserManager.import_reasoning_parser(self.args.reasoning_parser_plugin)
+        validate_api_server_args(self.args)
+
+    def model_config(self) -> Any:
+        """The part of the configuration that needs no device."""
+        return self._engine_args.create_model_config()
+
+    def configure(self) -> None:
+        from vllm.usage.usage_lib import UsageContext
+
+        asked = os.environ.get(_START_METHOD)
+        self.config = self._engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        # The CPU platform has just chosen spawn, which only its multi-process executor needs: that
+        # one binds OpenMP threads through the environment.
+        single = self.config.parallel_config.distributed_executor_backend == "uni"
+        if self.config.device_config.device_type == "cpu" and single:
+            os.environ[_START_METHOD] = asked or "fork"
+
+    @property
+    def forks(self) -> bool:
+        return os.environ.get(_START_METHOD, "fork") == "fork"
+
+    def use_spawn(self) -> None:
+        os.environ[_START_METHOD] = "spawn"
+
+    async def load(self) -> None:
+        """Start the engine's processes. Blocks the loop until the weights are loaded."""
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.utils.system_utils import set_ulimit
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        set_ulimit()
+        self.client = AsyncLLM.from_vllm_config(
+            vllm_config=self.config,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            enable_log_requests=self._engine_args.enable_log_requests,
+            aggregate_engine_logging=self._engine_args.aggregate_engine_logging,
+            disable_log_stats=self._engine_args.disable_log_stats,
+        )
+        self._children = [c for c in multiprocessing.active_children() if "EngineCore" in c.name]
+        await self.client.reset_mm_cache()
+        self.tasks = await self.client.get_supported_tasks()
+
+    async def build_app(self) -> None:
+        from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+        from vllm.entrypoints.launchers.app import build_app
+
+        self.app = build_app(self.args, self.tasks, self.client.model_config)
+        await init_app_state(self.client, self.app.state, self.args, self.tasks)
+        self.app.state.server = SimpleNamespace(should_exit=False)  # Its error handler sets this.
+        await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
+
+    def request_fields(self) -> dict[str, frozenset[str]]:
+        """The keys that vLLM understands, by route. It ignores any other without a word."""
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+        return {
+            "/v1/chat/completions": frozenset(ChatCompletionRequest.model_fields),
+            "/v1/completions": frozenset(CompletionRequest.model_fields),
+        }
+
+    @property
+    def max_model_len(self) -> int:
+        return int(self.client.model_config.max_model_len)
+
+    @property
+    def max_sequences(self) -> int:
+        copies = self.config.parallel_config.data_parallel_size
+        return int(self.config.scheduler_config.max_num_seqs * copies)
+
+    @property
+    def kv_cache_tokens(self) -> int | None:
+        """None for a model that keeps no KV cache."""
+        return self.config.cache_config.kv_cache_size_tokens or None
+
+    @property
+    def alive(self) -> bool:
+        return not self.client.errored and all(child.is_alive() for child in self._children)
+
+    def cause_of_death(self) -> str:
+        if error := process.first_child_error(since=time.time() - 30):
+            return f"The engine died: {error}"
+        for child in self._children:
+            child.join(1)
+            if child.exitcode:
+                return f"The engine died: its process {process.ending(child)}."
+        return "The engine died; the worker's log has its last lines."
+
+    async def wait_for_failure(self, stall_seconds: float) -> str:
+        """Return the cause once the engine is dead, or has not completed a step for too long.
+
+        The engine answers a query only between two steps. Ticks are counted rather than seconds,
+        because the clock jumps when a platform freezes and thaws the worker.
+        """
+        while True:
+            query = asyncio.ensure_future(self.client.is_sleeping())
+            query.add_done_callback(lambda done: done.cancelled() or done.exception())
+            for tick in itertools.count(1):
+                await asyncio.sleep(_TICK_SECONDS)
+                if not self.alive:
+                    return self.cause_of_death()
+                if query.done():
+                    if tick * _TICK_SECONDS >= min(stall_seconds / 4, 5):
+                        break
+                elif tick * _TICK_SECONDS > stall_seconds:
+                    return f"The engine made no progress for {stall_seconds:g} s (STALL_TIMEOUT)."
+
+    def stop(self) -> None:
+        """Free the engine's sockets and shared memory; safe from any thread."""
+        if self.client:
+            self.client.shutdown(timeout=0)

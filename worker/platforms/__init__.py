@@ -1,0 +1,1 @@
+"""Where requests come from: the RunPod queue, one local job, or HTTP."""

@@ -1,0 +1,97 @@
+"""The HTTP server: SageMaker, RunPod's load balancer, and plain Docker."""
+
+import socket
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+from worker import process
+from worker.api.asgi import App
+from worker.api.http_app import HttpApp
+from worker.errors import HostError, RequestError, StartupError
+from worker.log import logger
+from worker.model import adapter, files
+from worker.model.source import Source
+from worker.platforms.doorman import Doorman
+from worker.platforms.service import Service
+from worker.settings import Settings
+
+_BACKLOG = 2048
+_UNHEALTHY_SECONDS = 1  # After a death, for health checks to see it and answers to be flushed.
+
+
+def run(settings: Settings) -> NoReturn:
+    ports = {settings.port, settings.port_health or settings.port}
+    listeners = [_listen(settings, port) for port in ports]
+    doorman = Doorman(settings, listeners)
+    for listener in listeners:
+        process.keep_from_children(listener)
+    service = Service(settings)
+    process.on_stop_signal(service.terminate)
+    app = HttpApp(service.gateway, service.refusal, lambda path: _check_adapter(service, path))
+    server = _server(_with_cors(app, settings))
+    doorman.dismiss()
+    serving = service.submit(server.serve(listeners))
+    logger.info("Listening on %s port %d.", settings.host, settings.port)
+
+    # The server stays up until the end, so that late requests get an answer that says why.
+    while not service.refusal() and not serving.done():
+        time.sleep(0.05)
+    while app.active and time.monotonic() < service.deadline:
+        time.sleep(0.05)
+    time.sleep(_UNHEALTHY_SECONDS)
+    service.exit(1 if serving.done() else 0)
+
+
+def _listen(settings: Settings, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise HostError(
+            f"Cannot listen on {settings.host} port {port}: {error.strerror}.", "Set HOST or PORT."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setblocking(False)
+    return listener
+
+
+def _with_cors(app: App, settings: Settings) -> App:
+    if not (origins := settings.engine.get("allowed_origins")):
+        return app
+    from starlette.middleware.cors import CORSMiddleware
+
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_credentials=settings.engine.get("allow_credentials", False),
+        allow_methods=settings.engine.get("allowed_methods", ["*"]),
+        allow_headers=settings.engine.get("allowed_headers", ["*"]),
+    )
+
+
+def _server(app: App) -> Any:
+    import uvicorn
+
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        backlog=_BACKLOG,
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=75,  # Longer than a load balancer's, which must be the one to close.
+    )
+    return uvicorn.Server(config)
+
+
+def _check_adapter(service: Service, path: str) -> None:
+    folder = Path(path)
+    if not folder.is_dir():
+        raise RequestError(f"src must be a folder in the container, not {path!r}.", param="src")
+    try:
+        source = Source(path, "src", folder, files.listing(folder))
+        adapter.require_plain(source, service.model.tokenizer)
+    except StartupError as error:
+        raise RequestError(str(error), param="src") from None

@@ -1,0 +1,57 @@
+"""One job from `--test_input` or test_input.json. The SDK's test mode never runs a generator."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from worker import process
+from worker.api import job
+from worker.errors import RequestError, SettingsError, StartupError
+from worker.log import mask
+from worker.platforms.runpod import startup_failure
+from worker.platforms.service import Service
+from worker.settings import Settings
+
+FILE = Path("test_input.json")
+
+
+def run(test_input: str | None, load_settings: Callable[[], Settings]) -> NoReturn:
+    """Print `{"output": [...]}` or `{"error": "..."}`, and nothing else, on stdout."""
+    stdout = process.reserve_stdout()
+
+    def report(result: dict[str, Any]) -> int:
+        print(json.dumps(result), file=stdout, flush=True)
+        return 1 if "error" in result else 0
+
+    stopped = RequestError("Stopped by a signal.", 503, "ServiceUnavailableError")
+    process.on_stop_signal(lambda _: process.leave(report(job.failure(stopped))))
+    try:
+        given = _read(test_input)
+        service = Service(load_settings())
+    except StartupError as error:
+        process.leave(report(job.failure(startup_failure(error))), mask(str(error)))
+
+    async def collect() -> dict[str, Any]:
+        outputs = [output async for output in job.run(service.gateway, given)]
+        failed = outputs and isinstance(outputs[-1], dict) and outputs[-1].get("error")
+        return outputs[-1] if failed else {"output": outputs}
+
+    service.exit(report(service.submit(collect()).result()))
+
+
+def _read(test_input: str | None) -> object:
+    example = """Give it as --test_input '{"input": {"prompt": "Hello"}}'."""
+    if test_input is None and not FILE.is_file():
+        raise SettingsError(
+            f"There is no job to run: this is not a RunPod queue worker, and there is no {FILE}.",
+            f"{example} For an HTTP server, use the argument `serve`.",
+        )
+    where = FILE if test_input is None else "--test_input"
+    try:
+        content = json.loads(FILE.read_bytes() if test_input is None else test_input)
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{where} is not valid JSON: {error}.", example) from None
+    if not isinstance(content, dict) or "input" not in content:
+        raise SettingsError(f'{where} has no "input".', example)
+    return content["input"]

@@ -1,0 +1,163 @@
+"""A booted engine as the platforms use it: warmed up, watched, and ended in good order."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn, TypeVar
+
+from worker import boot, diagnosis, process
+from worker.api import routes
+from worker.api.asgi import together
+from worker.api.gateway import Gateway, Served
+from worker.errors import RequestError
+from worker.log import logger
+from worker.settings import Settings
+
+_T = TypeVar("_T")
+_REPORT_SECONDS = 4  # For failed work to reach its callers before the process ends.
+_TYPICAL_TOKENS = 512
+_HEADROOM = 1.25
+
+
+class Service:
+    def __init__(self, settings: Settings, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """Boot and warm up, or raise `StartupError`."""
+        self.settings = settings
+        self.deadline = math.inf  # When the process has to end.
+        self._refusal: RequestError | None = None
+        self._cause_of_death = ""
+        self._exiting = threading.Lock()
+        self._booted = booted = boot.boot(settings, meanwhile)
+        self._engine = engine = booted.engine
+        self.model = model = booted.model
+        self.loop = booted.loop
+        served = Served(
+            names=settings.served_model_name or (settings.model,),
+            max_model_len=engine.max_model_len,
+            tasks=engine.tasks,
+            adapters=[adapter.name for adapter in model.adapters if not model.served_by_lora],
+            base_name=engine.args.served_model_name[0] if model.served_by_lora else None,
+            tokenizer=booted.tokenizer,
+            request_fields=engine.request_fields(),
+            revision=model.revision,
+            pipeline_tag=model.pipeline_tag,
+        )
+        self.gateway = Gateway(engine.app, settings, served, self._engine_failure)
+        self._watcher = self.submit(self._watch())
+        began = time.time()
+        try:
+            self.submit(self._warm_up()).result()
+        except RequestError as error:
+            raise diagnosis.explain(error, began) from None
+        booted.phases.end("warm-up")
+        logger.info("Ready in %s.", booted.phases)
+        logger.info(
+            "Serving %s with a context of %d tokens.", served.names[0], served.max_model_len
+        )
+        self._keeper = threading.Thread(target=booted.keep_caches, daemon=True)
+        self._keeper.start()
+
+    @property
+    def capacity(self) -> int:
+        """How many jobs to hold so that the engine stays full, and the rest stay with RunPod."""
+        running = self._engine.max_sequences
+        if tokens := self._engine.kv_cache_tokens:
+            running = min(running, tokens // min(self._engine.max_model_len, _TYPICAL_TOKENS))
+        # The SDK refills a full worker only once a second, so a few more wait in the engine.
+        return self.settings.max_concurrency or max(math.ceil(running * _HEADROOM), 2)
+
+    def submit(self, work: Coroutine[Any, Any, _T]) -> "concurrent.futures.Future[_T]":
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def refusal(self) -> RequestError | None:
+        """Why no new work can be taken, if that is so."""
+        return self._refusal
+
+    def terminate(self, number: int) -> None:
+        """Stop taking work, and fail what still runs when the grace period is over."""
+        if self._refusal:
+            return
+        grace = self.settings.shutdown_grace
+        self._refusal = _unavailable("The worker is shutting down; send the request again.")
+        late = _unavailable(
+            f"The worker was stopped, and this request did not end within {grace:g} s "
+            "(SHUTDOWN_GRACE); send it again."
+        )
+        self._end_within(grace + _REPORT_SECONDS)
+        self.loop.call_soon_threadsafe(self.loop.call_later, grace, self.gateway.fail, late)
+        self.loop.call_soon_threadsafe(logger.info, "Stopping on %s.", signal.Signals(number).name)
+
+    def exit(self, status: int = 0) -> NoReturn:
+        self._exiting.acquire()  # A second caller waits here until the process ends.
+        self._watcher.cancel()
+
+        async def stop() -> None:
+            self._engine.stop()
+
+        if not self._cause_of_death:
+            self._keeper.join(1)
+        with contextlib.suppress(Exception):
+            self.submit(stop()).result(2)
+        process.leave(1 if self._cause_of_death else status, self._cause_of_death)
+
+    def _end_within(self, seconds: float) -> None:
+        self.deadline = min(self.deadline, time.monotonic() + seconds)
+        backstop = threading.Timer(seconds + 1, self.exit)
+        backstop.daemon = True
+        backstop.start()
+
+    async def _watch(self) -> None:
+        self._die(await self._engine.wait_for_failure(self.settings.stall_timeout))
+
+    def _engine_failure(self) -> RequestError | None:
+        return None if self._engine.alive else self._die(self._engine.cause_of_death())
+
+    def _die(self, cause: str) -> RequestError:
+        first = not self._cause_of_death
+        self._cause_of_death = self._cause_of_death or cause
+        self._refusal = RequestError(self._cause_of_death, 503, "EngineDeadError")
+        if first:
+            self.gateway.fail(self._refusal)
+            self._end_within(_REPORT_SECONDS)
+        return self._refusal
+
+    async def _warm_up(self) -> None:
+        """Run each path once, so that the first caller pays for no import and no kernel."""
+        served = self.gateway.served
+        text: Any = "Hello" if served.tokenizer else [0]
+        short = {"max_tokens": 2, "ignore_eos": True}
+        requests: list[tuple[str, dict[str, Any]]] = []
+        if "generate" in served.tasks:
+            messages = [{"role": "user", "content": text}]
+            requests += [(routes.COMPLETIONS, short | {"prompt": text, "temperature": 0})]
+            tokenizer = self._booted.tokenizer
+            if tokenizer and tokenizer.report.template != "none":
+                requests += [(routes.CHAT, short | {"messages": messages, "stream": True})]
+        elif "embed" in served.tasks:
+            requests += [("/v1/embeddings", {"input": text})]
+        elif "classify" in served.tasks:
+            requests += [("/classify", {"input": text})]
+
+        async def send(path: str, body: dict[str, Any]) -> None:
+            try:
+                async with self.gateway.own_call(
+                    "POST", path, body | {"model": served.names[0]}
+                ) as call:
+                    await call.read_all()
+            except RequestError as error:  # A model may well reject our sample.
+                if self._refusal:
+                    raise
+                logger.debug("Warming up %s: %s", path, error)
+
+        await together(send(path, body) for path, body in requests)
+        if self._refusal:
+            raise self._refusal
+
+
+def _unavailable(message: str) -> RequestError:
+    return RequestError(message, 503, "ServiceUnavailableError")
