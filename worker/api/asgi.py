@@ -125,6 +125,7 @@ class Call:
 
     async def _send(self, message: Message) -> None:
         if self._closed.is_set():
+            await asyncio.sleep(0)  # Lets the app's listener see the disconnect.
             return
         if message["type"] == "http.response.start":
             self.status = message["status"]

@@ -74,7 +74,7 @@ def stack(
         layers.insert(0, layer)
     baked = read(_baked(Path(so_far("baked_dir")) / BAKED_FILE))
     baked_model = next((value.value for value in baked if value.path == "model"), None)
-    if so_far("model") in (None, baked_model):  # What was baked belongs to the baked model.
+    if so_far("model") in ("", baked_model):  # What was baked belongs to the baked model.
         layers.insert(0, baked)
 
     for layer in layers:

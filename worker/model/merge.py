@@ -117,11 +117,13 @@ def _merge(settings: Settings, adapter: Source, base: Source, dtype: str, folder
         raise ValueError("the adapter's tensors do not match the model's layers.")
     del loaded
 
+    tied = getattr(model.config, "tie_word_embeddings", False)
     _untie(model)
-    model = adapted.merge_and_unload(safe_merge=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no longer tied")  # Decided below.
+        model = adapted.merge_and_unload(safe_merge=True)
     if (head := model.get_output_embeddings()) is not None:
         embedding = model.get_input_embeddings()
-        tied = getattr(model.config, "tie_word_embeddings", False)
         if tied := tied and torch.equal(head.weight, embedding.weight):
             head.weight = embedding.weight
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied

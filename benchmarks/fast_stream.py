@@ -1,0 +1,89 @@
+"""Our queue path at GPU speed: the real SDK and our handler, on an app that only emits tokens."""
+
+import asyncio
+import json
+import math
+import statistics
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+from benchmarks.contenders import ROUND_TRIP
+from tests.harness.processes import ROOT, Process
+from tests.harness.queue import Queue, events
+
+TOKENS_PER_SECOND = 300
+STREAMS = 64
+
+
+def measure():
+    with Queue(ROUND_TRIP) as queue, _worker(queue, 2 * STREAMS + 1):
+        jobs = queue.submit_all([_job(3 * TOKENS_PER_SECOND)] * STREAMS)
+        sent = [[event["sent"] for event in events(job.output())] for job in jobs]
+        pairs = list(zip(jobs, sent, strict=True))
+        pickups = []
+        for number in range(20):
+            time.sleep(0.15 + number * 0.005)  # To meet the SDK's sleep at each of its phases.
+            job = queue.submit(_job(1))
+            pickups.append(events(job.output())[0]["sent"] - job.submitted_at - ROUND_TRIP / 2)
+    results = {
+        "first token, round trips (worst)": max(j.chunk_times[0] - s[0] for j, s in pairs)
+        / ROUND_TRIP,
+        "end after last token, round trips (worst)": max(j.ended_at - s[-1] for j, s in pairs)
+        / ROUND_TRIP,
+        "tokens/s per stream": statistics.median(len(s) / (s[-1] - s[0]) for s in sent),
+        "SDK delay before a job starts, ms": 1000 * statistics.median(pickups),
+    }
+    for concurrency in (30, 160):
+        with Queue(ROUND_TRIP) as queue, _worker(queue, concurrency):
+            jobs = queue.submit_all([_job(TOKENS_PER_SECOND // 5)] * 150)
+            assert all(job.output() for job in jobs)
+            seconds = max(job.ended_at for job in jobs) - jobs[0].submitted_at
+            results[f"150 jobs of 0.2 s at concurrency {concurrency}, s"] = seconds
+    return results
+
+
+def _job(tokens):
+    return {"prompt": "x", "stream": True, "max_tokens": tokens}
+
+
+def _worker(queue, concurrency):
+    command = [sys.executable, "-m", "benchmarks.fast_stream", concurrency]
+    process = Process(command, queue.env | {"PYTHONPATH": ROOT})
+    assert queue.polling.wait(60), process.log
+    return process
+
+
+async def _app(scope, receive, send):
+    count = json.loads((await receive())["body"])["max_tokens"]
+    headers = [(b"content-type", b"text/event-stream")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    began = time.monotonic()
+    for index in range(count):
+        await asyncio.sleep(began + index / TOKENS_PER_SECOND - time.monotonic())
+        event = f'data: {{"choices":[{{"text":" token"}}],"sent":{time.monotonic()}}}\n\n'
+        await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
+    await send({"type": "http.response.body"})
+
+
+def _serve(concurrency):
+    import uvloop
+
+    from tests.harness.tiny_app import gateway
+    from worker.platforms import runpod
+
+    loop = uvloop.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    service = SimpleNamespace(
+        gateway=gateway(_app),
+        refusal=lambda: None,
+        submit=lambda work: asyncio.run_coroutine_threadsafe(work, loop),
+    )
+    runpod.import_sdk()
+    intake = runpod.Intake(concurrency, lambda: False, lambda: math.inf, sys.exit)
+    intake.run(runpod.handler_for(service), ())
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

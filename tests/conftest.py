@@ -1,0 +1,97 @@
+import functools
+import os
+
+import httpx
+import pytest
+
+from tests.harness import models
+from tests.harness.processes import AWS_CREDENTIALS, NO_OUTSIDE_CALLS
+from tests.harness.server import free_port
+
+os.environ.update(NO_OUTSIDE_CALLS)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """transformers' greedy answer from the chat model."""
+    return functools.partial(models.greedy, *models.load())
+
+
+@pytest.fixture(scope="session")
+def adapters(tmp_path_factory):
+    """Gives an adapter's folder, and peft's greedy answer from it, by kind."""
+    kinds = {
+        "plain": {},
+        "wide": {"r": 64, "lora_alpha": 96, "seed": 1},
+        "added-tokens": {"add_tokens": True},
+    }
+
+    @functools.cache
+    def build(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        return folder, functools.partial(models.greedy, *models.adapter(folder, **kinds[kind]))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def custom_model(tmp_path_factory):
+    """Gives a folder with custom tokenizer code by its model type."""
+    return functools.cache(
+        lambda kind: models.with_custom_tokenizer(tmp_path_factory.mktemp(kind), kind)
+    )
+
+
+@pytest.fixture(scope="session")
+def custom_reference(custom_model):
+    """transformers' greedy answer with the custom tokenizer. The weights are the chat model's."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(custom_model("llama"), trust_remote_code=True)
+    return functools.partial(models.greedy, models.load()[0], tokenizer)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def _moto():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.fixture
+def aws(_moto, monkeypatch):
+    """An empty AWS on loopback. Returns the variables that point at it, which are set too."""
+    httpx.post(f"{_moto}/moto-api/reset")
+    env = AWS_CREDENTIALS | {"AWS_ENDPOINT_URL": _moto}
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("boto3.DEFAULT_SESSION", None)
+    return env
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """Makes a `Plan` from variables, with caches of its own and no way to the real Hub."""
+    import huggingface_hub.constants
+
+    from worker.model.resolve import Plan
+    from worker.settings import Settings
+
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+    def make(hub=None, **env):
+        endpoint = hub.url if hub else f"http://127.0.0.1:{free_port()}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        return Plan(Settings(environ={name: str(value) for name, value in env.items()}))
+
+    return make

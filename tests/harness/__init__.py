@@ -1,0 +1,1 @@
+"""Loopback stand-ins and helpers, shared by the tests and the benchmarks."""
