@@ -19,22 +19,14 @@ STREAMS = 64
 
 def measure():
     with Queue(ROUND_TRIP) as queue, _worker(queue, 2 * STREAMS + 1):
-        jobs = queue.submit_all([_job(3 * TOKENS_PER_SECOND)] * STREAMS)
-        sent = [[event["sent"] for event in events(job.output())] for job in jobs]
-        pairs = list(zip(jobs, sent, strict=True))
+        bursts = [_burst(queue) for _ in range(5)]
         pickups = []
         for number in range(20):
             time.sleep(0.15 + number * 0.005)  # To meet the SDK's sleep at each of its phases.
             job = queue.submit(_job(1))
             pickups.append(events(job.output())[0]["sent"] - job.submitted_at - ROUND_TRIP / 2)
-    results = {
-        "first token, round trips (worst)": max(j.chunk_times[0] - s[0] for j, s in pairs)
-        / ROUND_TRIP,
-        "end after last token, round trips (worst)": max(j.ended_at - s[-1] for j, s in pairs)
-        / ROUND_TRIP,
-        "tokens/s per stream": statistics.median(len(s) / (s[-1] - s[0]) for s in sent),
-        "SDK delay before a job starts, ms": 1000 * statistics.median(pickups),
-    }
+    results = {name: statistics.median(burst[name] for burst in bursts) for name in bursts[0]}
+    results["SDK delay before a job starts, ms"] = 1000 * statistics.median(pickups)
     for concurrency in (30, 160):
         with Queue(ROUND_TRIP) as queue, _worker(queue, concurrency):
             jobs = queue.submit_all([_job(TOKENS_PER_SECOND // 5)] * 150)
@@ -42,6 +34,20 @@ def measure():
             seconds = max(job.ended_at for job in jobs) - jobs[0].submitted_at
             results[f"150 jobs of 0.2 s at concurrency {concurrency}, s"] = seconds
     return results
+
+
+def _burst(queue):
+    jobs = queue.submit_all([_job(3 * TOKENS_PER_SECOND)] * STREAMS)
+    outputs = [job.output() for job in jobs]
+    sent = [[event["sent"] for event in events(output)] for output in outputs]
+    pairs = list(zip(jobs, sent, strict=True))
+    first = max(job.chunk_times[0] - times[0] for job, times in pairs)
+    last = max(job.ended_at - times[-1] for job, times in pairs)
+    return {
+        "first token of the worst stream, round trips": first / ROUND_TRIP,
+        "end of the worst stream after its last token, round trips": last / ROUND_TRIP,
+        "tokens/s per stream": statistics.median(len(s) / (s[-1] - s[0]) for s in sent),
+    }
 
 
 def _job(tokens):

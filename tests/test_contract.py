@@ -159,16 +159,10 @@ def test_the_allowed_routes_exist_and_the_models_script_does_not_run(configured,
     env = {"SAGEMAKER_MODEL_PATH": str(tmp_path), "ALLOW_ADAPTER_ROUTES": "1"}
     with mock.patch.dict(os.environ, env):
         environment.export(Settings(environ={"ALLOW_ADAPTER_ROUTES": "1"}))
-        model_config = mock.Mock(wraps=configured.config.model_config, score_type="cross-encoder")
-        model_config.hf_config.num_labels = 1
-        apps = [
-            build_app(
-                configured.args,
-                tasks,
-                model_config if "classify" in tasks else configured.config.model_config,
-            )
-            for tasks in (("generate",), ("embed",), ("classify",))
-        ]
+        apps = [build_app(configured.args, ("generate",), configured.config.model_config)]
+        for name, task in ((models.EMBEDDING_MODEL, "embed"), (models.RERANK_MODEL, "classify")):
+            pooling = engine.Engine([f"--model={models.snapshot(name)}"])
+            apps.append(build_app(pooling.args, (task,), pooling.model_config()))
     found = {path for app in apps for path in app.openapi()["paths"]}
     own = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
     assert {*routes.ALLOWED, *own} - found == set()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import socket
 import sys
 
@@ -14,6 +15,7 @@ from huggingface_hub import InferenceClient
 from huggingface_hub import errors as hub_errors
 
 from tests.harness import models
+from tests.harness.manual import example_curls
 from tests.harness.models import CHAT_MODEL
 from tests.harness.processes import (
     AWS_CREDENTIALS,
@@ -96,6 +98,15 @@ def test_openai_and_anthropic_clients(server, reference):
     assert claude.messages.create(**request).content[0].text == text
     with claude.messages.stream(**request) as stream:
         assert "".join(stream.text_stream) == text
+
+
+def test_the_manuals_example_requests(server):
+    assert len(example_curls()) >= 3
+    for command in example_curls():
+        _, url, _, body = shlex.split(command)
+        answer = server.http.post(httpx.URL(url).path, content=body)
+        assert answer.status_code == 200
+        assert '"choices"' in answer.text or "generated_text" in answer.json()
 
 
 def test_the_inference_client(server, reference):

@@ -7,8 +7,10 @@ import httpx
 import pytest
 
 from tests.harness import models
+from tests.harness.console import CONSOLE_DEFAULTS
+from tests.harness.manual import example_jobs
 from tests.harness.models import CHAT_MODEL, answer_of, greedy_job
-from tests.harness.processes import eventually, run_job, worker
+from tests.harness.processes import SMALL_ENGINE, eventually, run_job, worker
 from tests.harness.queue import Queue, events, streamed_text
 from tests.harness.server import free_port
 
@@ -100,6 +102,11 @@ class TestChatModel:
         ]
         routed = queue.submit({"route": "/detokenize", "body": {"tokens": reference(PROMPT)[0]}})
         assert routed.output()[0]["prompt"] == PROMPT
+
+    def test_the_manuals_example_jobs(self, queue):
+        jobs = queue.submit_all(example_jobs())
+        assert len(jobs) >= 4
+        assert all(job.output() for job in jobs)
 
     def test_json_schema_and_tool_calls(self, queue):
         schema = {
@@ -223,6 +230,14 @@ def test_the_sdks_test_server_and_the_old_stream_formats():
         assert process.family() == []
 
 
+def test_an_endpoint_made_in_the_console_starts_unchanged(reference):
+    env = dict.fromkeys(SMALL_ENGINE) | CONSOLE_DEFAULTS | {"MODEL_NAME": CHAT_MODEL}
+    # On a CPU, vLLM then traces the model but spares itself minutes of C++ compilation.
+    result, log = run_job(env | {"VLLM_CPU_CI_ENV": 1}, greedy_job(PROMPT, 2))
+    assert answer_of(result["output"]) == reference(PROMPT, 2)
+    assert log.count("has no effect") == 2
+
+
 def test_tensor_parallel_size_two_answers_as_transformers():
     folder = models.snapshot(models.PLAIN_MODEL)
     env = {"MODEL_NAME": folder, "TENSOR_PARALLEL_SIZE": 2, "VLLM_CPU_OMP_THREADS_BIND": "0|1"}
@@ -232,7 +247,7 @@ def test_tensor_parallel_size_two_answers_as_transformers():
         job = queue.submit(greedy_job(PROMPT) | {"stream": True})
         assert streamed_text(job.output()) == models.greedy(*models.load(folder), PROMPT)[2]
         assert events(job.chunks)[-1]["choices"][0]["finish_reason"] == "length"
-        assert sum("Worker_TP" in " ".join(child.cmdline()) for child in process.family()) == 2
+        assert len(process.engine_pids()) == 3
         process.popen.kill()
         assert eventually(lambda: process.family() == [], 10)
 

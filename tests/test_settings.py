@@ -6,38 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from tests.harness.console import CONSOLE_DEFAULTS, OLDER_CONSOLE_DEFAULTS
 from tests.harness.properties import seeded
 from worker import log
 from worker.config import aliases, table
 from worker.config.values import LoraModule
 from worker.errors import SettingsError
 from worker.settings import Settings, variable_fields
-
-CONSOLE_DEFAULTS = """
-    TOKENIZER_MODE=auto SKIP_TOKENIZER_INIT=false TRUST_REMOTE_CODE=false DTYPE=auto
-    KV_CACHE_DTYPE=auto MAX_MODEL_LEN=auto DISTRIBUTED_EXECUTOR_BACKEND=mp
-    RAY_WORKERS_USE_NSIGHT=false PIPELINE_PARALLEL_SIZE=1 TENSOR_PARALLEL_SIZE=1
-    MAX_PARALLEL_LOADING_WORKERS=1 ENABLE_PREFIX_CACHING=false DISABLE_SLIDING_WINDOW=false SEED=0
-    MAX_NUM_SEQS=256 MAX_LOGPROBS=20 DISABLE_LOG_STATS=false ENABLE_LORA=false MAX_LORAS=1
-    MAX_LORA_RANK=16 LORA_DTYPE=auto FULLY_SHARDED_LORAS=false DEVICE=auto SCHEDULER_DELAY_FACTOR=0
-    ENABLE_CHUNKED_PREFILL=true SPECULATIVE_METHOD= ENABLE_LOG_REQUESTS=false
-    GPU_MEMORY_UTILIZATION=0.95 BLOCK_SIZE=16 ENFORCE_EAGER=false DISABLE_CUSTOM_ALL_REDUCE=false
-    DEFAULT_BATCH_SIZE=50 DEFAULT_MIN_BATCH_SIZE=1 DEFAULT_BATCH_SIZE_GROWTH_FACTOR=3
-    RAW_OPENAI_OUTPUT=true OPENAI_RESPONSE_ROLE=assistant MAX_CONCURRENCY=30
-    ENABLE_EXPERT_PARALLEL=false BASE_PATH=/runpod-volume ENABLE_AUTO_TOOL_CHOICE=false
-    TOOL_CALL_PARSER= REASONING_PARSER= PYTORCH_ALLOC_CONF=expandable_segments:True
-    VLLM_USE_DEEP_GEMM=0"""
-OLDER_CONSOLE_DEFAULTS = """
-    SWAP_SPACE=4 MAX_MODEL_LEN=null MAX_NUM_BATCHED_TOKENS=0 GUIDED_DECODING_BACKEND=outlines
-    WORKER_USE_RAY=false USE_V2_BLOCK_MANAGER=false NUM_LOOKAHEAD_SLOTS=0 TOKENIZER_POOL_SIZE=0
-    TOKENIZER_POOL_TYPE=ray LORA_EXTRA_VOCAB_SIZE=256 PREEMPTION_CHECK_PERIOD=1
-    SPEC_DECODING_ACCEPTANCE_METHOD=rejection_sampler PREEMPTION_CPU_CAPACITY=2 QUANTIZATION=None
-    DISABLE_LOGGING_REQUEST=false DISABLE_LOG_REQUESTS=true MAX_SEQ_LEN_TO_CAPTURE=8192
-    NUM_SPECULATIVE_TOKENS=0 NGRAM_PROMPT_LOOKUP_MAX=0"""
-
-
-def variables(text):
-    return dict(pair.split("=") for pair in text.split())
 
 
 def load(*arguments, **environ):
@@ -61,9 +36,8 @@ def test_it_reads_the_environment_and_is_frozen(monkeypatch):
 
 
 def test_the_consoles_defaults_warn_only_of_the_two_dead_names():
-    defaults = variables(CONSOLE_DEFAULTS)
-    settings = load(**defaults)
-    assert len(defaults) == 44
+    settings = load(**CONSOLE_DEFAULTS)
+    assert len(CONSOLE_DEFAULTS) == 44
     assert [line.split()[0] for line in settings.warnings] == ["DEVICE", "SCHEDULER_DELAY_FACTOR"]
     assert settings.engine["max_model_len"] == -1
     assert settings.engine["enable_prefix_caching"] is False
@@ -71,7 +45,7 @@ def test_the_consoles_defaults_warn_only_of_the_two_dead_names():
 
 
 def test_older_consoles_defaults_leave_the_engine_alone():
-    settings = load(**variables(OLDER_CONSOLE_DEFAULTS))
+    settings = load(**OLDER_CONSOLE_DEFAULTS)
     assert dict(settings.engine) == {"enable_log_requests": False}
     assert len(settings.warnings) == 13
 

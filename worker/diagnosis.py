@@ -26,6 +26,7 @@ _RULES: list[tuple[str, type[StartupError], str]] = [
         HostError,
         _ANOTHER_HOST,
     ),
+    (r"Failed to infer device type", HostError, _ANOTHER_HOST),
     (r"ConnectError|ConnectionError|Timeout(Error)?:|HTTPError: 5", HostError, "Try again."),
     (r"KV cache|cache blocks", ModelError, "Unset or lower MAX_MODEL_LEN, or use a larger GPU."),
     (r"out of memory|OutOfMemory|can't allocate memory", ModelError, _SMALLER),

@@ -145,6 +145,7 @@ class Engine:
         self._engine_args = AsyncEngineArgs.from_cli_args(self.args)
         _cli_args().propagate_flash_late_interaction(self.args, self._engine_args)
         self._load_parsers()
+        self._created_at = time.time()
         self.config: Any = None
         self.client: Any = None
         self.app: Any = None
@@ -241,7 +242,7 @@ class Engine:
         return not self.client.errored and all(child.is_alive() for child in self._children)
 
     def cause_of_death(self) -> str:
-        if error := process.first_child_error(since=time.time() - 30):
+        if error := process.first_child_error(since=max(time.time() - 30, self._created_at)):
             return f"The engine died: {error}"
         for child in self._children:
             child.join(1)

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import psutil
+
 from worker import flags, hardware
 from worker.config import aliases, table, values
 from worker.model import cache, hub
@@ -59,8 +61,13 @@ def export(settings: Settings) -> Path:
     if not flags.is_multi_host(settings) and "kv_transfer_config" not in settings.engine:
         # Finding the host's own address needs a route out, which network isolation removes.
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    if hardware.on_cpu(settings) and "VLLM_CPU_OMP_THREADS_BIND" not in os.environ:
+    binds_threads = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") != "nobind"
+    if hardware.on_cpu(settings) and not binds_threads:
         defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # One engine process rather than two.
+        # OpenMP threads spin while they wait, so one that shares a core with us slows them all.
+        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1024)
+        if settings.engine.get("tensor_parallel_size", 1) == 1:
+            defaults["OMP_NUM_THREADS"] = str(max(cores - 1, 1))
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     return engine_cache

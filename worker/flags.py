@@ -12,7 +12,7 @@ from worker.model.background import fits_in_page_cache
 from worker.model.resolve import Model
 from worker.settings import Settings
 
-_CPU_KV_CACHE_BYTES = 2 * 2**30
+_CPU_KV_CACHE_BYTES = 2**30
 _RUNTIME_ADAPTER_RANK = 64
 
 

@@ -171,7 +171,8 @@ class Settings(BaseSettings):
         fields = {name: value for name, value in stack.values.items() if name in own}
         engine = {name: value for name, value in stack.values.items() if name not in own}
         _infer_from_platform(fields, stack, environ, tgi_launch)
-        _drop_idle_speculation(engine, names.warnings)
+        if "speculative_config" not in stack.origins:
+            _complete_speculation(engine, names.warnings)
         origins = {path: value.given.origin for path, value in stack.origins.items()}
         try:
             super().__init__(
@@ -287,7 +288,7 @@ def _infer_from_platform(
         fields["model"] = str(model_dir)
 
 
-def _drop_idle_speculation(engine: dict[str, Any], warnings: list[str]) -> None:
+def _complete_speculation(engine: dict[str, Any], warnings: list[str]) -> None:
     """Complete, or drop, a speculative config made from worker-vllm's separate variables."""
     config = engine.get("speculative_config")
     if not isinstance(config, dict) or {"method", "model"} & config.keys():

@@ -115,7 +115,12 @@ class Process:
         return found
 
     def engine(self):
-        return next(p for p in self.family() if p.name().startswith("VLLM::Engine"))
+        return psutil.Process(self.engine_pids()[0])
+
+    def engine_pids(self):
+        """The engine's process and then its workers', as their log lines give them."""
+        found = re.findall(r"\((?:EngineCore|Worker)\w* pid=(\d+)\)", self.log + self.stdout)
+        return [int(pid) for pid in dict.fromkeys(found)]
 
     def __enter__(self):
         return self

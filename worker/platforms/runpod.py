@@ -119,6 +119,8 @@ class Intake:
     def run(self, handler: Handler, sdk_arguments: Sequence[str]) -> None:
         import runpod
 
+        # After each socket call the SDK's thread waits this long for the engine's to let go.
+        sys.setswitchinterval(0.0005)
         sys.argv[1:] = sdk_arguments
         config = {
             "handler": handler,

@@ -1,0 +1,38 @@
+# One image for RunPod, SageMaker and plain Docker.
+ARG VLLM_VERSION=0.32.0
+ARG BASE_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
+# The tag is in the argument.
+# hadolint ignore=DL3006
+FROM ${BASE_IMAGE}
+
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+ENV PYTHONUNBUFFERED=1
+WORKDIR /app
+
+COPY docker/install.py pyproject.toml ./
+RUN python3 install.py pyproject.toml
+
+COPY README.md LICENSE handler.py docker/entrypoint.sh docker/finish.sh ./
+COPY worker worker
+RUN bash finish.sh
+
+# With MODEL_NAME, the model goes into the image, which then starts without a network.
+ARG MODEL_NAME
+ARG MODEL_REVISION
+ARG TOKENIZER_NAME
+ARG TOKENIZER_REVISION
+ARG BASE_MODEL
+ARG MERGE_ADAPTER
+ARG LORA_MODULES
+ARG TRUST_REMOTE_CODE
+ARG DTYPE
+ARG QUANTIZATION
+ARG HF_ENDPOINT
+RUN --mount=type=secret,id=HF_TOKEN \
+    if [ -n "${MODEL_NAME}" ]; then \
+        HF_TOKEN="$(cat /run/secrets/HF_TOKEN 2>/dev/null || true)" llm-worker prepare --bake; \
+    fi
+
+EXPOSE 8080
+ENTRYPOINT ["/bin/bash", "/app/entrypoint.sh"]
+CMD []

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Install the worker from /app, and do now what every start would otherwise do.
+set -euo pipefail
+export VLLM_NO_USAGE_STATS=1
+
+command -v python >/dev/null || ln -s "$(command -v python3)" /usr/local/bin/python
+site="$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
+echo /app >"$site/llm-worker.pth"
+printf '#!%s\n' "$(command -v python3)" | cat - handler.py >/usr/local/bin/llm-worker
+chmod +x /usr/local/bin/llm-worker
+
+python3 -m worker.survey
+VLLM_TARGET_DEVICE=cpu python3 -c '
+from worker import engine
+failed = engine.fill_model_registry()
+print(f"Cached the model registry; left for their first start: {failed}")'
+if python3 -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("flashinfer"))'; then
+    VLLM_TARGET_DEVICE=cpu vllm download-kernels
+fi
+# Some packages ship templates and Python 2 files, which do not compile and are never imported.
+python3 -m compileall -qq -j 0 /app "$site" "$(python3 -c 'import os; print(os.path.dirname(os.__file__))')" || true

@@ -1,0 +1,123 @@
+"""Write what is derived from Settings: the configuration page and RunPod's Hub form."""
+
+import collections
+import json
+import textwrap
+import typing
+from pathlib import Path
+
+from worker.config import aliases, table
+from worker.settings import Settings, variable_fields
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/configuration.md"
+HUB = ROOT / ".runpod/hub.json"
+MARK = "<!-- `make generated` writes the rest of this page. -->\n"
+
+_HUB_SETTINGS = """model revision hf_token trust_remote_code served_model_name tokenizer
+    chat_template base_model lora_modules max_concurrency default_max_tokens stream_format
+    raw_openai_output""".split()
+_HUB_ENGINE_OPTIONS = {
+    "MAX_MODEL_LEN": "The longest context in tokens. Unset: the longest that fits.",
+    "TENSOR_PARALLEL_SIZE": "GPUs to split the model over. Unset: all that its heads allow.",
+    "GPU_MEMORY_UTILIZATION": "The share of GPU memory that vLLM takes, such as 0.92.",
+    "QUANTIZATION": "Unset: as the checkpoint says.",
+    "ENFORCE_EAGER": "Skip compilation: a faster start, slower tokens.",
+    "ENABLE_AUTO_TOOL_CHOICE": "Let the model call tools. Needs TOOL_CALL_PARSER.",
+    "TOOL_CALL_PARSER": "The model's tool call format, such as hermes.",
+    "REASONING_PARSER": "The model's reasoning format, such as qwen3.",
+    "VLLM_EXTRA_ARGS": "Further arguments of `vllm serve`.",
+}
+
+
+def page():
+    settings = Settings(environ={})
+    rows = []
+    for name, field in variable_fields().items():
+        default = "" if field.default in (None, "", ()) else f"`{field.default}`"
+        choices = typing.get_args(field.annotation) if _is_choice(field) else ()
+        listed = f" One of {_names(choices)}." if choices else ""
+        rows.append(f"| `{settings.variable(name)}` | {default} | {field.description}{listed} |")
+    renamed = collections.defaultdict(list)
+    lmi = {f"OPTION_{name}": target for name, target in aliases.LMI_OPTIONS.items()}
+    for name, target in (aliases.RENAMED | lmi).items():
+        setting, dot, key = target.partition(".")
+        if name != settings.variable(setting):
+            renamed[settings.variable(setting) + dot + key].append(name)
+    idle = collections.defaultdict(list)
+    for name, reason in aliases.NO_EFFECT.items():
+        idle[reason].append(name)
+    hidden = {*variable_fields(), *aliases.UNSUPPORTED, *map(str.lower, aliases.NO_EFFECT)}
+    options = [name.upper() for name in table.load().options if name not in hidden]
+    bare = [name for name in options if name not in aliases.NOT_READ_BARE]
+    sections = [
+        "## The worker's settings",
+        "\n".join(["| Variable | Default | Meaning |", "|---|---|---|", *rows]),
+        "## Other names",
+        _table("Setting", "Also read as", renamed),
+        _wrapped(
+            f"These are converted to the settings that they stand for: {_names(aliases.CONVERTED)}."
+        ),
+        "## Names without an effect",
+        "Each gets one warning at start-up.",
+        _table("Why", "Names", idle, code=False),
+        "## vLLM's options",
+        _wrapped(
+            "Each means what the `vllm serve` flag of the same name means. Refused, because "
+            f"vLLM's own launcher does not run: {_names(map(str.upper, aliases.UNSUPPORTED))}. "
+            "Read only from `VLLM_EXTRA_ARGS`, a config file or behind `SM_VLLM_`, because "
+            f"platforms set these names themselves: {_names(sorted({*options} - {*bare}))}."
+        ),
+        _wrapped(f"{_names(bare)}."),
+    ]
+    return PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "\n\n".join(sections) + "\n"
+
+
+def hub():
+    """Only switches have defaults, so the console overrides none of the worker's choices."""
+    settings, fields = Settings(environ={}), variable_fields()
+    texts = {settings.variable(name): fields[name].description for name in _HUB_SETTINGS}
+    entries = []
+    for key, text in (texts | _HUB_ENGINE_OPTIONS).items():
+        field, option = fields.get(key.lower()), table.load().options.get(key.lower())
+        entry = {"name": key, "type": "string", "description": text.replace("`", "")}
+        if (field and field.annotation is bool) or (option and option.kind == "boolean"):
+            entry["type"] = "boolean"
+        if field and field.annotation is bool:
+            entry["default"] = field.default  # A switch cannot be left empty.
+        if field and _is_choice(field):
+            entry["options"] = [{"label": c, "value": c} for c in typing.get_args(field.annotation)]
+        if key == "MODEL_NAME":
+            entry |= {
+                "type": "huggingface",
+                "description": "A model or a PEFT adapter.",
+                "required": True,
+            }
+        elif key not in ("HF_TOKEN", "TRUST_REMOTE_CODE", "MAX_MODEL_LEN"):
+            entry["advanced"] = True
+        entries.append({"key": key, "input": entry})
+    content = json.loads(HUB.read_text())
+    content["config"]["env"] = entries
+    return json.dumps(content, indent=2) + "\n"
+
+
+def _is_choice(field):
+    return typing.get_origin(field.annotation) is typing.Literal
+
+
+def _names(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _wrapped(text):
+    return textwrap.fill(text, 100)
+
+
+def _table(left, right, groups, code=True):
+    rows = [f"| {f'`{key}`' if code else key} | {_names(names)} |" for key, names in groups.items()]
+    return "\n".join([f"| {left} | {right} |", "|---|---|", *rows])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
+    HUB.write_text(hub())

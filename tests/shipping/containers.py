@@ -1,0 +1,102 @@
+"""Build and run images with Docker where there is an engine, else with buildah."""
+
+import json
+import os
+import shutil
+import subprocess
+import uuid
+
+from tests.harness.processes import NO_OUTSIDE_CALLS, SMALL_ENGINE, Process
+
+_BUILDAH = {
+    "BUILDAH_ISOLATION": "chroot",
+    "STORAGE_DRIVER": os.environ.get("STORAGE_DRIVER", "vfs"),
+}
+
+
+def _output(*command):
+    done = subprocess.run(
+        list(map(str, command)), env=os.environ | _BUILDAH, text=True, capture_output=True
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    return done.stdout.strip()
+
+
+def _pairs(flag, values):
+    return [word for name, value in values.items() for word in (flag, f"{name}={value}")]
+
+
+def _settings(env):
+    return _pairs("--env", NO_OUTSIDE_CALLS | SMALL_ENGINE | {"HOST": "127.0.0.1"} | env)
+
+
+class Docker:
+    root_image = "debian:bookworm-slim"
+
+    def build(self, tag, file, context, arguments, *more):
+        options = ["--network", "host", "-t", tag, "-f", file, *_pairs("--build-arg", arguments)]
+        _output("docker", "build", *options, *more, context)
+
+    def config(self, tag):
+        return json.loads(_output("docker", "inspect", tag))[0]["Config"]
+
+    def run(self, tag, env, arguments, *, volume, network=True):
+        options = ["--rm", "--network", "host" if network else "none", "-v", volume]
+        return Process(["docker", "run", *options, *_settings(env), tag, *arguments], {})
+
+    def close(self):
+        pass
+
+
+class Buildah:
+    root_image = "localhost/llm-worker-test-root"
+
+    def __init__(self):
+        self._containers = {}
+        if self.root_image not in _output("buildah", "images"):
+            self._make_root()
+
+    def _make_root(self):
+        """A minimal Debian, so that nothing has to be pulled. It trusts what this machine does."""
+        container = _output("buildah", "from", "scratch")
+        folder = _output("buildah", "mount", container)
+        _output("debootstrap", "--variant=minbase", "bookworm", folder)
+        shutil.copyfile("/etc/ssl/certs/ca-certificates.crt", f"{folder}/etc/host-ca.crt")
+        trust = dict.fromkeys(("SSL_CERT_FILE", "PIP_CERT"), "/etc/host-ca.crt")
+        _output("buildah", "config", *_pairs("--env", trust), container)
+        _output("buildah", "commit", "--rm", container, self.root_image)
+
+    def build(self, tag, file, context, arguments, *more):
+        options = ["--format", "docker", "-t", tag, "-f", file, *_pairs("--build-arg", arguments)]
+        layers = [] if _BUILDAH["STORAGE_DRIVER"] == "vfs" else ["--layers"]  # vfs copies each.
+        _output("buildah", "build", "--pull-never", *layers, *options, *more, context)
+
+    def config(self, tag):
+        return json.loads(_output("buildah", "inspect", "--type", "image", tag))["Docker"]["config"]
+
+    def run(self, tag, env, arguments, *, volume, network=True):
+        if tag not in self._containers:
+            name = f"llm-worker-test-{uuid.uuid4().hex[:8]}"
+            self._containers[tag] = _output("buildah", "from", "--pull-never", "--name", name, tag)
+        command = ["buildah", "run", "-v", volume, *_settings(env), self._containers[tag], "--"]
+        command += [*self.config(tag)["Entrypoint"], *arguments]
+        if not network:
+            command[:0] = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+        return Process(command, _BUILDAH)
+
+    def close(self):
+        for container in self._containers.values():
+            _output("buildah", "rm", container)
+
+
+def available():
+    if (
+        shutil.which("docker")
+        and not subprocess.run(["docker", "info"], capture_output=True).returncode
+    ):
+        return Docker()
+    missing = [tool for tool in ("buildah", "debootstrap", "ip") if not shutil.which(tool)]
+    assert not missing, (
+        f"Start Docker, or install {missing} (Debian: buildah debootstrap iproute2)."
+    )
+    return Buildah()
