@@ -6,7 +6,8 @@ ARG BASE_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
 FROM ${BASE_IMAGE}
 
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
-ENV PYTHONUNBUFFERED=1
+# The base sets the second to 0, which would keep the entry point from deciding by the driver.
+ENV PYTHONUNBUFFERED=1 VLLM_ENABLE_CUDA_COMPATIBILITY=""
 WORKDIR /app
 
 COPY docker/install.py pyproject.toml ./
@@ -19,7 +20,10 @@ RUN bash finish.sh
 # With MODEL_NAME, the model goes into the image, which then starts without a network.
 ARG MODEL_NAME
 ARG MODEL_REVISION
+# A tokenizer is no token.
+# hadolint ignore=DL3064
 ARG TOKENIZER_NAME
+# hadolint ignore=DL3064
 ARG TOKENIZER_REVISION
 ARG BASE_MODEL
 ARG MERGE_ADAPTER

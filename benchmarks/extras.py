@@ -68,11 +68,11 @@ def merge_memory(_):
         targets = {"target_modules": "all-linear", "r": 16}
         models.adapter(adapter, base=base, use_dora=True, **targets)
         script = (
-            "import resource, peft, transformers\n"
+            "import peft, transformers\n"
             "transformers.LlamaForCausalLM\n"
             "from worker.model.resolve import Plan\n"
             "from worker.settings import Settings\n"
-            "def peak(): return int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])\n"
+            "peak = lambda: int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])\n"
             "before = peak()\n"
             "model = Plan(Settings()).fetch()\n"
             "print(sum(model.weights.values()), (peak() - before) * 1024, before * 1024)"

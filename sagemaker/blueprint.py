@@ -28,7 +28,9 @@ def environment(options: argparse.Namespace) -> dict[str, str]:
         except (OSError, UnicodeError) as error:
             raise ScriptError(f"Cannot read {options.env_file}: {error}") from None
         lines = [line.strip().removeprefix("export ") for line in text.splitlines()]
-        entries[:0] = [line for line in lines if line and not line.startswith("#")]
+        # As in a compose env file, " #" starts a comment unless the value is quoted.
+        lines = [re.sub(r"""^([^'"#]*?)(^|\s)#.*""", r"\1", line) for line in lines]
+        entries[:0] = filter(None, lines)
     variables = {}
     for number, entry in enumerate(entries, 1):
         name, equals, value = (part.strip() for part in entry.partition("="))

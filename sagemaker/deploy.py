@@ -1,4 +1,4 @@
-"""Create a SageMaker real-time endpoint for the llm-worker image, or update the one of this name."""
+"""Create a SageMaker real-time endpoint for the llm-worker image, or update it."""
 
 import argparse
 import contextlib

@@ -102,6 +102,16 @@ def test_pickled_adapter_weights_are_looked_into(plan, base, tmp_path):
     assert "embed_tokens" in plan(MODEL_NAME=tmp_path).model.merged_for[0]
 
 
+def test_vision_layers_which_vllm_would_skip_are_merged(plan, base, tmp_path):
+    import safetensors.torch
+    import torch
+
+    models.adapter(tmp_path, base=base)
+    tensors = {"base_model.model.visual.blocks.0.qkv.lora_A.weight": torch.zeros(1)}
+    safetensors.torch.save_file(tensors, tmp_path / "adapter_model.safetensors")
+    assert "visual" in plan(MODEL_NAME=tmp_path).model.merged_for[0]
+
+
 def test_base_model_overrides_a_path_on_the_trainers_disk(plan, base, tmp_path):
     models.adapter(tmp_path / "adapter", base=base, use_dora=True)
     edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path="/scratch/llama")

@@ -34,6 +34,12 @@ def machine(monkeypatch):
     ("gpus", "config", "env", "size"),
     [
         (8, LLAMA, {}, 8),
+        (
+            8,
+            LLAMA | {"intermediate_size": 13824, "quantization_config": {"group_size": 128}},
+            {},
+            4,
+        ),
         (6, LLAMA, {}, 4),
         (8, {"num_attention_heads": 28, "num_key_value_heads": 4}, {}, 4),
         (4, {"text_config": {"num_attention_heads": 9, "num_key_value_heads": 3}}, {}, 3),
@@ -109,7 +115,13 @@ def test_a_missing_gpu_or_an_old_driver_is_the_hosts_fault(machine):
     [
         ("CUDA out of memory. Tried to allocate 2 GiB", True, "quantized"),
         ("CUDA error: uncorrectable ECC error encountered", False, "Another host"),
-        ("Free memory on device cuda:0 is less than desired", False, "Other processes"),
+        ("Unexpected error from cudaGetDeviceCount(). Error 804", False, "Another host"),
+        ("Free memory on device cuda:0 (23.4/24.0 GiB) is less", True, "GPU_MEMORY_UTILIZATION"),
+        (
+            "Free memory on device cuda:0 (9.0/24.0 GiB) is less than desired",
+            False,
+            "Other processes",
+        ),
         (
             "max_model_len is over max_position_embeddings; see --hf-overrides",
             True,

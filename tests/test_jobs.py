@@ -86,8 +86,8 @@ async def test_bad_input_is_refused_by_name_before_the_app(given, message):
     assert app.requests == []
 
 
-_KEYS = """prompt messages sampling_params stream apply_chat_template openai_route openai_input route
-    body method n best_of max_batch_size logprobs""".split()
+_KEYS = """prompt messages sampling_params stream apply_chat_template openai_route openai_input
+    route body method n best_of max_batch_size logprobs""".split()
 _TOKENS = gateway(None, STREAM_FORMAT="tokens")
 
 

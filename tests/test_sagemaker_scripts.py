@@ -109,7 +109,9 @@ def test_nothing_is_created_from_bad_input(script, arguments, message):
 
 def test_a_dry_run_shows_the_requests_without_secrets(script, tmp_path):
     file = tmp_path / "env"
-    file.write_bytes(b"\xef\xbb\xbf# Model\r\nHF_MODEL_ID=org/model\r\nHF_TOKEN=hf_secret\r\n")
+    file.write_bytes(
+        b"\xef\xbb\xbf# Model\r\nHF_MODEL_ID=org/model # Ours\r\nHF_TOKEN=hf_secret\r\n"
+    )
     error, output = script("deploy", "chat", *REQUIRED, "--env-file", file, "--dry-run")
     assert error is None
     variables = json.loads(output)["CreateModel"]["PrimaryContainer"]["Environment"]

@@ -204,8 +204,10 @@ def test_baked_values_go_with_the_baked_model_only(tmp_path):
     baked = {"MODEL": "a/b", "REVISION": "v1", "TRUST_REMOTE_CODE": True}
     (tmp_path / "baked.json").write_text(json.dumps({"format": 1, "settings": baked}))
     assert load(BAKED_DIR=tmp_path).revision == "v1"
-    other = load(BAKED_DIR=tmp_path, MODEL_NAME="c/d")
-    assert (other.revision, other.trust_remote_code) == (None, False)
+    (tmp_path / "config.json").write_text("{}")
+    for named in ({"MODEL_NAME": "c/d"}, {"MODEL_DIR": tmp_path}):
+        other = load(BAKED_DIR=tmp_path, **named)
+        assert (other.revision, other.trust_remote_code) == (None, False)
 
 
 def test_a_model_cannot_trust_itself_through_serving_properties(tmp_path):
@@ -231,7 +233,8 @@ def test_model_data_wins_over_the_hub_id_only_for_aws_vllm_deployments(tmp_path)
         {"LORA_MODULES": '{"a": "/my adapters/a", "b": "org/b"}'},
         {"LORA_MODULES": '{"name": "a", "path": "/my adapters/a"} {"name": "b", "path": "org/b"}'},
         {
-            "SM_VLLM_LORA_MODULES": '[{"name":"a","path":"/my adapters/a","base_model_name":"x"},"b=org/b"]'
+            "SM_VLLM_LORA_MODULES": '[{"name":"a","path":"/my adapters/a",'
+            '"base_model_name":"x"},"b=org/b"]'
         },
         {"LORA_ADAPTERS": "a=/my adapters/a,b=org/b"},
         {"VLLM_EXTRA_ARGS": "--lora-modules 'a=/my adapters/a' b=org/b"},
@@ -260,7 +263,9 @@ def test_port(arguments, environ, port):
 
 
 def test_secrets_are_in_no_description_error_or_log_line(capsys):
-    settings = load(HF_TOKEN="hf_first", VLLM_EXTRA_ARGS="--api-key second-key")
+    extra = "--api-key second-key --model-loader-extra-config.s3_secret_access_key fifth-key"
+    settings = load(HF_TOKEN="hf_first", VLLM_EXTRA_ARGS=extra)
+    assert "fifth-key" not in str(settings.describe())
     errors = [
         refusal(HF_TOKEN="hf_first", HUGGING_FACE_HUB_TOKEN="hf_third"),
         refusal(MODEL_LOADER_EXTRA_CONFIG='{"s3_secret_access_key": "fourth"'),

@@ -81,6 +81,17 @@ def test_an_interrupted_download_is_completed(plan, hub, folder, tmp_path):
     assert hub.downloads == ["model.safetensors"]
 
 
+def test_a_pooling_config_that_another_tool_left_out_is_fetched(plan, hub, folder, tmp_path):
+    edit_json(folder / "config.json", architectures=["LlamaModel"])
+    cached_by_another_tool(tmp_path / "cache", folder, "models--Org--Model")
+    (folder / "modules.json").write_text("[]")
+    hub.outage = "hang"
+    assert plan(hub, MODEL_NAME=NAME, HF_HUB_CACHE=tmp_path / "cache").fetch().weights
+    hub.outage = None
+    plan(hub, MODEL_NAME=NAME, HF_HUB_CACHE=tmp_path / "cache").fetch()
+    assert hub.downloads == ["modules.json"]
+
+
 def test_an_unwritable_cache_falls_back_and_says_so(plan, hub, tmp_path, caplog):
     model = plan(hub, MODEL_NAME=NAME, HF_HUB_CACHE="/proc/read-only").fetch()
     assert model.folder.is_relative_to(tmp_path / "home")
@@ -157,6 +168,8 @@ def test_a_folder_is_used_in_place_and_never_written_to(plan, folder):
     model = plan(MODEL_DIR=folder).fetch()
     assert (model.folder, list(model.weights)) == (folder, ["pytorch_model.bin"])
     assert files.listing(folder) == before
+    for env in ({}, {"OPTION_MODEL_ID": folder.name}):
+        assert plan(MODEL_DIR=folder.parent, **env).model.folder == folder
 
 
 @pytest.mark.parametrize(

@@ -36,11 +36,11 @@ def load(monkeypatch, request):
     return run
 
 
-def add_tokens(folder, count, **options):
+def add_tokens(folder, count):
     from transformers import AutoTokenizer
 
     loaded = AutoTokenizer.from_pretrained(folder)
-    loaded.add_tokens(models.ADDED_TOKENS[:count], **options)
+    loaded.add_tokens(models.ADDED_TOKENS[:count])
     loaded.save_pretrained(folder)
 
 
@@ -66,8 +66,8 @@ def test_ids_beyond_the_matrix_are_one_refusal_or_one_warning(load, folder, capl
     assert len([record for record in caplog.records if record.name == "llm-worker"]) == 1
 
 
-def test_a_spare_special_token_is_only_remarked_on(load, folder):
-    add_tokens(folder, 1, special_tokens=True)
+def test_a_spare_pad_token_is_only_remarked_on(load, folder):
+    add_tokens(folder, 1)
     assert "1 token ids" in load(folder).doubts[0]
 
 

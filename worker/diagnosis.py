@@ -20,6 +20,8 @@ _SMALLER = (
 _RULES: list[tuple[str, type[StartupError], str]] = [
     (r"trust.remote.code", ModelError, TRUST_REMEDY),
     (r"No space left|Disk quota", HostError, "Give the container more disk."),
+    (r"Input/output error|Stale file handle", HostError, "Check the volume."),
+    (r"cudaGetDeviceCount|CUDA unknown error|launch failure", HostError, _ANOTHER_HOST),
     (r"Free memory on device|Available memory on node", HostError, "Other processes hold it."),
     (
         r"driver|ECC error|Xid|no CUDA GPUs|busy or unavailable|initialization error|NCCL|NVML",
@@ -27,7 +29,7 @@ _RULES: list[tuple[str, type[StartupError], str]] = [
         _ANOTHER_HOST,
     ),
     (r"Failed to infer device type", HostError, _ANOTHER_HOST),
-    (r"ConnectError|ConnectionError|Timeout(Error)?:|HTTPError: 5", HostError, "Try again."),
+    (r"ConnectError|ConnectionError|Timeout(Error)?:|5\d\d Server Error", HostError, "Try again."),
     (r"KV cache|cache blocks", ModelError, "Unset or lower MAX_MODEL_LEN, or use a larger GPU."),
     (r"out of memory|OutOfMemory|can't allocate memory", ModelError, _SMALLER),
     (
@@ -58,6 +60,9 @@ def explain(error: BaseException, since: float) -> StartupError:
         ((kind, remedy) for pattern, kind, remedy in _RULES if re.search(pattern, cause)),
         (ModelError, ""),
     )
+    free = re.search(r"Free memory on device.*?\(([\d.]+)/([\d.]+) GiB\)", cause)
+    if free and float(free[1]) > 0.9 * float(free[2]):  # No host would have more.
+        kind, remedy = SettingsError, "Lower GPU_MEMORY_UTILIZATION."
     return kind(f"vLLM could not start: {_with_variables(cause)}", remedy)
 
 

@@ -150,9 +150,13 @@ def _tensor_parallel_size(settings: Settings, model: Model) -> int:
         return 1
     kv_heads = config.get("num_key_value_heads") or heads
     padded_vocabulary = -(-config.get("vocab_size", 0) // 64) * 64
-    split = [heads, padded_vocabulary, config.get("intermediate_size")]
+    # A quantized layer splits only between its groups.
+    quantization = model.config.get("quantization_config") or {}
+    group = max(quantization.get("group_size") or 1, *quantization.get("weight_block_size") or [1])
+    widths = [config.get("intermediate_size"), config.get("moe_intermediate_size")]
+    split = [heads, padded_vocabulary, *(w // group for w in widths if isinstance(w, int))]
     for size in range(available, 1, -1):
-        divides = all(total % size == 0 for total in split if isinstance(total, int))
+        divides = all(total % size == 0 for total in split)
         if divides and (kv_heads % size == 0 or size % kv_heads == 0):
             return size
     return 1

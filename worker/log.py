@@ -13,6 +13,7 @@ from typing import Any
 logger = logging.getLogger("llm-worker")
 
 MASK = "***"
+SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)$", re.IGNORECASE)
 _SECRET_FORMS = re.compile(
     r"""(?ix)
     ( ://[^/\s:@]+: ) [^/\s@]+ (?=@)                                         # URL password

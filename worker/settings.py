@@ -6,7 +6,6 @@ variable too, and lands in `engine`.
 
 import ipaddress
 import os
-import re
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,13 +17,11 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from worker import log
-from worker.config import aliases, layers, values
+from worker.config import aliases, inferred, layers, values
 from worker.config.names import SECRETS, Names
 from worker.config.table import Option
 from worker.config.values import LoraModule
 from worker.errors import SettingsError
-
-_SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)$")
 
 
 def _field(default: Any, description: str, kind: str | None = None, **limits: Any) -> Any:
@@ -161,7 +158,7 @@ class Settings(BaseSettings):
     ) -> None:
         environ = dict(os.environ if environ is None else environ)
         for name, raw in environ.items():
-            if _SECRET_NAME.search(name):
+            if log.SECRET_NAME.search(name):
                 log.hide(values.clean(raw))
         own = variable_fields()
         names = Names({name: _option(field) for name, field in own.items()})
@@ -170,9 +167,9 @@ class Settings(BaseSettings):
         tgi_launch = bool(stack.flags & aliases.TGI_FLAGS)
         fields = {name: value for name, value in stack.values.items() if name in own}
         engine = {name: value for name, value in stack.values.items() if name not in own}
-        _infer_from_platform(fields, stack, environ, tgi_launch)
+        inferred.from_platform(fields, stack, environ, tgi_launch)
         if "speculative_config" not in stack.origins:
-            _complete_speculation(engine, names.warnings)
+            inferred.complete_speculation(engine, names.warnings)
         origins = {path: value.given.origin for path, value in stack.origins.items()}
         try:
             super().__init__(
@@ -206,7 +203,7 @@ class Settings(BaseSettings):
 
     @property
     def on_runpod(self) -> bool:
-        return _on_runpod(self.environ)
+        return inferred.on_runpod(self.environ)
 
     @property
     def token(self) -> str | None:
@@ -254,50 +251,3 @@ def _option(field: FieldInfo) -> Option:
         return Option("text", typing.get_args(field.annotation))
     base = (typing.get_args(field.annotation) or (field.annotation,))[0]
     return Option({bool: "boolean", int: "integer", float: "number"}.get(base, "text"))
-
-
-def _on_runpod(environ: Mapping[str, str]) -> bool:
-    return bool(environ.get("RUNPOD_ENDPOINT_ID") or environ.get("RUNPOD_POD_ID"))
-
-
-def _infer_from_platform(
-    fields: dict[str, Any], stack: layers.Stack, environ: Mapping[str, str], tgi_launch: bool
-) -> None:
-    """Fill in the defaults that depend on which server or platform the deployment was made for."""
-    if (bind := values.clean(environ.get("SAGEMAKER_BIND_TO_PORT", ""))) and (
-        "PORT" not in stack.flags
-    ):
-        fields["port"] = bind
-    elif tgi_launch or _on_runpod(environ):
-        fields.setdefault("port", 80)
-    if (payload := environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB", "")).isdecimal():
-        fields.setdefault("max_body_bytes", max(int(payload), 32) * 2**20)
-    if any(name.startswith(("OPTION_", "SERVING_")) or name in aliases.LMI for name in stack.names):
-        fields.setdefault("inputs_dialect", "lmi")
-
-    model_dir = Path(fields.get("model_dir", Settings.model_fields["model_dir"].default))
-    named_by = stack.origins["model"].given.name if "model" in stack.origins else None
-    if not named_by and model_dir.is_dir() and any(model_dir.iterdir()):
-        fields["model"] = str(model_dir)
-    elif (
-        named_by == "HF_MODEL_ID"
-        and any(name.startswith("SM_VLLM_") for name in stack.names)
-        and layers.holds_model(model_dir)
-    ):  # AWS's vLLM image prefers the model data to HF_MODEL_ID; TGI and LMI do not.
-        fields.setdefault("served_model_name", (fields["model"],))
-        fields["model"] = str(model_dir)
-
-
-def _complete_speculation(engine: dict[str, Any], warnings: list[str]) -> None:
-    """Complete, or drop, a speculative config made from worker-vllm's separate variables."""
-    config = engine.get("speculative_config")
-    if not isinstance(config, dict) or {"method", "model"} & config.keys():
-        return
-    if "prompt_lookup_max" in config:
-        config["method"] = "ngram"
-    elif not {"spec_method", "spec_model"} & engine.keys():
-        del engine["speculative_config"]
-        warnings.append(
-            "The speculative settings have no effect without SPECULATIVE_METHOD or "
-            "SPECULATIVE_MODEL."
-        )

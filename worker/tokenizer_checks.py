@@ -10,7 +10,7 @@ from worker.model.adapter import declared_tokens
 
 _PROBE = "the quick brown fox jumps over 12 lazy dogs"
 _QUESTION = "Which river is longest"
-_SPARE_SPECIAL_TOKENS = 8  # Real models declare a pad or image token that has no row.
+_SPARE_TOKENS = 8  # Real models declare a pad or image token that has no row.
 
 
 @dataclass
@@ -86,7 +86,7 @@ def _check_files(loaded: Any, folder: Path, report: Report) -> None:
 def _check_ids(loaded: Any, rows: int, always_used: set[int], report: Report) -> None:
     beyond = {number for number in loaded.get_vocab().values() if number >= rows}
     if beyond:
-        spare = beyond <= special_ids(loaded) and len(beyond) <= _SPARE_SPECIAL_TOKENS
+        spare = beyond <= loaded.added_tokens_decoder.keys() and len(beyond) <= _SPARE_TOKENS
         (report.doubts if spare and not beyond & always_used else report.faults).append(
             f"{len(beyond)} token ids, up to {max(beyond)}, lie beyond the {rows} rows of the "
             "embedding matrix"
@@ -121,7 +121,11 @@ def _check_template(loaded: Any, template: str | None, report: Report) -> str:
             return str(rendered)
     if problem is None:
         report.doubts.append("the chat template leaves the user's message out")
-    elif type(problem) in (jinja2.TemplateError, ValueError):  # It wants other messages or options.
+    elif type(problem) in (
+        jinja2.TemplateError,
+        jinja2.UndefinedError,
+        ValueError,
+    ):  # It wants other messages or options.
         report.doubts.append(f"the chat template rejects a single user message ({problem})")
     else:
         report.faults.append(f"the chat template fails ({type(problem).__name__}: {problem})")

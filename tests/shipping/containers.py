@@ -6,12 +6,11 @@ import shutil
 import subprocess
 import uuid
 
+import psutil
+
 from tests.harness.processes import NO_OUTSIDE_CALLS, SMALL_ENGINE, Process
 
-_BUILDAH = {
-    "BUILDAH_ISOLATION": "chroot",
-    "STORAGE_DRIVER": os.environ.get("STORAGE_DRIVER", "vfs"),
-}
+_BUILDAH = {"BUILDAH_ISOLATION": "chroot", "STORAGE_DRIVER": "overlay"}
 
 
 def _output(*command):
@@ -44,6 +43,9 @@ class Docker:
         options = ["--rm", "--network", "host" if network else "none", "-v", volume]
         return Process(["docker", "run", *options, *_settings(env), tag, *arguments], {})
 
+    def terminate(self, container):
+        container.popen.terminate()
+
     def close(self):
         pass
 
@@ -53,6 +55,10 @@ class Buildah:
 
     def __init__(self):
         self._containers = {}
+        if subprocess.run(
+            ["buildah", "info"], env=os.environ | _BUILDAH, capture_output=True
+        ).returncode:
+            _BUILDAH["STORAGE_DRIVER"] = "vfs"  # Works anywhere, but copies the image at each step.
         if self.root_image not in _output("buildah", "images"):
             self._make_root()
 
@@ -68,7 +74,7 @@ class Buildah:
 
     def build(self, tag, file, context, arguments, *more):
         options = ["--format", "docker", "-t", tag, "-f", file, *_pairs("--build-arg", arguments)]
-        layers = [] if _BUILDAH["STORAGE_DRIVER"] == "vfs" else ["--layers"]  # vfs copies each.
+        layers = [] if _BUILDAH["STORAGE_DRIVER"] == "vfs" else ["--layers"]
         _output("buildah", "build", "--pull-never", *layers, *options, *more, context)
 
     def config(self, tag):
@@ -83,6 +89,11 @@ class Buildah:
         if not network:
             command[:0] = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
         return Process(command, _BUILDAH)
+
+    def terminate(self, container):
+        """buildah kills on any signal, so signal the container's first process, as Docker does."""
+        descendants = psutil.Process(container.popen.pid).children(recursive=True)
+        next(p for p in descendants if "buildah" not in p.cmdline()[0]).terminate()
 
     def close(self):
         for container in self._containers.values():

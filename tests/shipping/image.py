@@ -80,7 +80,7 @@ def test_the_http_server_until_sigterm(tool, volume, reference, arguments):
         body = {"prompt": PROMPT, "temperature": 0, "max_tokens": 12}
         answer = httpx.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=60).json()
         assert answer["choices"][0]["text"] == reference(PROMPT)[2]
-        container.popen.terminate()
+        tool.terminate(container)
         container.wait_for_log("Stopping on SIGTERM", 30)
         assert container.wait(30) == 0
 

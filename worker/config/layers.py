@@ -33,6 +33,7 @@ class Stack:
     origins: dict[str, Value] = field(default_factory=dict)  # By path.
     names: set[str] = field(default_factory=set)  # Every name given, with an effect or without.
     flags: set[str] = field(default_factory=set)  # Those of them given as container arguments.
+    model_dir: Path = Path()
 
 
 def stack(
@@ -66,7 +67,7 @@ def stack(
 
     if path := so_far("config"):
         layers.insert(0, read(sources.from_yaml(Path(path), "VLLM_CONFIG_FILE")))
-    model_dir = Path(so_far("model_dir"))
+    model_dir = result.model_dir = Path(so_far("model_dir"))
     if (properties := model_dir / "serving.properties").is_file():
         layer = read(sources.from_properties(properties))
         if holds_model(model_dir) and not so_far("trust_remote_code"):
@@ -74,7 +75,8 @@ def stack(
         layers.insert(0, layer)
     baked = read(_baked(Path(so_far("baked_dir")) / BAKED_FILE))
     baked_model = next((value.value for value in baked if value.path == "model"), None)
-    if so_far("model") in ("", baked_model):  # What was baked belongs to the baked model.
+    named = so_far("model") or (str(model_dir) if holds_model(model_dir) else baked_model)
+    if named == baked_model:  # What was baked belongs to the baked model.
         layers.insert(0, baked)
 
     for layer in layers:

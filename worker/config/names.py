@@ -115,6 +115,8 @@ class Names:
         if keys:
             if not option.kind.startswith("json"):
                 raise ValueError("a plain value; only JSON options have keys")
+            if log.SECRET_NAME.search(keys):
+                log.hide(str(raw))
             return _json_key_value(raw)
         if raw is True and option.kind not in ("boolean", "switch"):
             if setting == "hf_token":  # vLLM's way to say "use the stored token", the default.

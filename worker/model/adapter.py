@@ -12,6 +12,7 @@ from worker.errors import ModelError
 from worker.log import logger
 from worker.model import files
 from worker.model.source import Source
+from worker.settings import Settings
 
 _UNMERGEABLE = """PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT
     POLY XLORA""".split()
@@ -21,6 +22,7 @@ _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
 _HEADS = ("classifier", "score")
 _LORA_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b|\.(classifier|score)\.")
 _EMBEDDING = re.compile(r"\b(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)\b")
+_TOWER = re.compile(r"visual|vision_|audio_tower|projector|merger|connector")
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,12 @@ def rank_of(config: dict[str, Any]) -> int:
     return int(max([config.get("r", 8), *(config.get("rank_pattern") or {}).values()]))
 
 
-def reasons_to_merge(source: Source, base: Path, *, alone: bool) -> list[str]:
+def reasons_to_merge(source: Source, base: Path, *, alone: bool, towers: bool = False) -> list[str]:
     """What vLLM's LoRA cannot express. The weights count only if they are here.
 
     `alone` is for the adapter that is the served model, where merging is always open to us, so
-    the doubtful cases are merged too.
+    the doubtful cases are merged too. `towers` says that vLLM has been told to adapt the vision
+    and audio layers, which it otherwise skips.
     """
     config = config_of(source)
     if (method := config.get("peft_type", "LORA")) != "LORA":
@@ -83,17 +86,22 @@ def reasons_to_merge(source: Source, base: Path, *, alone: bool) -> list[str]:
         reasons.append(f"rank {rank_of(config)}")
     if alone and config.get("task_type") not in (None, "CAUSAL_LM"):
         reasons.append(f"the task {config['task_type']}")
+    if alone and config.get("target_parameters"):
+        reasons.append("target_parameters")
     whole = [
         name
         for name in _tensor_names(source)
-        if not _LORA_TENSOR.search(name) or (alone and _EMBEDDING.search(name))
+        if not _LORA_TENSOR.search(name)
+        or (alone and _EMBEDDING.search(name))
+        or (not towers and _TOWER.search(name))
     ]
     return reasons or ([f"the tensor {whole[0]}"] if whole else [])
 
 
-def require_plain(source: Source, base: Path) -> None:
+def require_plain(source: Source, base: Path, settings: Settings) -> None:
     """Refuse an adapter that cannot be served beside others."""
-    if reasons := reasons_to_merge(source, base, alone=False):
+    towers = bool(settings.engine.get("enable_tower_connector_lora"))
+    if reasons := reasons_to_merge(source, base, alone=False, towers=towers):
         raise ModelError(
             f"The adapter {source.name} ({source.variable}) has {', '.join(reasons)}, which "
             "vLLM's LoRA cannot express.",

@@ -33,10 +33,7 @@ def unpack(
             ) from None
 
     key = cache.digest(name, version)
-    folder = cache.build_once(settings, f"archives/{key}", extract)
-    entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    if len(entries) == 1 and entries[0].is_dir():  # Packed with its folder around it.
-        folder = entries[0]
+    folder = files.unwrapped(cache.build_once(settings, f"archives/{key}", extract))
     return Source(name, variable, folder, files.listing(folder), key)
 
 

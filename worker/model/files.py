@@ -26,7 +26,7 @@ _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pth?|gguf|onnx(_data)?|h5|msgpack|ot|tflite|ckpt|tensors|nemo|zip|gz)"
 )
 _MAIN_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated|adapter_model)\b.*")
-_EXTRA_HEAD_BYTES = 64 * 2**20
+_SMALL_BYTES = 64 * 2**20
 _FORMATS = {"pt": (".pt",), "npcache": (".bin",), "tensorizer": (".tensors",), "dummy": ()}
 
 
@@ -36,9 +36,21 @@ def listing(folder: Path) -> dict[str, int]:
     return {str(path.relative_to(folder)): path.stat().st_size for path in paths if path.is_file()}
 
 
+def unwrapped(folder: Path) -> Path:
+    """Archives are often packed with the model's folder around the files."""
+    entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
+
+
 def small(files: Listing) -> list[str]:
     """Configs, tokenizer and code: all that is needed to judge a model."""
-    return [name for name in files if not _UNUSED.fullmatch(name) and not _WEIGHTS.fullmatch(name)]
+    return [
+        name
+        for name, size in files.items()
+        if not _UNUSED.fullmatch(name)
+        and not _WEIGHTS.fullmatch(name)
+        and (size < _SMALL_BYTES or VOCABULARY.fullmatch(name))
+    ]
 
 
 def has_tokenizer(files: Listing) -> bool:
@@ -53,6 +65,8 @@ def weights(folder: Path, files: Listing, load_format: str = "auto") -> list[str
     """The weight files that vLLM will read, with those that an index names and `files` lacks."""
     used = [name for name in files if not _UNUSED.fullmatch(name) and name not in ADAPTER_WEIGHTS]
     top = [name for name in used if "/" not in name]
+    if "sharded" in load_format:  # Saved per rank, often beside the original's index.
+        return [name for name in top if name.endswith(".safetensors")]
     mistral = [name for name in top if re.fullmatch(r"consolidated.*\.safetensors", name)]
     if mistral and load_format in ("auto", "mistral"):
         return _indexed(folder, "consolidated.safetensors.index.json") or mistral
@@ -75,7 +89,7 @@ def _companions(used: list[str], files: Listing, suffix: str) -> list[str]:
             wanted = f"{parent}/config.json" in files and (name.endswith(suffix) or other_format)
         else:
             head = name.endswith((".safetensors", ".pt")) and not _MAIN_WEIGHTS.fullmatch(name)
-            wanted = head and files[name] < _EXTRA_HEAD_BYTES
+            wanted = head and files[name] < _SMALL_BYTES
         if wanted:
             found.append(name)
     return found

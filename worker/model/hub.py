@@ -57,9 +57,7 @@ class Repository:
         usable = None
         for source, recorded in sorted(self._cached(), key=self._preference):
             if recorded or self._looks_whole(source, tokenizer_only):
-                # An adapter cached by peft alone lacks the tokenizer that its repository may have.
-                certain = recorded or files.has_tokenizer(source.listing)
-                if certain and not refresh:
+                if (recorded or tokenizer_only or _lacks_nothing(source)) and not refresh:
                     logger.info("Using %s from %s.", self.name, source.folder)
                     return source
                 usable = usable or source
@@ -162,6 +160,12 @@ class Repository:
                 def update(self, n: float | None = 1) -> None:
                     advance(int(n or 0))
 
+                # With these, a Xet download does not make a second bar that counts the same bytes.
+                def update_transfer(self, *args: Any, **kwargs: Any) -> None:
+                    pass
+
+                set_transfer_postfix_str = update_transfer
+
             hf_hub_download(
                 self.name,
                 name,
@@ -218,6 +222,26 @@ class Repository:
                 "Try again, or put the model on the volume or in the image with "
                 "`llm-worker prepare`.",
             ) from error
+
+
+def _lacks_nothing(source: Source) -> bool:
+    """Whether a snapshot that another tool left, and that could be served, is all that there is.
+
+    peft leaves out an adapter's tokenizer, and transformers a model's pooling or processor config.
+    """
+    marks = {
+        "README.md",
+        ".gitattributes",
+        "modules.json",
+        "preprocessor_config.json",
+        "params.json",
+    }
+    if marks & source.listing.keys():
+        return True
+    if "adapter_config.json" in source.listing:
+        return files.has_tokenizer(source.listing)
+    architectures = source.json("config.json").get("architectures") or ()
+    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
 
 
 def _folder_name(name: str) -> str:

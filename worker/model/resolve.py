@@ -40,8 +40,11 @@ def locate(
     path = Path(name).expanduser()
     if name.startswith("s3://"):
         return s3.Location(settings, name, variable).open()
+    if not path.exists() and (settings.model_dir / path).is_dir():  # As LMI reads `model_id`.
+        path = settings.model_dir / path
     if path.is_dir():
-        return Source(name, variable, path.absolute(), files.listing(path))
+        path = files.unwrapped(path.absolute())
+        return Source(name, variable, path, files.listing(path))
     if path.is_file() and name.endswith(archive.SUFFIXES):
         version = f"{path.stat().st_size}-{int(path.stat().st_mtime)}"
         return archive.unpack(settings, name, variable, version, lambda: path.open("rb"))
@@ -141,6 +144,10 @@ class Plan:
         if name != settings.model or settings.tokenizer_revision not in (None, settings.revision):
             variable = settings.variable("tokenizer")
             return self._locate(name, settings.tokenizer_revision, variable, tokenizer_only=True)
+        if verifier := (self.config.get("speculators_config") or {}).get("verifier"):
+            # vLLM serves a speculator by loading the model that it was made for.
+            variable = f"the verifier of {self.base.name}"
+            return self._locate(verifier["name_or_path"], None, variable, tokenizer_only=True)
         if not self.adapter:
             return self.base
         if files.has_tokenizer(self.adapter.listing) or checks.custom_tokenizer(self.named.folder):
@@ -182,7 +189,7 @@ class Plan:
                     f"The adapter name {module.name} in {source.variable} is the model's own.",
                     "Give the adapter another name.",
                 )
-            adapter.require_plain(source, self.tokenizer.folder)
+            adapter.require_plain(source, self.tokenizer.folder, self.settings)
             rank = adapter.rank_of(adapter.config_of(source))
             adapters.append(Adapter(module.name, source.folder, rank, module.is_3d_lora_weight))
         return Model(

@@ -92,6 +92,6 @@ def _check_adapter(service: Service, path: str) -> None:
         raise RequestError(f"src must be a folder in the container, not {path!r}.", param="src")
     try:
         source = Source(path, "src", folder, files.listing(folder))
-        adapter.require_plain(source, service.model.tokenizer)
+        adapter.require_plain(source, service.model.tokenizer, service.settings)
     except StartupError as error:
         raise RequestError(str(error), param="src") from None

@@ -48,18 +48,21 @@ class Service:
             pipeline_tag=model.pipeline_tag,
         )
         self.gateway = Gateway(engine.app, settings, served, self._engine_failure)
+        self._keeper = threading.Thread(target=booted.keep_caches, daemon=True)
+        self._ready = False
         self._watcher = self.submit(self._watch())
         began = time.time()
         try:
             self.submit(self._warm_up()).result()
         except RequestError as error:
+            self._watcher.cancel()
             raise diagnosis.explain(error, began) from None
         booted.phases.end("warm-up")
         logger.info("Ready in %s.", booted.phases)
         logger.info(
             "Serving %s with a context of %d tokens.", served.names[0], served.max_model_len
         )
-        self._keeper = threading.Thread(target=booted.keep_caches, daemon=True)
+        self._ready = True
         self._keeper.start()
 
     @property
@@ -107,9 +110,10 @@ class Service:
 
     def _end_within(self, seconds: float) -> None:
         self.deadline = min(self.deadline, time.monotonic() + seconds)
-        backstop = threading.Timer(seconds + 1, self.exit)
-        backstop.daemon = True
-        backstop.start()
+        if self._ready:  # Before that, the failure is a failed start, which the platform reports.
+            backstop = threading.Timer(seconds + 1, self.exit)
+            backstop.daemon = True
+            backstop.start()
 
     async def _watch(self) -> None:
         self._die(await self._engine.wait_for_failure(self.settings.stall_timeout))
@@ -150,7 +154,7 @@ class Service:
                 ) as call:
                     await call.read_all()
             except RequestError as error:  # A model may well reject our sample.
-                if self._refusal:
+                if error.status >= 500:
                     raise
                 logger.debug("Warming up %s: %s", path, error)
 

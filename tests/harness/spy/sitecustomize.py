@@ -1,4 +1,4 @@
-"""Prints what a fork would inherit: calls into the CUDA runtime, and what other threads are doing."""
+"""Prints what a fork would inherit: calls into the CUDA runtime, and the other threads' work."""
 
 import json
 import os
