@@ -16,7 +16,7 @@ from tests.harness import models
 from tests.harness.processes import HANDLER, Process
 
 OURS, OURS_HTTP, BASELINE, PEER, DIRECT = "ours", "ours, HTTP", "vllm serve", "peer", "direct"
-LOADS = {"burst": (150, 16, False), "one stream": (1, 256, True), "16 streams": (16, 96, True)}
+LOADS = {"burst": (150, 16, False), "one stream": (1, 160, True), "16 streams": (16, 80, True)}
 EXTRAS = {
     "fast-stream": lambda env: fast_stream.measure(),
     "overlap": extras.overlap,

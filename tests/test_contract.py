@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 
 from tests.harness import models
-from worker import engine, flags, survey, tokenizer, trust
+from worker import ahead, engine, flags, survey, tokenizer, trust
 from worker.api import routes
 from worker.config import aliases, table
 from worker.model.adapter import Adapter
@@ -58,7 +58,9 @@ def configured(settings):
     adapters = (Adapter("a,b=c", Path("/adapter"), 48),)
     model = dataclasses.replace(Plan(settings).model, adapters=adapters)
     result = engine.Engine(flags.arguments(flags.options(settings, model)))
-    result.configure()
+    # This hook fits a config to a CPU, with libraries that the CUDA wheels do not bring.
+    with mock.patch("vllm.platforms.cpu.CpuPlatform.check_and_update_config"):
+        result.configure()
     return result
 
 
@@ -132,6 +134,23 @@ def test_the_steps_of_a_start_take_what_we_pass():
     for name in ("reset_mm_cache", "get_supported_tasks", "is_sleeping"):
         assert inspect.iscoroutinefunction(getattr(AsyncLLM, name))
     assert isinstance(AsyncLLM.errored, property)
+
+
+@pytest.mark.parametrize(
+    "quantization",
+    [
+        {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"},
+        {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": False, "sym": True},
+        {"quant_method": "fp8", "activation_scheme": "dynamic"},
+    ],
+    ids=lambda config: config["quant_method"],
+)
+def test_check_needs_no_gpu_for_a_gpus_model(quantization, tmp_path):
+    folder = models.copy_of(tmp_path)
+    models.edit_json(folder / "config.json", quantization_config=quantization)
+    settings = Settings(environ={"MODEL_NAME": str(folder), "KV_CACHE_DTYPE": "fp8"})
+    runner, report = ahead._confirm(settings, Plan(settings).model, check_rows=True)
+    assert (runner, report.size) == ("generate", 49152)
 
 
 def test_texts_and_names_that_we_recognise():

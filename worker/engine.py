@@ -118,7 +118,8 @@ def guard_media(networks: Sequence[str]) -> None:
             except media.ForbiddenAddressError as error:
                 raise VLLMValidationError(str(error), parameter="url") from None
 
-        def get_bytes(self, url: str, **options: Any) -> Any:
+        def get_bytes(self, url: str, deadline: object = None, **options: Any) -> Any:
+            # `deadline` bounds a slow sender, which aiohttp's `timeout` does by itself.
             with ThreadPoolExecutor(1) as pool:  # This thread may be running a loop already.
                 return pool.submit(asyncio.run, self.async_get_bytes(url, **options)).result()
 

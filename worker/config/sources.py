@@ -66,7 +66,7 @@ def from_arguments(arguments: Sequence[str], where: str) -> list[Given]:
         kind = options[name.lower()].kind if name.lower() in options else None
         if kind == "repeated":
             raw = [*(given[key].raw if key in given else []), *words]  # type: ignore[misc]
-        elif kind == "items" and len(words) == 1 and not words[0].startswith("["):
+        elif kind == "items" and len(words) == 1 and not re.match(r"\[|None$", words[0]):
             raw = words
         given[key] = Given(key, raw, f"{flag} in {where}")  # As in argparse, the last one wins.
     return list(given.values())
