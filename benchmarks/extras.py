@@ -50,10 +50,14 @@ def compile_cache(env):
         for host in ("first", "second"):
             own = {"VLLM_CACHE_ROOT": f"{scratch}/local", "BASE_PATH": f"{scratch}/volume"}
             given = env | own | {"ENFORCE_EAGER": "false", "CACHE_DIR": None}
+            if contenders.ON_CPU:  # Else a dummy run of the largest batch takes most of the time.
+                given |= {"MAX_NUM_BATCHED_TOKENS": 256, "MAX_NUM_SEQS": 16}
             with contenders.on_queue(given) as worker:
                 action = "Kept vLLM's cache in" if host == "first" else "Restored vLLM's cache from"
                 worker.process.wait_for_log(f"{action} .*compiled-")
                 results[f"{host} start with compilation, s"] = worker.start_seconds
+                loaded = worker.process.log.count("Directly load AOT compilation")
+                results[f"{host} start, compiled models loaded from the cache"] = loaded
             Path(scratch, "local").rename(f"{scratch}/{host}")
     return results
 

@@ -42,10 +42,11 @@ def _burst(queue):
     sent = [[event["sent"] for event in events(output)] for output in outputs]
     pairs = list(zip(jobs, sent, strict=True))
     first = max(job.chunk_times[0] - times[0] for job, times in pairs)
-    last = max(job.ended_at - times[-1] for job, times in pairs)
+    ends = [(job.ended_at - times[-1]) / ROUND_TRIP for job, times in pairs]
     return {
         "first token of the worst stream, round trips": first / ROUND_TRIP,
-        "end of the worst stream after its last token, round trips": last / ROUND_TRIP,
+        "end of the worst stream after its last token, round trips": max(ends),
+        "end of the median stream, round trips": statistics.median(ends),
         "tokens/s per stream": statistics.median(len(s) / (s[-1] - s[0]) for s in sent),
     }
 
@@ -87,7 +88,7 @@ def _serve(concurrency):
         submit=lambda work: asyncio.run_coroutine_threadsafe(work, loop),
     )
     runpod.import_sdk()
-    intake = runpod.Intake(concurrency, lambda: False, lambda: math.inf, sys.exit)
+    intake = runpod.Intake(lambda: concurrency, lambda: False, lambda: math.inf, sys.exit)
     intake.run(runpod.handler_for(service), ())
 
 

@@ -159,6 +159,8 @@ def test_texts_and_names_that_we_recognise():
     for file, text in {
         "v1/engine/utils.py": 'else "EngineCore"',
         "v1/engine/core.py": 'logger.exception("EngineCore failed to start.")',
+        "v1/metrics/reader.py": "def get_metrics_snapshot()",
+        "v1/metrics/loggers.py": '"vllm:request_generation_tokens"',
         "v1/engine/core_client.py": "kv_cache_size_tokens",
         "v1/worker/lora_model_runner_mixin.py": "does not support LoRA",
         "lora/lora_model.py": "target modules in",
@@ -218,6 +220,15 @@ def test_transformers_raises_where_it_would_ask(monkeypatch):
     trust.forbid_prompts(trusted=False)
     with pytest.raises(ValueError, match="trust_remote_code"):
         loader.resolve_trust_remote_code(None, "m", has_local_code=False, has_remote_code=True)
+
+
+def test_finished_requests_are_read_from_vllms_metrics(configured):
+    from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+    metrics = PrometheusStatLogger(configured.config)
+    metrics.histogram_num_prompt_tokens_request[0].observe(30)
+    metrics.histogram_num_generation_tokens_request[0].observe(12)
+    assert engine.finished_totals() == (1, 42)
 
 
 def test_the_sdks_job_count():

@@ -23,6 +23,9 @@ from worker.errors import SettingsError
 
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _TICK_SECONDS = 0.2
+_LATE_APP_MODULES = """openai.chat_completion.api_router openai.completion.api_router
+    openai.responses.api_router anthropic.api_router generate.api_router scale_out.factories
+    generate.structured_decisions.api_router serve.instrumentator.metrics""".split()
 
 
 def import_vllm() -> None:
@@ -40,7 +43,10 @@ def import_app() -> None:
     """Import what only this process needs, which can be done while the engine loads."""
     importlib.import_module("vllm.entrypoints.launchers.api_server.app_state")
     importlib.import_module("vllm.entrypoints.launchers.app")
-    importlib.import_module("vllm.entrypoints.launchers.launcher")
+    # `build_app` and `init_app_state` import these late; a release may have moved any of them.
+    for name in _LATE_APP_MODULES:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(f"vllm.entrypoints.{name}")
 
 
 def _cli_args() -> Any:
@@ -100,6 +106,15 @@ def fill_model_registry() -> list[str]:
         except Exception:
             failed.append(architecture)
     return failed
+
+
+def finished_totals() -> tuple[float, float]:
+    """Requests finished so far, and their prompt and output tokens. Zero with DISABLE_LOG_STATS."""
+    from vllm.v1.metrics.reader import get_metrics_snapshot
+
+    names = ("vllm:request_prompt_tokens", "vllm:request_generation_tokens")
+    lengths = [metric for metric in get_metrics_snapshot() if metric.name in names]
+    return sum(one.count for one in lengths) / len(names), sum(one.sum for one in lengths)
 
 
 def guard_media(networks: Sequence[str]) -> None:

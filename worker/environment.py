@@ -61,6 +61,10 @@ def export(settings: Settings) -> Path:
     if not flags.is_multi_host(settings) and "kv_transfer_config" not in settings.engine:
         # Finding the host's own address needs a route out, which network isolation removes.
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if hardware.on_cpu(settings):
+        defaults["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages: weights and KV cache fill faster.
+        if settings.engine.get("enforce_eager", not flags.asks_to_compile(settings)):
+            defaults["TORCH_COMPILE_DISABLE"] = "1"  # Else logprobs alone need a C++ compiler.
     binds_threads = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") != "nobind"
     if hardware.on_cpu(settings) and not binds_threads:
         defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # One engine process rather than two.

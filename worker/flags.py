@@ -59,6 +59,10 @@ def arguments(chosen: dict[str, Any]) -> list[str]:
     return result
 
 
+def asks_to_compile(settings: Settings) -> bool:
+    return bool({"compilation_config", "optimization_level"} & settings.engine.keys())
+
+
 def is_multi_host(settings: Settings) -> bool:
     engine = settings.engine
     backends = engine.get("distributed_executor_backend"), engine.get("data_parallel_backend")
@@ -122,7 +126,7 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
             defaults["tokenizer_mode"] = "mistral"
     if hardware.on_cpu(settings):
         # Left alone, vLLM claims 92% of the machine's memory and compiles for a minute.
-        if not {"compilation_config", "optimization_level"} & settings.engine.keys():
+        if not asks_to_compile(settings):
             defaults["enforce_eager"] = True
         spare = psutil.virtual_memory().available // 4
         defaults["kv_cache_memory_bytes"] = min(_CPU_KV_CACHE_BYTES, spare)

@@ -13,6 +13,7 @@ from worker.errors import RequestError, excerpt
 
 _LINES_TYPES = re.compile(r"application/(jsonlines|jsonl|x-ndjson|x-jsonlines)\b", re.IGNORECASE)
 _RECORDS_AT_ONCE = 128
+_MOST_RECORDS = 400_000
 
 
 async def invoke(gateway: Gateway, exchange: Exchange) -> None:
@@ -88,7 +89,10 @@ def _holds_lines(data: bytes) -> bool:
 
 async def _transform(gateway: Gateway, exchange: Exchange) -> None:
     """One line out for each record in, in order. A bad record's line is its error."""
-    records = [line for line in exchange.body.splitlines() if line.strip(b" \t\xef\xbb\xbf")]
+    if exchange.body.count(b"\n") > _MOST_RECORDS:
+        message = "The batch has too many lines; lower MaxPayloadInMB."
+        raise RequestError(message, 413, "PayloadTooLargeError")
+    records = [line for line in exchange.body.split(b"\n") if line.strip(b" \t\r\xef\xbb\xbf")]
     results = [b""] * len(records)
     pending = iter(enumerate(records))
 

@@ -128,7 +128,8 @@ def _groups(items: list[Any], limit: int, joined: Any) -> Iterator[Any]:
 
 def _texts(events: list[str], limit: int) -> Iterator[str]:
     step = limit // 6  # No character takes more bytes than that in JSON.
-    for text in _groups(events, limit, "".join):
+    small = sum(map(len, events)) <= step
+    for text in ["".join(events)] if small else _groups(events, limit, "".join):
         if len(text) <= step or _size(text) <= limit:
             yield text
         else:  # One huge event. The reader joins the text again.

@@ -13,6 +13,7 @@ from worker import process
 from worker.api import job
 from worker.errors import RequestError, StartupError
 from worker.log import logger, mask
+from worker.platforms.capacity import worth_changing
 from worker.platforms.service import Service
 from worker.settings import Settings
 
@@ -22,9 +23,11 @@ _END = object()
 
 def run(settings: Settings, sdk_arguments: Sequence[str]) -> NoReturn:
     service = Service(settings, meanwhile=import_sdk)
-    logger.info("Taking up to %d jobs at once.", service.capacity)
+    logger.info("Taking up to %d jobs at once.", service.concurrency())
+    if not settings.max_concurrency:
+        service.submit(service.follow_request_lengths())
     intake = Intake(
-        service.capacity,
+        service.concurrency,
         closed=lambda: service.refusal() is not None,
         deadline=lambda: service.deadline,
         on_signal=service.terminate,
@@ -48,7 +51,9 @@ def fail_jobs(error: StartupError, seconds: float) -> None:
         for output in job.refusal(given.get("input"), startup_failure(error)):
             yield output
 
-    Intake(64, lambda: time.monotonic() > closes, lambda: closes + 3, close).run(handler, ())
+    Intake(lambda: 64, lambda: time.monotonic() > closes, lambda: closes + 3, close).run(
+        handler, ()
+    )
 
 
 def startup_failure(error: StartupError) -> RequestError:
@@ -105,12 +110,13 @@ class Intake:
 
     def __init__(
         self,
-        concurrency: int,
+        wanted: Callable[[], int],
         closed: Callable[[], bool],
         deadline: Callable[[], float],
         on_signal: Callable[[int], None],
     ) -> None:
-        self._concurrency = concurrency
+        self._wanted = wanted
+        self._concurrency = wanted()
         self._closed = closed
         self._deadline = deadline
         self._on_signal = on_signal
@@ -138,6 +144,9 @@ class Intake:
             assert polling is not None
             self._watcher = asyncio.create_task(self._end_when_idle(polling))
         if not self._closed():
+            wanted = self._wanted()
+            if worth_changing(self._concurrency, wanted, idle=not _jobs_held()):
+                self._concurrency = wanted
             return self._concurrency
         # Any change makes the SDK stop polling until it is idle, but zero would also keep it from
         # starting the jobs that it has already taken.

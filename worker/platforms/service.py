@@ -14,14 +14,15 @@ from worker import boot, diagnosis, process
 from worker.api import routes
 from worker.api.asgi import together
 from worker.api.gateway import Gateway, Served
+from worker.engine import finished_totals
 from worker.errors import RequestError
 from worker.log import logger
+from worker.platforms.capacity import Capacity
 from worker.settings import Settings
 
 _T = TypeVar("_T")
 _REPORT_SECONDS = 4  # For failed work to reach its callers before the process ends.
-_TYPICAL_TOKENS = 512
-_HEADROOM = 1.25
+_SAMPLE_SECONDS = 5
 
 
 class Service:
@@ -49,6 +50,7 @@ class Service:
         )
         self.gateway = Gateway(engine.app, settings, served, self._engine_failure)
         self._keeper = threading.Thread(target=booted.keep_caches, daemon=True)
+        self._capacity = Capacity(engine.max_sequences, engine.kv_cache_tokens)
         self._ready = False
         self._watcher = self.submit(self._watch())
         began = time.time()
@@ -65,14 +67,8 @@ class Service:
         self._ready = True
         self._keeper.start()
 
-    @property
-    def capacity(self) -> int:
-        """How many jobs to hold so that the engine stays full, and the rest stay with RunPod."""
-        running = self._engine.max_sequences
-        if tokens := self._engine.kv_cache_tokens:
-            running = min(running, tokens // min(self._engine.max_model_len, _TYPICAL_TOKENS))
-        # The SDK refills a full worker only once a second, so a few more wait in the engine.
-        return self.settings.max_concurrency or max(math.ceil(running * _HEADROOM), 2)
+    def concurrency(self) -> int:
+        return self.settings.max_concurrency or self._capacity.jobs
 
     def submit(self, work: Coroutine[Any, Any, _T]) -> "concurrent.futures.Future[_T]":
         return asyncio.run_coroutine_threadsafe(work, self.loop)
@@ -117,6 +113,11 @@ class Service:
 
     async def _watch(self) -> None:
         self._die(await self._engine.wait_for_failure(self.settings.stall_timeout))
+
+    async def follow_request_lengths(self) -> None:
+        while not self._refusal:
+            await asyncio.sleep(_SAMPLE_SECONDS)
+            self._capacity.observe(*finished_totals())
 
     def _engine_failure(self) -> RequestError | None:
         return None if self._engine.alive else self._die(self._engine.cause_of_death())

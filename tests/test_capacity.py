@@ -1,0 +1,22 @@
+from worker.platforms.capacity import Capacity, worth_changing
+
+
+def test_it_follows_the_length_of_recent_requests():
+    capacity = Capacity(max_sequences=256, kv_cache_tokens=40_000)
+    assert capacity.jobs == 320
+    capacity.observe(requests=2, tokens=60_000)  # Too few to go by.
+    assert capacity.jobs == 320
+    capacity.observe(requests=40, tokens=80_000)
+    assert capacity.jobs == 25
+    capacity.observe(requests=80, tokens=100_000)
+    assert capacity.jobs == 100
+
+
+def test_a_model_without_a_kv_cache_is_bound_by_its_sequences():
+    assert Capacity(max_sequences=64, kv_cache_tokens=None).jobs == 80
+
+
+def test_a_busy_worker_changes_only_for_a_large_difference():
+    assert worth_changing(100, 90, idle=True)
+    assert not worth_changing(100, 90, idle=False)
+    assert worth_changing(100, 25, idle=False)
