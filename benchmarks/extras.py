@@ -56,8 +56,11 @@ def compile_cache(env):
                 action = "Kept vLLM's cache in" if host == "first" else "Restored vLLM's cache from"
                 worker.process.wait_for_log(f"{action} .*compiled-")
                 results[f"{host} start with compilation, s"] = worker.start_seconds
-                loaded = worker.process.log.count("Directly load AOT compilation")
-                results[f"{host} start, compiled models loaded from the cache"] = loaded
+                # The restore is over long before the engine exists.
+                since = worker.process.engine().create_time()
+                kernels = [path.stat().st_mtime for path in Path(scratch, "local").rglob("*.so")]
+                results[f"{host} start, kernels compiled"] = sum(at > since for at in kernels)
+                results[f"{host} start, kernels reused"] = sum(at <= since for at in kernels)
             Path(scratch, "local").rename(f"{scratch}/{host}")
     return results
 

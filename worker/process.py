@@ -13,8 +13,9 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 import psutil
 
@@ -90,15 +91,19 @@ def ending(child: BaseProcess) -> str:
 
 
 def stop_children() -> None:
-    killed = []
-    for child in psutil.Process().children(recursive=True):
+    children = psutil.Process().children(recursive=True)
+    for child in children:
         with contextlib.suppress(psutil.Error):
-            # The tracker frees the engine's shared memory, and ends by itself when we do.
+            # A tracker frees the engine's shared memory, and ends once its users are gone.
             if "resource_tracker" not in " ".join(child.cmdline()):
                 child.kill()
-                killed.append(child)
+    # We are one of those users. Left open, it would write to the log after our last line.
+    tracker: Any = resource_tracker._resource_tracker
+    if tracker._fd is not None:
+        os.close(tracker._fd)
+        tracker._fd = None
     deadline = time.monotonic() + 3
-    for child in killed:
+    for child in children:
         with contextlib.suppress(psutil.Error):
             while child.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.005)

@@ -37,7 +37,9 @@ def run(test_input: str | None, load_settings: Callable[[], Settings]) -> NoRetu
         failed = outputs and isinstance(outputs[-1], dict) and outputs[-1].get("error")
         return outputs[-1] if failed else {"output": outputs}
 
-    service.exit(report(service.submit(collect()).result()))
+    result = service.submit(collect()).result()
+    service.stop()  # First, so that the result is the last thing on a terminal.
+    process.leave(report(result))
 
 
 def _read(test_input: str | None) -> object:

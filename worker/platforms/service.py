@@ -92,6 +92,11 @@ class Service:
         self.loop.call_soon_threadsafe(logger.info, "Stopping on %s.", signal.Signals(number).name)
 
     def exit(self, status: int = 0) -> NoReturn:
+        self.stop()
+        process.leave(1 if self._cause_of_death else status, self._cause_of_death)
+
+    def stop(self) -> None:
+        """Stop the engine. The caller must then end the process."""
         self._exiting.acquire()  # A second caller waits here until the process ends.
         self._watcher.cancel()
 
@@ -102,7 +107,7 @@ class Service:
             self._keeper.join(1)
         with contextlib.suppress(Exception):
             self.submit(stop()).result(2)
-        process.leave(1 if self._cause_of_death else status, self._cause_of_death)
+        process.stop_children()
 
     def _end_within(self, seconds: float) -> None:
         self.deadline = min(self.deadline, time.monotonic() + seconds)
