@@ -146,7 +146,7 @@ def test_logprobs_of_prompt_and_answer_are_transformers(server, reference):
 
 
 def test_token_events_end_with_the_eos_token_and_no_done(server, reference):
-    prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    prompt = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
     prompt_ids, ids, text = reference(prompt, 200)
     stream = tgi(server, "/generate_stream", prompt, max_new_tokens=None, details=True).text
     *earlier, last = received = events([stream])
