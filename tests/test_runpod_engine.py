@@ -232,8 +232,8 @@ def test_the_sdks_test_server_and_the_old_stream_formats():
 
 def test_an_endpoint_made_in_the_console_starts_unchanged(reference):
     env = dict.fromkeys(SMALL_ENGINE) | CONSOLE_DEFAULTS | {"MODEL_NAME": CHAT_MODEL}
-    # On a CPU, vLLM then traces the model but spares itself minutes of C++ compilation.
-    result, log = run_job(env | {"VLLM_CPU_CI_ENV": 1}, greedy_job(PROMPT, 2))
+    # ENFORCE_EAGER=false costs minutes of C++ compilation on a CPU, so torch is told not to.
+    result, log = run_job(env | {"TORCH_COMPILE_DISABLE": 1}, greedy_job(PROMPT, 2))
     assert answer_of(result["output"]) == reference(PROMPT, 2)
     assert log.count("has no effect") == 2
 

@@ -22,6 +22,9 @@ def options(settings: Settings, model: Model) -> dict[str, Any]:
     names = settings.served_model_name or (settings.model,)
     if model.served_by_lora:  # The adapter takes the served name, and the base keeps its own.
         names = (f"{model.base_name}:base" if model.base_name in names else str(model.base_name),)
+    if hardware.on_cpu(settings) and "block_size" in chosen:
+        # CPU attention needs a multiple of 32, and RunPod's console sets 16. No answer changes.
+        chosen["block_size"] = -(-chosen["block_size"] // 32) * 32
     chosen |= {
         "model": model.folder,
         "tokenizer": model.tokenizer,
