@@ -12,7 +12,15 @@ import pytest
 
 from tests.harness import models
 from tests.harness.hub import Hub
-from tests.harness.processes import ROOT, eventually, http_worker, run_command, run_job, worker
+from tests.harness.processes import (
+    ROOT,
+    Process,
+    eventually,
+    http_worker,
+    run_command,
+    run_job,
+    worker,
+)
 from tests.harness.queue import Queue, events
 from tests.harness.server import free_port
 
@@ -86,6 +94,37 @@ def test_local_jobs_that_cannot_be_read(tmp_path):
     with worker({}, cwd=tmp_path) as process:
         assert process.wait() == 1
         assert "No model is set" in json.loads(process.stdout)["error"]
+
+
+# It closes once it holds a job, and is slow to see that it is idle, so the SDK has time to poll.
+CLOSING_WORKER = """
+import asyncio, math
+from worker.platforms import runpod
+
+async def handler(job):
+    await asyncio.sleep(0.2)
+    yield job["input"]
+
+def closed(seen=[]):
+    seen += [1] * runpod._jobs_held()
+    return bool(seen)
+
+runpod._IDLE_CHECK_SECONDS = 2
+runpod.import_sdk()
+runpod.Intake(lambda: 4, closed, lambda: math.inf, print).run(handler, ())
+"""
+
+
+@pytest.mark.parametrize("sdk", [{}, {"PYTHONPATH": OLD_SDK}], ids=["1.12", "1.10"])
+def test_a_closing_worker_does_not_poll_when_its_last_job_ends(sdk):
+    with Queue() as queue:
+        last = queue.submit("last")
+        with Process([sys.executable, "-c", CLOSING_WORKER], sdk | queue.env) as process:
+            assert last.taken.wait(60)
+            later = queue.submit("later")
+            assert process.wait(30) == 0
+        assert last.output() == ["last"]
+        assert not later.taken.is_set()
 
 
 @pytest.mark.engine

@@ -19,6 +19,7 @@ from worker.settings import Settings
 
 Handler = Callable[[dict[str, Any]], AsyncGenerator[Any, None]]
 _END = object()
+_IDLE_CHECK_SECONDS = 0.002
 
 
 def run(settings: Settings, sdk_arguments: Sequence[str]) -> NoReturn:
@@ -148,16 +149,25 @@ class Intake:
             if worth_changing(self._concurrency, wanted, idle=not _jobs_held()):
                 self._concurrency = wanted
             return self._concurrency
-        # Any change makes the SDK stop polling until it is idle, but zero would also keep it from
-        # starting the jobs that it has already taken.
-        return self._concurrency + 1 if _jobs_held() else 0
+        return _NoRoom(self._concurrency + 1)
 
     async def _end_when_idle(self, polling: asyncio.Task[Any]) -> None:
         while not self._closed():
             await asyncio.sleep(0.05)
         while _jobs_held() and time.monotonic() < self._deadline():
-            await asyncio.sleep(0.002)
+            await asyncio.sleep(_IDLE_CHECK_SECONDS)
         polling.cancel()
+
+
+class _NoRoom(int):
+    """A concurrency under which the SDK starts the jobs that it holds and asks for no more.
+
+    It polls for this number less the jobs held. Zero would keep it from starting those jobs, and
+    any other plain number lets it poll in the instant that the last one ends.
+    """
+
+    def __sub__(self, held: int) -> int:
+        return 0
 
 
 def _jobs_held() -> int:
