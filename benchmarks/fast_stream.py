@@ -71,7 +71,8 @@ async def _app(scope, receive, send):
         await asyncio.sleep(began + index / TOKENS_PER_SECOND - time.monotonic())
         event = f'data: {{"choices":[{{"text":" token"}}],"sent":{time.monotonic()}}}\n\n'
         await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
-    await send({"type": "http.response.body"})
+    await asyncio.sleep(0)
+    await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
 def _serve(concurrency):

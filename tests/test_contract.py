@@ -120,6 +120,17 @@ def test_the_standalone_tokenizer_is_the_engines(settings, configured):
     assert loaded.max_chars_per_token > 1
 
 
+def test_the_rehearsal_spares_the_app_a_load_of_the_processor(configured):
+    from vllm.renderers import hf, renderer_from_config
+
+    configured.rehearse_app()
+    model = configured.config.model_config
+    with mock.patch.object(hf, "cached_get_processor") as load:
+        renderers_own = renderer_from_config(configured.config).tokenizer
+        assert "im_start" in hf.resolve_chat_template(renderers_own, None, None, model_config=model)
+    load.assert_not_called()
+
+
 def test_the_steps_of_a_start_take_what_we_pass():
     from vllm.entrypoints.launchers.api_server.app_state import init_app_state
     from vllm.utils.system_utils import set_ulimit

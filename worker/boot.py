@@ -172,4 +172,6 @@ def _load(
     if not (loading.done() and loading.exception()):
         engine.import_app()
         meanwhile()
+        if started.forks:  # Else the loop's thread may still be using the tokenizer.
+            started.rehearse_app()
     loading.result()

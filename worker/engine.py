@@ -25,7 +25,9 @@ _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _TICK_SECONDS = 0.2
 _LATE_APP_MODULES = """openai.chat_completion.api_router openai.completion.api_router
     openai.responses.api_router anthropic.api_router generate.api_router scale_out.factories
-    generate.structured_decisions.api_router serve.instrumentator.metrics""".split()
+    generate.structured_decisions.api_router generate.generative_scoring.api_router
+    scale_out.render.api_router scale_out.derender.api_router serve.tokenize.api_router
+    scale_out.token_in_token_out.api_router serve.instrumentator.metrics""".split()
 
 
 def import_vllm() -> None:
@@ -149,7 +151,7 @@ def guard_media(networks: Sequence[str]) -> None:
 
 
 class Engine:
-    """Construct, `configure`, then `start` on the loop that will serve."""
+    """Construct, `configure`, then `load` and `build_app` on the loop that will serve."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
         from vllm.engine.arg_utils import AsyncEngineArgs
@@ -219,6 +221,21 @@ class Engine:
         self._children = [c for c in multiprocessing.active_children() if "EngineCore" in c.name]
         await self.client.reset_mm_cache()
         self.tasks = await self.client.get_supported_tasks()
+
+    def rehearse_app(self) -> None:
+        """Fill the caches that `build_app` reads, which can be done while the engine loads."""
+        from vllm.renderers.hf import resolve_chat_template
+        from vllm.tokenizers.registry import cached_tokenizer_from_config
+
+        self.config.kernel_config.compute_hash()  # The API's fingerprint; it imports the kernels.
+        model = self.config.model_config
+        tokenizer = cached_tokenizer_from_config(model)
+        # The search for a template loads the tokenizer once more, as a processor. A multimodal
+        # model's processor is in use on a thread of vLLM's right now.
+        searches = hasattr(tokenizer, "get_chat_template") and not self.args.chat_template
+        if searches and not model.is_multimodal_model:
+            resolve_chat_template(tokenizer, None, None, model_config=model)
+        gc.freeze()  # vLLM runs a full collection when the app starts.
 
     async def build_app(self) -> None:
         from vllm.entrypoints.launchers.api_server.app_state import init_app_state
