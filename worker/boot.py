@@ -5,6 +5,7 @@ that built it, and RunPod's SDK makes and closes loops of its own on the main th
 """
 
 import asyncio
+import functools
 import os
 import re
 import threading
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from worker import diagnosis, engine, environment, flags, hardware, tokenizer, trust
+from worker import diagnosis, engine, environment, flags, hardware, prefault, tokenizer, trust
 from worker.config import table
 from worker.engine import Engine
 from worker.errors import StartupError
@@ -82,8 +83,10 @@ def boot(settings: Settings, meanwhile: Callable[[], object]) -> Booted:
     cache_root = environment.export(settings)
     phases.end("settings")
     preparation = Preparation(settings, cache_root)
-    flags.require_fit(settings, preparation.plan())
+    model = preparation.plan()
+    flags.require_fit(settings, model)
     preparation.proceed()
+    release = prefault.start(prefault.engine_bytes(settings, model))
     phases.end("checks")
     try:
         engine.import_vllm()
@@ -93,6 +96,7 @@ def boot(settings: Settings, meanwhile: Callable[[], object]) -> Booted:
         raise diagnosis.explain(error, time.time()) from error
     phases.end("imports")
     loop = _start_loop()
+    load = functools.partial(_load, loop=loop, release_memory=release, meanwhile=meanwhile)
 
     while True:
         model = preparation.finish()
@@ -100,7 +104,7 @@ def boot(settings: Settings, meanwhile: Callable[[], object]) -> Booted:
         cached = engine_cache.contents()
         phases.end("weights")
         try:
-            started, loaded = _start_or_respawn(settings, model, loop, phases, meanwhile)
+            started, loaded = _start_or_respawn(settings, model, loop, phases, load)
         except StartupError as error:
             if not (model.served_by_lora and diagnosis.NO_LORA.search(error.cause)):
                 raise
@@ -128,7 +132,7 @@ def _start_or_respawn(
     model: Model,
     loop: asyncio.AbstractEventLoop,
     phases: Phases,
-    meanwhile: Callable[[], object],
+    load: Callable[[Engine], None],
 ) -> tuple[Engine, Tokenizer | None]:
     while True:
         since = time.time()
@@ -142,7 +146,7 @@ def _start_or_respawn(
                 settings, config, started.args.chat_template, config.get_vocab_size()
             )
             phases.end("tokenizer")
-            _load(started, loop, meanwhile)
+            load(started)
             phases.end("engine")
             asyncio.run_coroutine_threadsafe(started.build_app(), loop).result()
             phases.end("app")
@@ -158,17 +162,23 @@ def _start_or_respawn(
 
 
 def _load(
-    started: Engine, loop: asyncio.AbstractEventLoop, meanwhile: Callable[[], object]
+    started: Engine,
+    loop: asyncio.AbstractEventLoop,
+    release_memory: Callable[[], None],
+    meanwhile: Callable[[], object],
 ) -> None:
     """This thread idles until the engine's process exists, so it holds no lock at the fork."""
     free = threading.Event()
     if not started.forks:
         free.set()
-    elif started.config.parallel_config.data_parallel_size == 1:  # Else more forks follow.
+    elif started.config.parallel_config.data_parallel_size == 1:
         os.register_at_fork(after_in_parent=free.set)
+    else:  # More forks follow, so this thread idles to the end.
+        release_memory()
     loading = asyncio.run_coroutine_threadsafe(started.load(), loop)
     loading.add_done_callback(lambda _: free.set())
     free.wait()
+    release_memory()
     if not (loading.done() and loading.exception()):
         engine.import_app()
         meanwhile()

@@ -98,7 +98,7 @@ def require_fit(settings: Settings, model: Model) -> None:
             f"Lower {variable}, or give the worker more GPUs.",
         )
     weights = sum(model.weights.values())
-    if (model.config.get("dtype") or model.config.get("torch_dtype")) == "float32":
+    if model.stored_dtype == "float32":
         weights //= 2  # vLLM loads these in half precision.
     memory = sum(gpu.memory for gpu in gpus[:per_copy])
     shrunk = """quantization cpu_offload_gb offload_group_size enable_expert_parallel

@@ -29,6 +29,10 @@ class Model:
     chat_template: Path | None = None  # The adapter's, when it has no tokenizer to hold it.
 
     @property
+    def stored_dtype(self) -> str | None:
+        return self.config.get("dtype") or self.config.get("torch_dtype")
+
+    @property
     def served_by_lora(self) -> bool:
         return bool(self.base_name) and not self.merged_for
 
