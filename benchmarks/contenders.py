@@ -21,6 +21,7 @@ from worker import flags
 from worker.config import table
 from worker.settings import Settings
 
+OURS, OURS_HTTP, BASELINE, PEER = "ours", "ours, HTTP", "vllm serve", "peer"
 ROUND_TRIP = 0.05
 FIRST_JOB = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
 ON_CPU = "+cpu" in (table.vllm_version() or "")
@@ -46,6 +47,8 @@ def shared_env(model, scratch):
         "KV_CACHE_MEMORY_BYTES": 2**30,
         "OMP_NUM_THREADS": max(len(os.sched_getaffinity(0)) - 1, 1),
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "THP_MEM_ALLOC_ENABLE": 1,
+        "TORCH_COMPILE_DISABLE": 1,
         "PYTHONPATH": info.parent,
     }
 

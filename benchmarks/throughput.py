@@ -1,0 +1,37 @@
+"""Tokens per second against the engine alone, and the CPU time spent in front of the engine.
+
+A shared machine's speed drifts by more than the differences sought. So both engines stay up, each
+load goes to one straight after the other, and a ratio is taken within each such pair.
+"""
+
+import time
+
+LOADS = {"burst": (150, 16, False), "one stream": (1, 160, True), "16 streams": (16, 80, True)}
+
+
+def paired(contender, direct, run):
+    found = {}
+    cpu_per_request = 0
+    for load, (count, tokens, stream) in LOADS.items():
+        body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        bodies = [body | {"prompt": f"{number} is {run} of the {load}"} for number in range(count)]
+        order = (contender, direct) if run % 2 else (direct, contender)
+        results = {one: _timed(one, bodies, count * tokens) for one in order}
+        rate, cpu, events = results[contender]
+        found[f"tokens/s, {load}"] = rate
+        found[f"share of the direct engine, {load}"] = rate / results[direct][0]
+        if load == "burst":
+            cpu_per_request = cpu / count
+            found["front-end CPU per request, ms"] = 1000 * cpu_per_request
+        elif count > 1:
+            found["front-end CPU per event, ms"] = 1000 * (cpu - count * cpu_per_request) / events
+    return found
+
+
+def _timed(contender, bodies, expected_tokens):
+    cpu, began = contender.front_cpu_seconds(), time.monotonic()
+    produced, events = contender.run(bodies)
+    seconds, cpu = time.monotonic() - began, contender.front_cpu_seconds() - cpu
+    assert produced == expected_tokens
+    return produced / seconds, cpu, events
