@@ -157,9 +157,23 @@ class MediaServer(LoopbackServer):
         return web.Response(body=picture.getvalue(), content_type="image/png")
 
 
-def test_a_multimodal_model_fetches_media_only_where_it_may(tmp_path):
-    env = {"HF_MODEL_ID": models.tiny_llava(tmp_path), "ALLOWED_MEDIA_NETWORKS": "127.0.0.2/32"}
-    env["LOAD_FORMAT"] = "dummy"  # vLLM does not read the names that transformers gives these.
+def peft_sees(model, base, count):
+    """peft's greedy ids for the picture that `MediaServer` serves."""
+    from PIL import Image
+    from transformers import AutoProcessor
+
+    given = AutoProcessor.from_pretrained(base)(
+        text="<image>", images=Image.new("RGB", (8, 8)), return_tensors="pt"
+    )
+    return model.generate(**given, max_new_tokens=count, do_sample=False)[0, -count:].tolist()
+
+
+def test_a_multimodal_adapter_answers_as_peft_and_fetches_only_where_it_may(tmp_path):
+    base, adapter = models.tiny_llava(tmp_path / "base"), tmp_path / "adapter"
+    adapted, _ = models.adapter(adapter, base=base)  # It adapts the vision layers too.
+    expected = peft_sees(adapted, base, 8)
+    assert expected != peft_sees(models.load(base)[0], base, 8)
+    env = {"HF_MODEL_ID": adapter, "ALLOWED_MEDIA_NETWORKS": "127.0.0.2/32"}
     with (
         MediaServer("127.0.0.2") as allowed,
         MediaServer("127.0.0.1") as private,
@@ -168,10 +182,11 @@ def test_a_multimodal_model_fetches_media_only_where_it_may(tmp_path):
 
         def look_at(url):
             content = [{"type": "image_url", "image_url": {"url": url}}]
-            body = {"messages": [{"role": "user", "content": content}], "max_tokens": 2}
+            body = {"messages": [{"role": "user", "content": content}], "max_tokens": 8}
+            body |= {"temperature": 0, "return_token_ids": True}
             return server.http.post("/v1/chat/completions", json=body)
 
-        assert look_at(allowed.url).json()["usage"]["prompt_tokens"] == 49
+        assert look_at(allowed.url).json()["choices"][0]["token_ids"] == expected
         assert look_at(f"{allowed.url}/?to={allowed.url}").status_code == 200
         for url in (
             private.url,
@@ -182,4 +197,4 @@ def test_a_multimodal_model_fetches_media_only_where_it_may(tmp_path):
         for host in ("2130706433", "127.1", "[::ffff:127.0.0.1]"):
             assert look_at(f"http://{host}:{private.port}").is_error
         assert private.hits == 0
-        assert "local files" in look_at(f"file://{tmp_path}/config.json").json()["error"]["message"]
+        assert "local files" in look_at(f"file://{base}/config.json").json()["error"]["message"]

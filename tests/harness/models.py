@@ -113,7 +113,9 @@ def load(folder=None):
     import transformers
 
     folder = folder or snapshot()
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    sees = (folder / "processor_config.json").is_file()
+    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model = loader.from_pretrained(folder, dtype="float32")
     return model.eval(), transformers.AutoTokenizer.from_pretrained(folder)
 
 
@@ -159,8 +161,11 @@ def tiny_llama(folder, **config):
 
 
 def tiny_llava(folder):
+    import torch
     import transformers
+    from safetensors.torch import load_file, save_file
 
+    torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(snapshot())
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
     vision = transformers.CLIPVisionConfig(
@@ -168,11 +173,20 @@ def tiny_llava(folder):
     )
     config = transformers.LlavaConfig(
         vision_config=vision,
-        text_config=_tiny_text_config(vocab_size=49216, architectures=["LlamaForCausalLM"]),
+        text_config=_tiny_text_config(
+            vocab_size=49216, architectures=["LlamaForCausalLM"], initializer_range=0.2
+        ),
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
         image_seq_length=49,
     )
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # The names that published checkpoints have. vLLM does not read those of a new model.
+    weights = folder / "model.safetensors"
+    tensors = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): tensor.clone()
+        for name, tensor in load_file(weights).items()
+    }
+    save_file(tensors, weights, {"format": "pt"})
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(),
         tokenizer,
