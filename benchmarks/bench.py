@@ -17,6 +17,7 @@ from tests.harness.processes import HANDLER, Process
 STARTS = {"start": starts.warm, "first-start": starts.first}
 EXTRAS = {
     "fast-stream": lambda env: fast_stream.measure(),
+    "warm-up": extras.warm_up,
     "overlap": extras.overlap,
     "compile-cache": extras.compile_cache,
     "merge-memory": extras.merge_memory,

@@ -1,4 +1,4 @@
-"""Measurements of our worker alone: overlap, cache reuse, merge memory, faults and limits."""
+"""Measurements of our worker alone: warm-up, overlap, cache reuse, merge memory, faults and limits."""
 
 import contextlib
 import json
@@ -15,10 +15,28 @@ import psutil
 from benchmarks import contenders
 from tests.harness import models
 from tests.harness.hub import Hub
-from tests.harness.processes import HANDLER, Process, eventually
+from tests.harness.processes import HANDLER, Process, eventually, http_worker
 from tests.harness.queue import Queue
 
 DOWNLOAD_BYTES_PER_SECOND = 30e6
+
+
+def warm_up(env):
+    """The first request of each kind against the second. Each is as long, but of other words."""
+    short = {"max_tokens": 4, "ignore_eos": True}
+    kinds = {
+        "completion": lambda text: short | {"prompt": text, "temperature": 0},
+        "chat": lambda text: short | {"messages": [{"role": "user", "content": text}]},
+        "TGI": lambda text: {"inputs": text, "parameters": {"max_new_tokens": 4, "details": True}},
+    }
+    results = {}
+    with http_worker(env) as server:
+        server.http.get("/ping")
+        for kind, body in kinds.items():
+            for turn, text in (("first", "One two three"), ("second", "Two three four")):
+                answer = server.http.post("/invocations", json=body(text)).raise_for_status()
+                results[f"{turn} {kind} request, ms"] = 1000 * answer.elapsed.total_seconds()
+    return results
 
 
 def overlap(env):

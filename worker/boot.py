@@ -132,7 +132,7 @@ def _start_or_respawn(
     model: Model,
     loop: asyncio.AbstractEventLoop,
     phases: Phases,
-    load: Callable[[Engine], None],
+    load: Callable[[Engine, Tokenizer | None], None],
 ) -> tuple[Engine, Tokenizer | None]:
     while True:
         since = time.time()
@@ -146,7 +146,7 @@ def _start_or_respawn(
                 settings, config, started.args.chat_template, config.get_vocab_size()
             )
             phases.end("tokenizer")
-            load(started)
+            load(started, loaded)
             phases.end("engine")
             asyncio.run_coroutine_threadsafe(started.build_app(), loop).result()
             phases.end("app")
@@ -163,6 +163,7 @@ def _start_or_respawn(
 
 def _load(
     started: Engine,
+    loaded: Tokenizer | None,
     loop: asyncio.AbstractEventLoop,
     release_memory: Callable[[], None],
     meanwhile: Callable[[], object],
@@ -184,4 +185,6 @@ def _load(
         meanwhile()
         if started.forks:  # Else the loop's thread may still be using the tokenizer.
             started.rehearse_app()
+            if loaded:
+                loaded.warm_up()
     loading.result()

@@ -30,6 +30,10 @@ class Tokenizer:
         # A fast tokenizer holds truncation as state, which vLLM changes from its own threads.
         return copy.deepcopy(self._loaded) if hasattr(self._loaded, "_tokenizer") else self._loaded
 
+    def warm_up(self) -> None:
+        """Make our own copy now, which takes as long as a load, rather than in a request."""
+        _ = self._own
+
     async def encode(self, text: str) -> list[int]:
         """The ids of a raw prompt, with the special tokens that the model expects."""
         return await asyncio.wrap_future(self._thread.submit(lambda: list(self._own.encode(text))))
