@@ -70,6 +70,12 @@ class Contender:
     def memory(self):
         return sum(member.memory_full_info().pss for member in self.process.family())
 
+    def engine_busy_seconds(self):
+        """The CPU time of the thread that runs the model."""
+        pid = self.process.engine_pids()[-1]
+        main = next(thread for thread in psutil.Process(pid).threads() if thread.id == pid)
+        return main.user_time + main.system_time
+
     def front_cpu_seconds(self):
         """Of every process but the engine's own."""
         engine = self.process.engine_pids()

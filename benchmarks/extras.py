@@ -1,4 +1,4 @@
-"""Measurements of our worker alone: warm-up, overlap, cache reuse, merge memory, faults and limits."""
+"""Our worker alone: warm-up, overlap, cache reuse, merge memory, faults and limits."""
 
 import contextlib
 import json

@@ -79,14 +79,14 @@ def main():
         alive = process.popen.poll() is None
 
     wrong = [job.id for kind, job in pairs if not is_right(kind, job)]
-    quarters = [
-        max(pss for taken, pss in samples if pss and taken <= options.jobs * quarter / 4)
-        for quarter in (1, 2, 3, 4)
-    ]
+    quarters = [0, 0, 0, 0]
+    for taken, pss in samples:
+        quarter = min(4 * taken // options.jobs, 3)
+        quarters[quarter] = max(quarters[quarter], pss or 0)
     print(f"{options.jobs} jobs in {seconds:.0f} s at concurrency {concurrency}")
     print(f"Kinds: {dict(collections.Counter(kinds))}; replies dropped: {queue.dropped}")
     print(f"Lost, repeated or wrong: {len(wrong)} {wrong[:10]}")
-    print(f"Peak memory (PSS) by each quarter of the jobs, MiB: {[round(q) for q in quarters]}")
+    print(f"Peak memory (PSS) in each quarter of the jobs, MiB: {[round(q) for q in quarters]}")
     sys.exit(0 if alive and not wrong and quarters[3] <= quarters[1] * GROWTH_LIMIT else 1)
 
 

@@ -18,9 +18,10 @@ def paired(contender, direct, run):
         bodies = [body | {"prompt": f"{number} is {run} of the {load}"} for number in range(count)]
         order = (contender, direct) if run % 2 else (direct, contender)
         results = {one: _timed(one, bodies, count * tokens) for one in order}
-        rate, cpu, events = results[contender]
+        rate, busy, cpu, events = results[contender]
         found[f"tokens/s, {load}"] = rate
         found[f"share of the direct engine, {load}"] = rate / results[direct][0]
+        found[f"share of the time that the engine runs, {load}"] = busy
         if load == "burst":
             cpu_per_request = cpu / count
             found["front-end CPU per request, ms"] = 1000 * cpu_per_request
@@ -30,8 +31,9 @@ def paired(contender, direct, run):
 
 
 def _timed(contender, bodies, expected_tokens):
+    busy = contender.engine_busy_seconds()
     cpu, began = contender.front_cpu_seconds(), time.monotonic()
     produced, events = contender.run(bodies)
     seconds, cpu = time.monotonic() - began, contender.front_cpu_seconds() - cpu
     assert produced == expected_tokens
-    return produced / seconds, cpu, events
+    return produced / seconds, (contender.engine_busy_seconds() - busy) / seconds, cpu, events

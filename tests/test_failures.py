@@ -205,6 +205,18 @@ def test_a_killed_worker_starts_again_and_sigterm_loses_no_job(model, sdk, tmp_p
 
 
 @pytest.mark.engine
+def test_a_hung_engine_over_http(model):
+    with http_worker(model | {"STALL_TIMEOUT": 4}) as server:
+        server.engine().suspend()
+        answer = server.http.post("/invocations", json=SHORT)
+        assert answer.status_code == 503
+        assert "STALL_TIMEOUT" in answer.json()["error"]["message"]
+        assert server.http.get("/ping").status_code == 503
+        assert server.wait(20) == 1
+        assert server.family() == []
+
+
+@pytest.mark.engine
 def test_sigterm_over_http(model):
     with http_worker(model | {"SHUTDOWN_GRACE": 6}) as server, ThreadPoolExecutor() as pool:
         endless = pool.submit(server.http.post, "/invocations", json=ENDLESS)

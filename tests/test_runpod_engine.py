@@ -189,13 +189,7 @@ class TestChatModel:
 
 
 def test_an_uncased_embedding_model_answers_as_transformers():
-    import torch
-    from transformers import AutoModel, AutoTokenizer
-
-    folder = models.snapshot(models.EMBEDDING_MODEL)
-    encoded = AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt")
-    pooled = AutoModel.from_pretrained(folder)(**encoded).last_hidden_state.mean(1)
-    expected = torch.nn.functional.normalize(pooled)[0].tolist()
+    expected = models.embedding(PROMPT)
     with Queue() as queue, worker({"MODEL_NAME": models.EMBEDDING_MODEL} | queue.env) as process:
         (result,) = queue.submit(openai_job("/v1/embeddings", input=PROMPT)).output()
         assert result["data"][0]["embedding"] == pytest.approx(expected, abs=1e-4)
