@@ -227,7 +227,6 @@ class Engine:
         from vllm.renderers.hf import resolve_chat_template
         from vllm.tokenizers.registry import cached_tokenizer_from_config
 
-        self.config.kernel_config.compute_hash()  # The API's fingerprint; it imports the kernels.
         model = self.config.model_config
         tokenizer = cached_tokenizer_from_config(model)
         # The search for a template loads the tokenizer once more, as a processor. A multimodal
