@@ -19,7 +19,7 @@ STREAMS = 64
 
 def measure():
     with Queue(ROUND_TRIP) as queue, _worker(queue, 2 * STREAMS + 1):
-        bursts = [_burst(queue) for _ in range(5)]
+        bursts = [_burst(queue, "together", 0) | _burst(queue, "10 ms apart", 3) for _ in range(5)]
         pickups = []
         for number in range(20):
             time.sleep(0.15 + number * 0.005)  # To meet the SDK's sleep at each of its phases.
@@ -36,8 +36,9 @@ def measure():
     return results
 
 
-def _burst(queue):
-    jobs = queue.submit_all([_job(3 * TOKENS_PER_SECOND)] * STREAMS)
+def _burst(queue, ending, more_tokens_each):
+    lengths = [3 * TOKENS_PER_SECOND + more_tokens_each * n for n in range(STREAMS)]
+    jobs = queue.submit_all(list(map(_job, lengths)))
     outputs = [job.output() for job in jobs]
     sent = [[event["sent"] for event in events(output)] for output in outputs]
     pairs = list(zip(jobs, sent, strict=True))
@@ -45,8 +46,8 @@ def _burst(queue):
     ends = [(job.ended_at - times[-1]) / ROUND_TRIP for job, times in pairs]
     return {
         "first token of the worst stream, round trips": first / ROUND_TRIP,
-        "end of the worst stream after its last token, round trips": max(ends),
-        "end of the median stream, round trips": statistics.median(ends),
+        f"ending {ending}: worst stream after its last token, round trips": max(ends),
+        f"ending {ending}: median stream, round trips": statistics.median(ends),
         "tokens/s per stream": statistics.median(len(s) / (s[-1] - s[0]) for s in sent),
     }
 

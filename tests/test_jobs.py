@@ -175,3 +175,23 @@ async def test_a_timeout_fails_the_job_and_hangs_up():
     app = TinyApp([asyncio.Event()])
     assert error_of(await run(app, STREAM, REQUEST_TIMEOUT=0.01))["code"] == 504
     await asyncio.wait_for(app.disconnected.wait(), 5)
+
+
+async def test_a_fast_stream_gathers_events_but_its_first_token_and_end_do_not_wait(monkeypatch):
+    monkeypatch.setattr(job, "_FAST_STREAM_SECONDS", 3600)
+    second, third, end = (asyncio.Event() for _ in range(3))
+    parts = [event("a"), second, event("b") * 8, third, event("c"), end, event("d"), DONE]
+    app = TinyApp(parts)
+    outputs = job.run(gateway(app), OPENAI_STREAM)
+    async with asyncio.timeout(30):
+        assert streamed_text([await anext(outputs)]) == "a"
+        second.set()
+        assert streamed_text([await anext(outputs)]) == "b" * 8
+        gathering = asyncio.ensure_future(anext(outputs))
+        third.set()
+        for _ in range(50):
+            await asyncio.sleep(0)
+        assert not gathering.done()
+        end.set()
+        assert streamed_text([await gathering]) == "cd"
+        assert [output async for output in outputs] == []

@@ -82,6 +82,11 @@ class Call:
             parts.append(part)
         return b"".join(parts)
 
+    async def let_gather(self, seconds: float) -> None:
+        """Wait for this long, or until the app has finished."""
+        if seconds > 0 and not self._complete:
+            await asyncio.wait([self._task], timeout=seconds)
+
     def abort(self, error: RequestError) -> None:
         """Hang up, and have the reader get this error after what has already arrived."""
         self._error = self._error or error

@@ -6,6 +6,7 @@ the last one. A failure is a last yield of `{"error": "<JSON>"}`.
 
 import contextlib
 import json
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
@@ -16,6 +17,10 @@ from worker.errors import RequestError
 from worker.log import logger
 
 _ENVELOPE_BYTES = 64  # What the SDK puts around a chunk or a result.
+# A post costs as much CPU as dozens of events, so a fast stream is posted ten times a second. Its
+# beginning and its end never wait.
+_FAST_STREAM_SECONDS = 0.1
+_FAST_STREAM_EVENTS = 8  # In one chunk.
 
 
 async def run(gateway: Gateway, given: object) -> AsyncGenerator[Any, None]:
@@ -87,12 +92,15 @@ async def _outputs(gateway: Gateway, job: Job) -> AsyncGenerator[Any, None]:
                 yield batch
         else:
             async for events in gateway.events(call):
+                due = time.monotonic() + _FAST_STREAM_SECONDS
                 if _parsed_chunks(gateway, job):
                     chunks: Iterator[Any] = _lists(events, limit)
                 else:
                     chunks = _texts(events, limit)
                 for chunk in chunks:
                     yield chunk
+                if len(events) >= _FAST_STREAM_EVENTS:
+                    await call.let_gather(due - time.monotonic())
 
 
 def _whole(job: Job, data: bytes) -> Any:
