@@ -57,10 +57,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=2400)
     parser.add_argument("--trouble", type=float, default=0.02, help="share of replies dropped")
+    parser.add_argument("--batch-tokens", default="", help="the worker's MAX_NUM_BATCHED_TOKENS")
     options = parser.parse_args()
     rng = random.Random(0)
     kinds = rng.choices(list(KINDS), list(KINDS.values()), k=options.jobs)
-    env = {"MODEL_NAME": models.snapshot()}
+    env = {"MODEL_NAME": models.snapshot(), "MAX_NUM_BATCHED_TOKENS": options.batch_tokens}
     with Queue(ROUND_TRIP, options.trouble) as queue, Process(HANDLER, env | queue.env) as process:
         concurrency = process.wait_for_log(r"Taking up to (\d+)")[1]
         began = time.monotonic()
