@@ -20,7 +20,7 @@ RUN bash finish.sh
 # With MODEL_NAME, the model goes into the image, which then starts without a network.
 ARG MODEL_NAME
 ARG MODEL_REVISION
-# A tokenizer is no token.
+# hadolint takes the next two names for secrets, because they contain TOKEN.
 # hadolint ignore=DL3064
 ARG TOKENIZER_NAME
 # hadolint ignore=DL3064

@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 UV := $(BIN)/uv
 READY := $(VENV)/.ready
 VLLM_VERSIONS ?= 0.32.0 0.35.0
+# Two test files at a time on a CPU; one on a GPU, whose memory the engines would share.
+PARALLEL ?= $(if $(filter cpu,$(ENGINE)),--numprocesses 2 --dist loadfile)
 DEMO_JOB := {"input": {"messages": [{"role": "user", "content": "What is the capital of France?"}], \
 	"sampling_params": {"temperature": 0, "max_tokens": 40}}}
 
@@ -28,10 +30,10 @@ demo: $(READY)
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-quick: $(READY)
-	$(BIN)/pytest -m "not engine" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) tests/unit $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -44,8 +46,8 @@ contract: $(READY)
 	set -e; for version in $(VLLM_VERSIONS); do \
 		$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-vllm-$$version; \
 		$(UV) pip install --quiet --python .venv-vllm-$$version --override requirements/overrides.txt \
-			-e . vllm==$$version pytest pytest-timeout; \
-		.venv-vllm-$$version/bin/pytest tests/test_contract.py; \
+			-e . peft vllm==$$version pytest pytest-timeout; \
+		.venv-vllm-$$version/bin/pytest tests/contract; \
 	done
 
 bench: $(READY)
@@ -61,10 +63,10 @@ package-test: $(READY)
 	$(BIN)/pytest tests/shipping/package.py $(ARGS)
 
 generated: $(READY)
-	$(BIN)/python -m worker.survey
+	$(BIN)/python -m worker.cli.option_table
 	$(BIN)/python -m docs.generate
 
-COMPILE = $(UV) pip compile --quiet --generate-hashes --universal --python-version 3.11 \
+COMPILE = $(UV) pip compile --quiet --generate-hashes --universal --python-version 3.11.4 \
 	--no-header --no-annotate
 pins: $(UV)
 	$(COMPILE) pyproject.toml --extra cpu --group dev -o requirements/cpu.txt \
@@ -73,7 +75,7 @@ pins: $(UV)
 	echo runpod==1.10.0 | $(COMPILE) - --no-deps -o requirements/runpod-1.10.txt
 
 $(UV):
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed; set PYTHON=")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11, 4) and "Python 3.11.4 or newer is needed; set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --require-hashes -r requirements/uv.txt
 

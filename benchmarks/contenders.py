@@ -17,8 +17,8 @@ import psutil
 from tests.harness.processes import HANDLER, ROOT, Process
 from tests.harness.queue import Queue, events
 from tests.harness.server import free_port
-from worker import flags
 from worker.config import table
+from worker.model import engine_options
 from worker.settings import Settings
 
 OURS, OURS_HTTP, BASELINE, PEER = "ours", "ours, HTTP", "vllm serve", "peer"
@@ -55,7 +55,7 @@ def shared_env(model, scratch):
 
 def engine_arguments(env):
     settings = Settings(environ={name: str(value) for name, value in env.items()})
-    return flags.arguments(dict(settings.engine))
+    return engine_options.arguments(dict(settings.engine))
 
 
 class Contender:
@@ -181,7 +181,7 @@ def hardware():
     name = names[0].partition(":")[2].strip() if names else "CPU"
     text = f"{name}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
     if not ON_CPU:
-        from worker.hardware import processor_name
+        from worker.host.hardware import processor_name
 
         text = f"{processor_name(Settings(environ={}))}; {text}"
     return f"{text}; vLLM {table.vllm_version()}"

@@ -72,10 +72,10 @@ def compile_cache(env):
                 given |= {"MAX_NUM_BATCHED_TOKENS": 256, "MAX_NUM_SEQS": 16}
             with contenders.on_queue(given) as worker:
                 action = "Kept vLLM's cache in" if host == "first" else "Restored vLLM's cache from"
-                worker.process.wait_for_log(f"{action} .*compiled-")
+                worker.host.process.wait_for_log(f"{action} .*compiled-")
                 results[f"{host} start with compilation, s"] = worker.start_seconds
                 # The restore is over long before the engine exists.
-                since = worker.process.engine().create_time()
+                since = worker.host.process.engine().create_time()
                 kernels = [path.stat().st_mtime for path in Path(scratch, "local").rglob("*.so")]
                 results[f"{host} start, kernels compiled"] = sum(at > since for at in kernels)
                 results[f"{host} start, kernels reused"] = sum(at <= since for at in kernels)

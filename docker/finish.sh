@@ -9,10 +9,10 @@ echo /app >"$site/llm-worker.pth"
 printf '#!%s\n' "$(command -v python3)" | cat - handler.py >/usr/local/bin/llm-worker
 chmod +x /usr/local/bin/llm-worker
 
-python3 -m worker.survey
+python3 -m worker.cli.option_table
 VLLM_TARGET_DEVICE=cpu python3 -c '
-from worker import engine
-failed = engine.fill_model_registry()
+from worker.model import vllm_config
+failed = vllm_config.fill_model_registry()
 print(f"Cached the model registry; left for their first start: {failed}")'
 if python3 -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("flashinfer"))'; then
     VLLM_TARGET_DEVICE=cpu vllm download-kernels

@@ -1,5 +1,6 @@
 import functools
 import os
+from unittest import mock
 
 import httpx
 import pytest
@@ -49,6 +50,13 @@ def custom_reference(custom_model):
 
     tokenizer = AutoTokenizer.from_pretrained(custom_model("llama"), trust_remote_code=True)
     return functools.partial(models.greedy, models.load()[0], tokenizer)
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """The worker writes variables for its libraries, which must not reach the next test."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

@@ -1,44 +1,35 @@
-"""vLLM, in our process: the only file that imports its entry points.
+"""vLLM, in our process: the engine and its ASGI app.
 
-The steps are those of `vllm serve`, less the socket. None of this is vLLM's public API, so
-tests/test_contract.py pins every name used here. All imports are late.
+It does what `vllm serve` does, but opens no socket. None of this is vLLM's public API, so
+tests/contract pins every name used here. All imports are late.
 """
 
-import argparse
 import asyncio
 import contextlib
+import functools
 import gc
 import importlib
 import itertools
 import multiprocessing
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, Self
 
-from worker import media, process
-from worker.errors import SettingsError
+from worker.host import environment, media, process
+from worker.model import engine_options, vllm_config
+from worker.model.resolve import Model, Plan
+from worker.settings import Settings
+from worker.tokenizer import Tokenizer
 
-_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _TICK_SECONDS = 0.2
 _LATE_APP_MODULES = """openai.chat_completion.api_router openai.completion.api_router
     openai.responses.api_router anthropic.api_router generate.api_router scale_out.factories
     generate.structured_decisions.api_router generate.generative_scoring.api_router
     scale_out.render.api_router scale_out.derender.api_router serve.tokenize.api_router
     scale_out.token_in_token_out.api_router serve.instrumentator.metrics""".split()
-
-
-def import_vllm() -> None:
-    """Import what the engine's processes need too, so that forked ones inherit it."""
-    gc.disable()  # It would walk the growing heap hundreds of times and free next to nothing.
-    try:
-        _cli_args()
-        importlib.import_module("vllm.v1.engine.async_llm")
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def import_app() -> None:
@@ -49,65 +40,6 @@ def import_app() -> None:
     for name in _LATE_APP_MODULES:
         with contextlib.suppress(ImportError):
             importlib.import_module(f"vllm.entrypoints.{name}")
-
-
-def _cli_args() -> Any:
-    try:
-        return importlib.import_module("vllm.entrypoints.common.cli_args")
-    except ModuleNotFoundError:  # Before 0.35.
-        return importlib.import_module("vllm.entrypoints.launchers.cli_args")
-
-
-def serve_parser() -> argparse.ArgumentParser:
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    def refuse(message: str) -> NoReturn:
-        raise SettingsError(f"vLLM refused the settings: {message}")
-
-    parser: Any = _cli_args().make_arg_parser(FlexibleArgumentParser())
-    parser.error = refuse
-    return parser  # type: ignore[no-any-return]
-
-
-def registered_names() -> dict[str, Iterable[str]]:
-    """The names that the option table lists beside the options."""
-    import transformers
-    from transformers.models.auto import configuration_auto, tokenization_auto
-    from vllm import envs
-    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
-    from vllm.model_executor.models.registry import ModelRegistry
-    from vllm.transformers_utils.config import _CONFIG_REGISTRY
-
-    tokenizers = [name for name in dir(transformers) if name.endswith(("Tokenizer", "Backend"))]
-    tokenizers += filter(None, tokenization_auto.TOKENIZER_MAPPING_NAMES.values())
-    return {
-        "variables": envs.environment_variables,
-        "architectures": ModelRegistry.get_supported_archs(),
-        "model_types": [*configuration_auto.CONFIG_MAPPING_NAMES, *_CONFIG_REGISTRY],
-        "tokenizer_classes": [name.removesuffix("Fast") for name in tokenizers],
-        "quantizations": QUANTIZATION_METHODS,
-    }
-
-
-def inspect_models_here() -> None:
-    """Spare vLLM's model registry its subprocess, in a command that will never start an engine."""
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda inspect: inspect()
-
-
-def fill_model_registry() -> list[str]:
-    """Cache what vLLM learns from each architecture's code. Returns those that do not import."""
-    from vllm.model_executor.models.registry import ModelRegistry
-
-    inspect_models_here()
-    failed = []
-    for architecture, model in ModelRegistry.models.items():
-        try:
-            model.inspect_model_cls()
-        except Exception:
-            failed.append(architecture)
-    return failed
 
 
 def finished_totals() -> tuple[float, float]:
@@ -146,24 +78,17 @@ def guard_media(networks: Sequence[str]) -> None:
             self.connection = Connection()
 
     MEDIA_CONNECTOR_REGISTRY.register("llm-worker")(Connector)
-    if os.environ.get("VLLM_MEDIA_CONNECTOR", "http") == "http":
-        os.environ["VLLM_MEDIA_CONNECTOR"] = "llm-worker"
+    environment.use_media_connector("llm-worker")
 
 
 class Engine:
-    """Construct, `configure`, then `load` and `build_app` on the loop that will serve."""
+    """`from_settings`, then `async with` (or `load` and `build_app`) on the loop that serves."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
-        from vllm.engine.arg_utils import AsyncEngineArgs
-        from vllm.logger import configure_logging_from_args
-
-        self.args = serve_parser().parse_args(list(arguments))
-        configure_logging_from_args(self.args)
-        _cli_args().validate_parsed_serve_args(self.args)
-        self._engine_args = AsyncEngineArgs.from_cli_args(self.args)
-        _cli_args().propagate_flash_late_interaction(self.args, self._engine_args)
-        self._load_parsers()
+        self.args, self._engine_args = vllm_config.parse(arguments)
+        self._made_from: tuple[Settings, Model] | None = None
         self._created_at = time.time()
+        self._model_config: Any = None
         self.config: Any = None
         self.client: Any = None
         self.app: Any = None
@@ -171,38 +96,63 @@ class Engine:
         self._lifespan = contextlib.AsyncExitStack()
         self._children: list[multiprocessing.process.BaseProcess] = []
 
-    def _load_parsers(self) -> None:
-        from vllm.entrypoints.launchers.launcher import validate_api_server_args
-        from vllm.reasoning import ReasoningParserManager
-        from vllm.tool_parsers import ToolParserManager
+    @classmethod
+    def from_settings(
+        cls, settings: Settings, model: Model | None = None, *, for_serving: bool = True
+    ) -> Self:
+        """An engine that has loaded no weights yet. The model is fetched unless it is given.
 
-        if self.args.tool_parser_plugin:
-            ToolParserManager.import_tool_parser(self.args.tool_parser_plugin)
-        if self.args.reasoning_parser_plugin:
-            ReasoningParserManager.import_reasoning_parser(self.args.reasoning_parser_plugin)
-        validate_api_server_args(self.args)
+        With `for_serving` off, it needs no device and can only tell its config and tokenizer.
+        """
+        vllm_config.set_up(settings)
+        model = model or Plan(settings).fetch()
+        engine = cls(engine_options.arguments(engine_options.options(settings, model)))
+        engine._made_from = settings, model
+        if for_serving:
+            guard_media(settings.allowed_media_networks)
+            engine.configure()
+        return engine
+
+    async def __aenter__(self) -> Self:
+        await self.load()
+        await self.build_app()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._lifespan.aclose()
+        self.stop()
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """The checked tokenizer, which is the one that the engine uses."""
+        if not self._made_from or self.args.skip_tokenizer_init:
+            return None
+        return Tokenizer.from_settings(*self._made_from, self.model_config())
 
     def model_config(self) -> Any:
         """The part of the configuration that needs no device."""
-        return self._engine_args.create_model_config()
+        if not self._model_config:
+            self._model_config = self._engine_args.create_model_config()
+        return self._model_config
 
     def configure(self) -> None:
         from vllm.usage.usage_lib import UsageContext
 
-        asked = os.environ.get(_START_METHOD)
+        asked = os.environ.get(environment.START_METHOD)
         self.config = self._engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        self._model_config = self.config.model_config
         # The CPU platform has just chosen spawn, which only its multi-process executor needs: that
         # one binds OpenMP threads through the environment.
         single = self.config.parallel_config.distributed_executor_backend == "uni"
         if self.config.device_config.device_type == "cpu" and single:
-            os.environ[_START_METHOD] = asked or "fork"
+            environment.use_start_method(asked or "fork")
 
     @property
     def forks(self) -> bool:
-        return os.environ.get(_START_METHOD, "fork") == "fork"
+        return os.environ.get(environment.START_METHOD, "fork") == "fork"
 
     def use_spawn(self) -> None:
-        os.environ[_START_METHOD] = "spawn"
+        environment.use_start_method("spawn")
 
     async def load(self) -> None:
         """Start the engine's processes. Blocks the loop until the weights are loaded."""
@@ -210,6 +160,7 @@ class Engine:
         from vllm.utils.system_utils import set_ulimit
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        _ = self.tokenizer  # Its checks may correct the config that the engine is about to get.
         set_ulimit()
         self.client = AsyncLLM.from_vllm_config(
             vllm_config=self.config,
@@ -246,7 +197,7 @@ class Engine:
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
 
     def request_fields(self) -> dict[str, frozenset[str]]:
-        """The keys that vLLM understands, by route. It ignores any other without a word."""
+        """The keys that vLLM understands, by route. It silently ignores any other."""
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 

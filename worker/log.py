@@ -37,6 +37,15 @@ def mask(text: str) -> str:
     return _SECRET_FORMS.sub(lambda found: found[found.lastindex or 0] + MASK, text)
 
 
+def masked_json(value: Any, key: str = "") -> Any:
+    """A copy of nested dicts and lists without their secrets."""
+    if isinstance(value, dict):
+        return {name: masked_json(inner, str(name)) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [masked_json(inner, key) for inner in value]
+    return (MASK if SECRET_NAME.search(key) else mask(value)) if isinstance(value, str) else value
+
+
 def one_line(text: str) -> str:
     return text.translate(_LINE_BREAKS)
 

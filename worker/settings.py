@@ -4,6 +4,7 @@ Each field is the variable of the same name in upper case. Every other `vllm ser
 variable too, and lands in `engine`.
 """
 
+import copyreg
 import ipaddress
 import os
 import typing
@@ -12,9 +13,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, SecretStr, SkipValidation, ValidationError, field_validator
+import pydantic
+from pydantic import Field, SecretStr, SkipValidation
 from pydantic.fields import FieldInfo
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from worker import log
 from worker.config import aliases, inferred, layers, values
@@ -22,6 +24,13 @@ from worker.config.names import SECRETS, Names
 from worker.config.table import Option
 from worker.config.values import LoraModule
 from worker.errors import SettingsError
+
+
+def _read_only(mapping: Mapping[str, Any]) -> MappingProxyType[str, Any]:
+    return MappingProxyType(dict(mapping))
+
+
+copyreg.pickle(MappingProxyType, lambda proxy: (_read_only, (dict(proxy),)))  # For deepcopy too.
 
 
 def _field(default: Any, description: str, kind: str | None = None, **limits: Any) -> Any:
@@ -147,56 +156,67 @@ class Settings(BaseSettings):
     shutdown_grace: float = _field(20, "Seconds that running work gets after SIGTERM.", ge=0)
 
     # Worked out from the above and from the platform; not variables.
-    engine: Annotated[Mapping[str, Any], SkipValidation] = {}  # The other vLLM options.
+    engine: Annotated[Mapping[str, Any], SkipValidation] = Field({}, repr=False)  # vLLM's options.
     origins: Annotated[Mapping[str, str], SkipValidation] = {}
     warnings: tuple[str, ...] = ()
     environ: Annotated[Mapping[str, str], SkipValidation] = Field({}, repr=False, exclude=True)
     tgi_launch: bool = False
 
     def __init__(
-        self, arguments: Sequence[str] = (), environ: Mapping[str, str] | None = None
+        self,
+        arguments: Sequence[str] = (),
+        environ: Mapping[str, str] | None = None,
+        **keywords: Any,
     ) -> None:
-        environ = dict(os.environ if environ is None else environ)
+        """`keywords` are fields or vLLM's options, and win over every other source."""
+        environ = _read_only(os.environ if environ is None else environ)
         for name, raw in environ.items():
             if log.SECRET_NAME.search(name):
                 log.hide(values.clean(raw))
         own = variable_fields()
         names = Names({name: _option(field) for name, field in own.items()})
         defaults = {name: field.default for name, field in own.items()}
-        stack = layers.stack(names, arguments, environ, defaults)
-        tgi_launch = bool(stack.flags & aliases.TGI_FLAGS)
-        fields = {name: value for name, value in stack.values.items() if name in own}
-        engine = {name: value for name, value in stack.values.items() if name not in own}
-        inferred.from_platform(fields, stack, environ, tgi_launch)
-        if "speculative_config" not in stack.origins:
-            inferred.complete_speculation(engine, names.warnings)
-        origins = {path: value.given.origin for path, value in stack.origins.items()}
+        derived = Settings.model_fields.keys() - own.keys()  # A `model_dump` has these too.
+        given = {k: v for k, v in keywords.items() if k not in derived}
+        given |= keywords.get("engine", {})
+        reading = layers.Reading(names, arguments, environ, defaults, given)
         try:
-            super().__init__(
-                **fields,
-                engine=MappingProxyType(engine),
-                origins=MappingProxyType(origins),
-                warnings=tuple(dict.fromkeys(names.warnings)),
-                environ=MappingProxyType(environ),
-                tgi_launch=tgi_launch,
-            )
-        except ValidationError as error:
+            super().__init__(reading=reading)
+        except pydantic.ValidationError as error:
             problem = error.errors()[0]
             name = str(problem["loc"][0])
-            given = stack.origins.get(name, name.upper())
-            raise SettingsError(f"{given} is not valid.", f"{problem['msg']}.") from None
+            value = reading.stack.origins.get(name, name.upper())
+            raise SettingsError(f"{value} is not valid.", f"{problem['msg']}.") from None
 
     @classmethod
     def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        *others: PydanticBaseSettingsSource,
-        **named: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return (init_settings,)  # `__init__` has read the environment, among the other layers.
+        cls, settings_cls: type[BaseSettings], init_settings: Any, *others: Any, **named: Any
+    ) -> tuple[Any, ...]:
+        reading = init_settings.init_kwargs["reading"]
+        return init_settings, *(layer(settings_cls, reading) for layer in layers.ORDER)
 
-    @field_validator("allowed_media_networks")
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _add_what_follows(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        reading: layers.Reading = fields.pop("reading")
+        stack, engine, warnings = reading.stack, fields.get("engine", {}), reading.names.warnings
+        tgi_launch = bool(stack.flags & aliases.TGI_FLAGS)
+        inferred.from_platform(fields, stack, reading.environ, tgi_launch)
+        if "speculative_config" not in stack.origins:
+            inferred.complete_speculation(engine, warnings)
+        return fields | {
+            "engine": _read_only(engine),
+            "origins": _read_only({path: one.given.origin for path, one in stack.origins.items()}),
+            "warnings": tuple(dict.fromkeys(warnings)),
+            "environ": reading.environ,
+            "tgi_launch": tgi_launch,
+        }
+
+    @pydantic.field_serializer("engine", "origins")
+    def _as_dict(self, mapping: Mapping[str, Any], info: pydantic.SerializationInfo) -> Any:
+        return log.masked_json(dict(mapping)) if info.mode_is_json() else dict(mapping)
+
+    @pydantic.field_validator("allowed_media_networks")
     @classmethod
     def _are_networks(cls, networks: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(str(ipaddress.ip_network(network, strict=False)) for network in networks)
@@ -232,7 +252,7 @@ def variable_fields() -> dict[str, FieldInfo]:
 
 
 def on_runpod_queue() -> bool:
-    """Known without a `Settings`, because a queue must hear about bad settings too."""
+    """Known without a `Settings`, because jobs must be told about bad settings too."""
     return "RUNPOD_WEBHOOK_GET_JOB" in os.environ
 
 

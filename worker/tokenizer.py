@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from worker import tokenizer_checks
-from worker.errors import ModelError
+from worker.errors import ModelError, SettingsError
 from worker.log import logger
-from worker.model import cache, files
+from worker.model import cache, engine_options, files, tokenizer_checks, vllm_config
 from worker.model.checks import TRUST_REMEDY
+from worker.model.resolve import Model, Plan
 from worker.settings import Settings
 
 
@@ -24,6 +24,23 @@ class Tokenizer:
         self.report = report
         self.special_ids = tokenizer_checks.special_ids(loaded)
         self.max_chars_per_token = int(loaded.max_chars_per_token)
+
+    @classmethod
+    def from_settings(
+        cls, settings: Settings, model: Model | None = None, model_config: Any = None
+    ) -> "Tokenizer":
+        """Load and check the tokenizer. It needs no engine, no GPU and none of the weights."""
+        model = model or Plan(settings).model
+        chosen = engine_options.options(settings, model)
+        if model_config is None:
+            vllm_config.set_up(settings)
+            _, engine_args = vllm_config.parse(engine_options.arguments(chosen))
+            model_config = engine_args.create_model_config()
+        # Until a merge has resized the embedding matrix, its rows are not known.
+        rows = model_config.get_vocab_size() if model.has_weights or not model.merged_for else None
+        if loaded := load(settings, model_config, str(chosen.get("chat_template", "")), rows):
+            return loaded
+        raise SettingsError("There is no tokenizer, because SKIP_TOKENIZER_INIT is set.")
 
     @cached_property
     def _own(self) -> Any:
@@ -105,7 +122,7 @@ def _load(settings: Settings, model_config: Any) -> Any:
 
 
 def _relabelled(settings: Settings, folder: Path) -> Path:
-    """A copy that declares the generic class, which takes tokenizer.json at its word."""
+    """A copy that declares the generic class, which uses tokenizer.json unchanged."""
     names = [name for name in files.small(files.listing(folder)) if name != "config.json"]
     contents = {name: (folder / name).read_bytes() for name in names}
     config = files.read_json(folder / "tokenizer_config.json")

@@ -156,10 +156,10 @@ def run_command(env, *arguments):
 
 
 @contextlib.contextmanager
-def http_worker(env, *arguments, port=None, headers=None):
+def http_worker(env, *arguments, port=None, headers=None, start=worker, **options):
     """A ready server. The process has `url`, and `http`, a client for it."""
     env = env if port else env | {"PORT": free_port()}
-    with worker(env, *(arguments or ["serve"])) as process:
+    with start(env, *(arguments or ["serve"]), **options) as process:
         process.wait_for_log("Listening on")
         process.url = f"http://127.0.0.1:{port or env['PORT']}"
         with httpx.Client(base_url=process.url, timeout=120, headers=headers) as process.http:

@@ -7,6 +7,7 @@ from worker.api.gateway import Gateway, Served
 from worker.settings import Settings
 
 _SHARED_FIELDS = {"model", "stream", "stream_options", "max_tokens", "temperature", "n", "stop"}
+_SHARED_FIELDS |= {"ignore_eos"}
 FIELDS = {
     "/v1/completions": frozenset({*_SHARED_FIELDS, "prompt", "suffix", "logprobs"}),
     "/v1/chat/completions": frozenset({*_SHARED_FIELDS, "messages", "tools", "logprobs"}),

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Mapping
-from urllib.parse import parse_qsl
+
+from starlette.requests import Request
 
 from worker.api import sse
 from worker.api.asgi import Message, Send
@@ -20,8 +21,9 @@ class Exchange:
     def __init__(self, scope: Message, send: Send) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
-        self.query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-        self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        request = Request(scope)
+        self.query = dict(request.query_params)
+        self.headers = dict(request.headers.items())
         self.body = b""
         self.extra_headers: dict[str, str] = {}
         self.begun = False

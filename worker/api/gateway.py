@@ -37,6 +37,7 @@ class Served:
     request_fields: Mapping[str, frozenset[str]] = field(default_factory=dict)
     revision: str | None = None
     pipeline_tag: str | None = None
+    check_adapter: Callable[[str], None] = lambda path: None  # Raises for a bad folder.
 
 
 class Gateway:
@@ -65,13 +66,16 @@ class Gateway:
         self,
         method: str,
         path: str,
-        body: dict[str, Any] | None = None,
+        body: dict[str, Any] | bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[Call]:
-        """A caller's request, once it has begun well. Leaving the block frees the engine."""
+        """A caller's request, once it has begun well. Leaving the block frees the engine.
+
+        A body of bytes goes through as it is, under the `content-type` in `headers`.
+        """
         routes.require_allowed(method, path)
-        if body is not None:
-            body = await self._completed(path, body)
+        if isinstance(body, dict):
+            body = await self._checked_and_filled_in(path, body)
         async with self.own_call(method, path, body, headers) as call:
             yield call
 
@@ -80,17 +84,13 @@ class Gateway:
         self,
         method: str,
         path: str,
-        body: dict[str, Any] | None = None,
+        body: dict[str, Any] | bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[Call]:
         """A request to any route. The path must never come from a caller."""
         if self._failure:
             raise self._failure
-        text = "" if body is None else json.dumps(body, separators=(",", ":"), ensure_ascii=False)
-        try:
-            data = text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The request holds half of a UTF-16 surrogate pair.") from None
+        data = _as_json(body) if isinstance(body, dict) else body or b""
         if len(data) > self.settings.max_body_bytes:
             raise limits.too_large(self.settings)
         if path in ("/tokenize", "/v1/messages/count_tokens"):
@@ -151,7 +151,7 @@ class Gateway:
             "model",
         )
 
-    async def _completed(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+    async def _checked_and_filled_in(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         limits.require_small_batch(path, body, self.settings)
         for key in _REMOVED_FIELDS:
             if body.get(key) is not None:
@@ -207,3 +207,10 @@ class Gateway:
         if "must provide a chat template" in message:
             message = "This model has no chat template. Set CHAT_TEMPLATE, or send a prompt."
         return RequestError(message, status, inner.get("type") or "Error", inner.get("param"))
+
+
+def _as_json(body: dict[str, Any]) -> bytes:
+    try:
+        return json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise RequestError("The request holds half of a UTF-16 surrogate pair.") from None

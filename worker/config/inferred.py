@@ -13,7 +13,7 @@ def on_runpod(environ: Mapping[str, str]) -> bool:
 def from_platform(
     fields: dict[str, Any], stack: layers.Stack, environ: Mapping[str, str], tgi_launch: bool
 ) -> None:
-    """Fill in the defaults that depend on which server or platform the deployment was made for."""
+    """Fill in the defaults that depend on the platform, or on the server that we replace."""
     if (bind := values.clean(environ.get("SAGEMAKER_BIND_TO_PORT", ""))) and (
         "PORT" not in stack.flags
     ):

@@ -1,7 +1,6 @@
-"""Stack the sources of settings, and keep for each value where it came from.
+"""The layers of settings, each a pydantic-settings source, and where each value came from.
 
-From strongest to weakest: container arguments, VLLM_EXTRA_ARGS, the environment, the YAML config
-file, serving.properties, baked values. Only two names in the same layer can conflict.
+`ORDER` lists them from strongest to weakest. Only two names in the same layer can conflict.
 """
 
 import copy
@@ -10,6 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from pydantic import SecretStr
+from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
 from worker.config import aliases, sources, values
 from worker.config.names import Names, Value
@@ -36,53 +39,125 @@ class Stack:
     model_dir: Path = Path()
 
 
+@dataclass
+class Reading:
+    """What one `Settings` is read from, and the layers that have been read so far."""
+
+    names: Names
+    arguments: Sequence[str]
+    environ: Mapping[str, str]
+    defaults: Mapping[str, Any]  # Of the worker's own settings; any other goes to vLLM.
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    stack: Stack = field(default_factory=Stack)
+    layers: list[list[Value]] = field(default_factory=list)
+
+    def parse(self, given: list[Given], *, ambient: bool = False) -> list[Value]:
+        self.stack.names.update(item.name for item in given if item.raw != "")
+        return [value for item in given for value in self.names.read(item, ambient=ambient)]
+
+    def so_far(self, setting: str) -> Any:
+        return self.stack.values.get(setting, self.defaults.get(setting))
+
+
+class Layer(PydanticBaseSettingsSource):
+    def __init__(self, settings_cls: type[BaseSettings], reading: Reading) -> None:
+        super().__init__(settings_cls)
+        self.reading = reading
+
+    def read(self, reading: Reading) -> list[Value]:
+        raise NotImplementedError
+
+    def get_field_value(self, field: FieldInfo, field_name: str) -> tuple[Any, str, bool]:
+        return self.reading.so_far(field_name), field_name, False
+
+    def __call__(self) -> dict[str, Any]:
+        """pydantic-settings would merge two layers' dicts, where our stronger layer replaces.
+
+        So this layer gives, for each setting that it names, the value that wins.
+        """
+        reading, stack = self.reading, self.reading.stack
+        reading.layers.append(layer := self.read(reading))
+        stack.values, stack.origins = {}, {}
+        for weakest_first in reversed(reading.layers):
+            _apply(weakest_first, stack)
+        won = {one.setting: stack.values[one.setting] for one in layer if one.setting != "config"}
+        own = {name: won.pop(name) for name in reading.defaults if name in won}
+        return own | {"engine": won}
+
+
+class Keywords(Layer):
+    def read(self, reading: Reading) -> list[Value]:
+        layer = []
+        for name, raw in reading.keywords.items():
+            raw = raw.get_secret_value() if isinstance(raw, SecretStr) else raw
+            given = Given(name.upper(), list(raw) if type(raw) is tuple else raw, name)
+            typed = name in reading.defaults and not isinstance(raw, str)  # pydantic checks these.
+            layer += [Value(name, raw, given)] if typed else reading.parse([given])
+        return layer
+
+
+class Arguments(Layer):
+    def read(self, reading: Reading) -> list[Value]:
+        flags = sources.from_arguments(reading.arguments, "the container's arguments")
+        reading.stack.flags = {flag.name for flag in flags}
+        return reading.parse(flags)
+
+
+class ExtraArguments(Layer):
+    def read(self, reading: Reading) -> list[Value]:
+        name = "VLLM_EXTRA_ARGS"
+        words = sources.split_arguments(values.clean(reading.environ.get(name, "")), name)
+        return reading.parse(sources.from_arguments(words, name))
+
+
+class Environment(Layer):
+    def read(self, reading: Reading) -> list[Value]:
+        variables = {name: Given(name, raw, name) for name, raw in sorted(reading.environ.items())}
+        variables.pop("VLLM_EXTRA_ARGS", None)
+        file = variables.pop("VLLM_CONFIG_FILE", None)
+        layer = reading.parse(list(variables.values()), ambient=True)
+        return layer + reading.parse([Given("CONFIG", file.raw, file.origin)] if file else [])
+
+
+class ConfigFile(Layer):
+    def read(self, reading: Reading) -> list[Value]:
+        path = reading.so_far("config")
+        return reading.parse(sources.from_yaml(Path(path), "VLLM_CONFIG_FILE")) if path else []
+
+
+class ServingProperties(Layer):
+    def read(self, reading: Reading) -> list[Value]:
+        folder = reading.stack.model_dir = Path(reading.so_far("model_dir"))
+        if not (file := folder / "serving.properties").is_file():
+            return []
+        layer = reading.parse(sources.from_properties(file))
+        untrusted = holds_model(folder) and not reading.so_far("trust_remote_code")
+        return _without_code(layer, reading.names.warnings) if untrusted else layer
+
+
+class Baked(Layer):
+    """What `prepare --bake` stored. It applies only to the baked model."""
+
+    def read(self, reading: Reading) -> list[Value]:
+        layer = reading.parse(_baked(Path(reading.so_far("baked_dir")) / BAKED_FILE))
+        baked = next((value.value for value in layer if value.path == "model"), None)
+        folder = reading.stack.model_dir
+        named = reading.so_far("model") or (str(folder) if holds_model(folder) else baked)
+        return layer if named == baked else []
+
+
+ORDER = (Keywords, Arguments, ExtraArguments, Environment, ConfigFile, ServingProperties, Baked)
+
+
 def stack(
     names: Names, arguments: Sequence[str], environ: Mapping[str, str], defaults: Mapping[str, Any]
 ) -> Stack:
-    result = Stack()
-
-    def read(given: list[Given], ambient: bool = False) -> list[Value]:
-        result.names.update(item.name for item in given if item.raw != "")
-        return [value for item in given for value in names.read(item, ambient=ambient)]
-
-    variables = {name: raw for name, raw in environ.items() if name != "VLLM_EXTRA_ARGS"}
-    config = variables.pop("VLLM_CONFIG_FILE", "")
-    extra = values.clean(environ.get("VLLM_EXTRA_ARGS", ""))
-    flags = sources.from_arguments(arguments, "the container's arguments")
-    result.flags = {flag.name for flag in flags}
-    layers = [
-        read([Given(name, raw, name) for name, raw in sorted(variables.items())], ambient=True)
-        + read([Given("CONFIG", config, "VLLM_CONFIG_FILE")]),
-        read(
-            sources.from_arguments(
-                sources.split_arguments(extra, "VLLM_EXTRA_ARGS"), "VLLM_EXTRA_ARGS"
-            )
-        ),
-        read(flags),
-    ]
-
-    def so_far(setting: str) -> Any:
-        found = [value.value for layer in layers for value in layer if value.path == setting]
-        return found[-1] if found else defaults.get(setting)
-
-    if path := so_far("config"):
-        layers.insert(0, read(sources.from_yaml(Path(path), "VLLM_CONFIG_FILE")))
-    model_dir = result.model_dir = Path(so_far("model_dir"))
-    if (properties := model_dir / "serving.properties").is_file():
-        layer = read(sources.from_properties(properties))
-        if holds_model(model_dir) and not so_far("trust_remote_code"):
-            layer = _without_code(layer, names.warnings)
-        layers.insert(0, layer)
-    baked = read(_baked(Path(so_far("baked_dir")) / BAKED_FILE))
-    baked_model = next((value.value for value in baked if value.path == "model"), None)
-    named = so_far("model") or (str(model_dir) if holds_model(model_dir) else baked_model)
-    if named == baked_model:  # What was baked belongs to the baked model.
-        layers.insert(0, baked)
-
-    for layer in layers:
-        _apply(layer, result)
-    result.values.pop("config", None)
-    return result
+    """Read every layer, without making a `Settings`."""
+    reading = Reading(names, arguments, environ, defaults)
+    for layer in ORDER:
+        layer(BaseSettings, reading)()
+    reading.stack.values.pop("config", None)
+    return reading.stack
 
 
 def holds_model(folder: Path) -> bool:

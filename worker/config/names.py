@@ -62,7 +62,7 @@ class Names:
         ]
 
     def read(self, given: Given, *, ambient: bool = False) -> list[Value]:
-        """`ambient` marks the environment, most of which is meant for other programs."""
+        """`ambient` is for the environment, where an unknown name may be another program's."""
         raw = values.clean(given.raw) if isinstance(given.raw, str) else given.raw
         if ambient and given.name in aliases.NOT_READ_BARE:
             return []
@@ -100,7 +100,7 @@ class Names:
         return aliases.RENAMED.get(name)
 
     def _is_bare_flag(self, target: str | None) -> bool:
-        # AWS's image reads an empty value as the bare flag. Trust has to be spelt out.
+        # AWS's image reads an empty value as the bare flag. Trust needs an explicit value.
         option = self.options.get(target or "")
         is_flag = option is not None and option.kind in ("boolean", "switch")
         return is_flag and target != "trust_remote_code"

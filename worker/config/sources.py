@@ -1,5 +1,6 @@
-"""Readers that turn arguments and config files into named values, without judging them."""
+"""Readers that turn arguments and config files into named values, not yet validated."""
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from worker.config import aliases, table, values
-from worker.errors import SettingsError, excerpt
+from worker.errors import SettingsError
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ def from_yaml(path: Path, origin: str) -> list[Given]:
     """Read the file that `vllm serve --config` takes."""
     try:
         content = yaml.safe_load(_read(path, origin))
+    except yaml.reader.ReaderError:
+        raise SettingsError(f"{origin}: {path} is not UTF-8.", "Save it as UTF-8.") from None
     except yaml.YAMLError as error:
         # The error's own text quotes the line, which may hold a token.
         mark = getattr(error, "problem_mark", None)
@@ -96,29 +99,33 @@ def from_yaml(path: Path, origin: str) -> list[Given]:
 
 def from_properties(path: Path) -> list[Given]:
     """Read LMI's serving.properties: `option.x` is `OPTION_X`, any other key `SERVING_X`."""
+    import javaproperties
+
+    try:
+        pairs = javaproperties.loads(read_text(path, "serving.properties"))
+    except javaproperties.InvalidUEscapeError as error:
+        raise SettingsError(f"{path}: {error}.", "Write a backslash as two.") from None
     given = {}
-    for line in re.sub(r"\\\n\s*", "", _read(path, "serving.properties")).splitlines():
-        if not line.strip() or line.lstrip().startswith(("#", "!")):
-            continue
-        match = re.fullmatch(r"\s*([\w.-]+)\s*[=:\s](.*)", line)
-        if not match:
-            raise SettingsError(f"{path} has the line {excerpt(line)}.", "Write key=value.")
-        name = re.sub(r"[.-]", "_", match[1]).upper()
+    for key, value in pairs.items():
+        name = re.sub(r"[.-]", "_", key).upper()
         name = name if name.startswith("OPTION_") else f"SERVING_{name}"
-        given[name] = Given(name, values.clean(match[2]), f"{match[1]} in {path}")
+        given[name] = Given(name, values.clean(value), f"{key} in {path}")
     return list(given.values())
 
 
-def _read(path: Path, origin: str) -> str:
+def read_text(path: Path, origin: str) -> str:
+    """A file that a person saved, with or without a byte order mark."""
+    data = _read(path, origin)
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise SettingsError(
-            f"{origin}: cannot read {path} ({error.strerror}).",
-            "Give the path of a file inside the container.",
-        ) from None
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise SettingsError(f"{origin}: {path} is not UTF-8.", "Save it as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
+
+
+def _read(path: Path, origin: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise SettingsError(
+            f"{origin}: cannot read {path} ({error.strerror}).", "Give the path of a readable file."
+        ) from None

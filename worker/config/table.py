@@ -1,6 +1,6 @@
 """What the installed vLLM accepts, known without importing it.
 
-`table.json` is written by `python -m worker.survey` from vLLM's own parser and registries. When
+`table.json` is written by `worker.cli.option_table` from vLLM's own parser and registries. When
 another release is installed, its table is generated once and kept in the user's cache.
 """
 
@@ -78,7 +78,7 @@ def _generated() -> Path:
     if not path.exists():
         logger.info("Reading the options of vLLM %s; this is done once.", vllm_version())
         done = subprocess.run(
-            [sys.executable, "-m", "worker.survey", str(path)],
+            [sys.executable, "-m", "worker.cli.option_table", str(path)],
             cwd=Path(__file__).parents[2],
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -5,16 +5,18 @@ accepted forms.
 """
 
 import json
-import math
 import re
 import shlex
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from pydantic import FiniteFloat, TypeAdapter
+
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 BOOLEAN_WORDS = _TRUE + _FALSE
+_NUMBER = TypeAdapter[float](FiniteFloat)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def clean(text: str) -> str:
 
 
 def boolean(raw: object) -> bool:
-    word = str(raw).lower()
+    word = str(raw).lower()  # Not pydantic's bool, which takes a stray `t` or `y` for true.
     if word not in BOOLEAN_WORDS:
         raise ValueError("1, true, yes or on; or 0, false, no or off")
     return word in _TRUE
@@ -50,12 +52,9 @@ def integer(raw: object) -> int:
 
 def number(raw: object) -> float:
     try:
-        value = float(str(raw))
+        return _NUMBER.validate_python(str(raw))
     except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise ValueError("a number with a decimal point, such as 0.9")
-    return value
+        raise ValueError("a number with a decimal point, such as 0.9") from None
 
 
 def size(raw: object) -> int:

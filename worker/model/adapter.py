@@ -10,8 +10,8 @@ from typing import Any
 from worker.config import table
 from worker.errors import ModelError
 from worker.log import logger
-from worker.model import files
-from worker.model.source import Source
+from worker.model import chat_template, files
+from worker.model.sources.source import Source
 from worker.settings import Settings
 
 _UNMERGEABLE = """PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT
@@ -63,8 +63,8 @@ def rank_of(config: dict[str, Any]) -> int:
 def reasons_to_merge(source: Source, base: Path, *, alone: bool, towers: bool = False) -> list[str]:
     """What vLLM's LoRA cannot express. The weights count only if they are here.
 
-    `alone` is for the adapter that is the served model, where merging is always open to us, so
-    the doubtful cases are merged too. `towers` says that vLLM has been told to adapt the vision
+    `alone` means that the adapter is the served model. It can then always be merged, so the
+    doubtful cases are merged too. `towers` says that vLLM has been told to adapt the vision
     and audio layers, which it otherwise skips.
     """
     config = config_of(source)
@@ -110,18 +110,13 @@ def require_plain(source: Source, base: Path, settings: Settings) -> None:
 
 
 def warn_of_own_template(source: Source, base: Path) -> None:
-    if (own := _template(source.folder)) and own != _template(base):
+    own, shared = chat_template.find(source.folder), chat_template.find(base)
+    if own and own.text != (shared and shared.text):
         logger.warning(
             "The chat template of the adapter %s is ignored: adapters share the model's. "
             "Serve it as MODEL_NAME, or set CHAT_TEMPLATE.",
             source.name,
         )
-
-
-def _template(folder: Path) -> object:
-    if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text()
-    return files.read_json(folder / "tokenizer_config.json").get("chat_template")
 
 
 def _added_tokens(folder: Path, base: Path) -> int:

@@ -1,53 +1,31 @@
-"""Where things are kept, and how a folder gets there whole or not at all."""
+"""The worker's cache folders. An entry is either complete or absent."""
 
 import contextlib
-import errno
 import hashlib
 import json
 import os
 import shutil
 import socket
-import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import filelock
 import psutil
 
-from worker.errors import HostError, ModelError, gib
-from worker.log import logger
+from worker.errors import ModelError
+from worker.host.disks import disk_errors, first_writable
 from worker.model import files
 from worker.settings import Settings
 
 FORMAT = "v1"
 _MANIFEST = ".complete.json"
 _ABANDONED_SECONDS = 3600
-_MORE_DISK = "Give the container or the volume more disk, or set CACHE_DIR and DOWNLOAD_DIR."
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
-
-
-def is_writable(folder: Path) -> bool:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return False
-    return True
-
-
-def first_writable(candidates: Sequence[Path], purpose: str) -> Path:
-    """The first folder that can be written to, the temporary directory as a last resort."""
-    for folder in (*candidates, Path(tempfile.gettempdir(), f"llm-worker-{os.getuid()}", purpose)):
-        if is_writable(folder):
-            if folder != candidates[0]:
-                logger.warning("%s is not writable; using %s instead.", candidates[0], folder)
-            return folder
-    raise HostError(f"Neither {candidates[0]} nor the temporary directory is writable.", _MORE_DISK)
 
 
 def lasting_roots(settings: Settings) -> list[Path]:
@@ -122,29 +100,6 @@ def write_atomically(path: Path, text: str) -> None:
     partial = _private_name(path)
     partial.write_text(text)
     partial.replace(path)
-
-
-def require_space(folder: Path, needed: int, what: str) -> None:
-    disk = shutil.disk_usage(folder)
-    if needed > disk.free:
-        # A disk that could never hold it is the endpoint's fault; a full one is this host's.
-        error = ModelError if needed > disk.total else HostError
-        raise error(
-            f"Too little disk: {what} needs {gib(needed)}, and {folder} has {gib(disk.free)} free.",
-            _MORE_DISK,
-        )
-
-
-@contextlib.contextmanager
-def disk_errors(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        # Libraries written in Rust pass on the message but not the number.
-        full = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-        if any(message in str(error) for message in full):
-            raise HostError(f"The disk filled up while writing {folder}.", _MORE_DISK) from None
-        raise
 
 
 def _private_name(target: Path) -> Path:

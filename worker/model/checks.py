@@ -10,7 +10,7 @@ from worker.config import table
 from worker.errors import ModelError
 from worker.log import logger
 from worker.model import files
-from worker.model.source import Source
+from worker.model.sources.source import Source
 from worker.settings import Settings
 
 TRUST_REMEDY = "Set TRUST_REMOTE_CODE=1 if you trust this model's authors."

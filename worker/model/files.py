@@ -124,7 +124,10 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def safetensors_header(path: Path) -> dict[str, Any]:
-    """The tensors in a file by name. Refuses a file that is shorter than its header says."""
+    """The tensors in a file by name. Refuses a file that is shorter than its header says.
+
+    Not `safetensors.safe_open`, which imports numpy (52 ms) or torch; the base install has neither.
+    """
     refuse_lfs_pointer(path)
     size = path.stat().st_size
     with path.open("rb") as file:

@@ -11,11 +11,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from worker import trust
 from worker.errors import ModelError, StartupError
+from worker.host import disks, trust
 from worker.log import logger
-from worker.model import cache, checks, files
-from worker.model.source import Source
+from worker.model import cache, checks, files, sizing
+from worker.model.sources.source import Source
 from worker.settings import Settings
 
 _DTYPES = {"half": "float16", "float": "float32"}
@@ -39,15 +39,14 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
         base.fetch(base_weights)
         for name in base_weights:
             checks.weight_file(base.folder / name)
-        config = base.json("config.json")
-        widened = dtype == "float32" != (config.get("dtype") or config.get("torch_dtype"))
-        size = sum(base.listing[name] for name in base_weights) * (2 if widened else 1)
-        cache.require_space(folder, size, f"merging {adapter.name}")
+        stored = {name: base.listing[name] for name in base_weights}
+        size = sizing.weight_bytes(stored, base.json("config.json"), dtype)
+        disks.require_space(folder, size, f"merging {adapter.name}")
         logger.info("Merging %s into %s; later starts reuse the result.", adapter.name, base.name)
         started = time.monotonic()
         _copy_small_files(adapter, base, folder)
         try:
-            with cache.disk_errors(folder):
+            with disks.disk_errors(folder):
                 _merge(settings, adapter, base, dtype, folder)
         except StartupError:
             raise
@@ -67,7 +66,7 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
 def _base_identity(base: Source, weights: list[str]) -> object:
     if base.revision:
         return base.revision
-    # A local folder has no revision, and reading all of it would cost more than it tells.
+    # A local folder has no revision, and hashing its weights would take too long.
     stats = {name: (base.folder / name).stat() for name in ["config.json", *weights]}
     sizes = {name: (stat.st_size, int(stat.st_mtime)) for name, stat in stats.items()}
     return base.folder.resolve(), sizes

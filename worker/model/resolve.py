@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from worker import hardware
 from worker.errors import ModelError, SettingsError
+from worker.host import hardware
 from worker.log import logger
-from worker.model import adapter, archive, cache, checks, files, hub, merge, s3
+from worker.model import adapter, cache, chat_template, checks, files, merge
 from worker.model.adapter import Adapter
-from worker.model.source import Source
+from worker.model.sources import archive, hub, s3
+from worker.model.sources.source import Source
 from worker.settings import Settings
 
 
@@ -27,6 +28,7 @@ class Model:
     merged_for: tuple[str, ...] = ()  # Why that adapter is merged; else it is `adapters[0]`.
     adapters: tuple[Adapter, ...] = ()
     chat_template: Path | None = None  # The adapter's, when it has no tokenizer to hold it.
+    has_weights: bool = False
 
     @property
     def stored_dtype(self) -> str | None:
@@ -64,7 +66,7 @@ def locate(
 
 
 class Plan:
-    """A model whose small files have passed the checks, and whose weights are yet to come."""
+    """A model whose small files have passed the checks. `fetch` gets its weights."""
 
     def __init__(self, settings: Settings, *, refresh: bool = False, must_merge: str = "") -> None:
         if not settings.model:
@@ -101,13 +103,14 @@ class Plan:
             return dataclasses.replace(
                 model,
                 folder=folder,
+                has_weights=True,
                 config=files.read_json(folder / "config.json"),
                 weights={name: listing[name] for name in files.weights(folder, listing)},
             )
         self.base.fetch(self.weights)
         for name in self.weights:
             checks.weight_file(self.base.folder / name)
-        return dataclasses.replace(model, folder=self.base.folder)
+        return dataclasses.replace(model, folder=self.base.folder, has_weights=True)
 
     def _locate(self, name: str, revision: str | None, variable: str, **options: bool) -> Source:
         return locate(self.settings, name, revision, variable, refresh=self._refresh, **options)
@@ -185,8 +188,8 @@ class Plan:
             if not reasons:
                 rank = adapter.rank_of(adapter.config_of(self.adapter))
                 adapters.append(Adapter(names[0], self.adapter.folder, rank))
-            if self.tokenizer is self.base and "chat_template.jinja" in self.adapter.listing:
-                template = self.adapter.folder / "chat_template.jinja"
+            if self.tokenizer is self.base and (own := chat_template.find(self.adapter.folder)):
+                template = own.file
         for module, source in self.beside:
             if module.name in names:
                 raise SettingsError(

@@ -28,5 +28,5 @@ class Capacity:
 
 
 def worth_changing(current: int, wanted: int, *, idle: bool) -> bool:
-    """The SDK takes no job until it is idle after a change, so a busy one needs a reason."""
+    """The SDK takes no job until it is idle after a change, so a busy one avoids small ones."""
     return idle or not current / 2 <= wanted <= current * 2

@@ -5,14 +5,14 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from worker import process
 from worker.api.asgi import App
 from worker.api.http_app import HttpApp
 from worker.errors import HostError, RequestError, StartupError
+from worker.host import process
 from worker.log import logger
 from worker.model import adapter, files
-from worker.model.source import Source
-from worker.platforms.doorman import Doorman
+from worker.model.sources.source import Source
+from worker.platforms.loading_server import LoadingServer
 from worker.platforms.service import Service
 from worker.settings import Settings
 
@@ -23,14 +23,14 @@ _UNHEALTHY_SECONDS = 1  # After a death, for health checks to see it and answers
 def run(settings: Settings) -> NoReturn:
     ports = {settings.port, settings.port_health or settings.port}
     listeners = [_listen(settings, port) for port in ports]
-    doorman = Doorman(settings, listeners)
+    loading_server = LoadingServer(settings, listeners)
     for listener in listeners:
         process.keep_from_children(listener)
     service = Service(settings)
     process.on_stop_signal(service.terminate)
     app = HttpApp(service.gateway, service.refusal, lambda path: _check_adapter(service, path))
     server = _server(_with_cors(app, settings))
-    doorman.dismiss()
+    loading_server.dismiss()
     serving = service.submit(server.serve(listeners))
     logger.info("Listening on %s port %d.", settings.host, settings.port)
 
@@ -81,7 +81,7 @@ def _server(app: App) -> Any:
         backlog=_BACKLOG,
         log_config=None,
         access_log=False,
-        timeout_keep_alive=75,  # Longer than a load balancer's, which must be the one to close.
+        timeout_keep_alive=75,  # Longer than a load balancer's, so that it closes first.
     )
     return uvicorn.Server(config)
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from worker import process
-from worker.api import job
+from worker.api.dialects import job
 from worker.errors import RequestError, SettingsError, StartupError
+from worker.host import process
 from worker.log import mask
 from worker.platforms.runpod import startup_failure
 from worker.platforms.service import Service

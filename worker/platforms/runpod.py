@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
-import os
 import sys
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from worker import process
-from worker.api import job
+from worker.api.dialects import job
 from worker.errors import RequestError, StartupError
+from worker.host import environment, process
 from worker.log import logger, mask
 from worker.platforms.capacity import worth_changing
 from worker.platforms.service import Service
@@ -91,11 +90,7 @@ def handler_for(service: Service) -> Handler:
 
 
 def import_sdk() -> None:
-    # The built-in checks dial out, open CUDA contexts beside a full GPU, and exit without a word
-    # to the job. The default log level prints every output.
-    os.environ.setdefault("RUNPOD_SKIP_AUTO_SYSTEM_CHECKS", "true")
-    os.environ.setdefault("RUNPOD_SKIP_GPU_CHECK", "true")
-    os.environ.setdefault("RUNPOD_LOG_LEVEL", os.environ.get("RUNPOD_DEBUG_LEVEL", "INFO"))
+    environment.export_for_runpod()
     with contextlib.suppress(OSError):  # runpod 1.10 would count a killed worker's jobs for ever.
         Path(".runpod_jobs.pkl").unlink()
     import runpod  # noqa: F401
@@ -126,7 +121,7 @@ class Intake:
     def run(self, handler: Handler, sdk_arguments: Sequence[str]) -> None:
         import runpod
 
-        # After each socket call the SDK's thread waits this long for the engine's to let go.
+        # After each socket call the SDK's thread waits this long for the interpreter lock.
         sys.setswitchinterval(0.0005)
         sys.argv[1:] = sdk_arguments
         config = {

@@ -1,4 +1,4 @@
-"""A booted engine as the platforms use it: warmed up, watched, and ended in good order."""
+"""A started engine as the platforms use it: warm it up, watch it, and shut it down."""
 
 import asyncio
 import concurrent.futures
@@ -10,15 +10,16 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
-from worker import boot, diagnosis, process
 from worker.api import routes
 from worker.api.asgi import together
 from worker.api.gateway import Gateway, Served
 from worker.engine import finished_totals
 from worker.errors import RequestError
+from worker.host import process
 from worker.log import logger
 from worker.platforms.capacity import Capacity
 from worker.settings import Settings
+from worker.startup import diagnosis, steps
 
 _T = TypeVar("_T")
 _REPORT_SECONDS = 4  # For failed work to reach its callers before the process ends.
@@ -33,7 +34,7 @@ class Service:
         self._refusal: RequestError | None = None
         self._cause_of_death = ""
         self._exiting = threading.Lock()
-        self._booted = booted = boot.boot(settings, meanwhile)
+        self._booted = booted = steps.boot(settings, meanwhile)
         self._engine = engine = booted.engine
         self.model = model = booted.model
         self.loop = booted.loop
@@ -49,7 +50,7 @@ class Service:
             pipeline_tag=model.pipeline_tag,
         )
         self.gateway = Gateway(engine.app, settings, served, self._engine_failure)
-        self._keeper = threading.Thread(target=booted.keep_caches, daemon=True)
+        self._cache_saver = threading.Thread(target=booted.keep_caches, daemon=True)
         self._capacity = Capacity(engine.max_sequences, engine.kv_cache_tokens)
         self._ready = False
         self._watcher = self.submit(self._watch())
@@ -65,7 +66,7 @@ class Service:
             "Serving %s with a context of %d tokens.", served.names[0], served.max_model_len
         )
         self._ready = True
-        self._keeper.start()
+        self._cache_saver.start()
 
     def concurrency(self) -> int:
         return self.settings.max_concurrency or self._capacity.jobs
@@ -104,7 +105,7 @@ class Service:
             self._engine.stop()
 
         if not self._cause_of_death:
-            self._keeper.join(1)
+            self._cache_saver.join(1)
         with contextlib.suppress(Exception):
             self.submit(stop()).result(2)
         process.stop_children()

@@ -1,0 +1,67 @@
+"""What is generated is current, and what the manual and the Hub listing name exists."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from docs import generate
+from tests.harness.manual import PAGES
+from tests.harness.processes import ROOT
+from tests.harness.tiny_app import gateway
+from worker.api import routes
+from worker.api.dialects import job_input
+from worker.settings import Settings
+
+
+def test_generated_files_are_current():
+    assert generate.page() == generate.PAGE.read_text(), "run `make generated`"
+    assert generate.hub() == generate.HUB.read_text(), "run `make generated`"
+
+
+def test_the_hub_form_and_the_example_env_file_are_valid_settings():
+    form = json.loads(generate.HUB.read_text())["config"]["env"]
+    for entry in form:  # As a flag, a name that is no setting is refused.
+        if entry["key"] != "VLLM_EXTRA_ARGS":
+            assert Settings([f"--{entry['key']}=None"], {}).warnings == ()
+    defaults = {
+        e["key"]: json.dumps(e["input"]["default"]) for e in form if "default" in e["input"]
+    }
+    assert Settings(environ=defaults).model_dump(exclude={"origins", "engine"}) == Settings(
+        environ={}
+    ).model_dump(exclude={"origins", "engine"})
+    example = dict(re.findall(r"^(\w+)=(.*)", (ROOT / ".env.example").read_text(), re.M))
+    assert Settings(environ=example).model
+
+
+def test_the_hubs_tests_are_jobs():
+    tests = json.loads((ROOT / ".runpod/tests.json").read_text())
+    settings = Settings(environ={pair["key"]: pair["value"] for pair in tests["config"]["env"]})
+    assert settings.model
+    for test in tests["tests"]:
+        assert job_input.parse(test["input"], settings, gateway(None).served).path in routes.ALLOWED
+
+
+def test_links_lead_to_files_and_every_route_is_listed():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    api = (ROOT / "docs/api.md").read_text()
+    assert [path for path in routes.ALLOWED if f"`{path}`" not in api] == []
+
+
+@pytest.mark.parametrize(("driver", "used"), [("535.183.01", True), ("580.65.06", False)])
+def test_the_entry_point_uses_cuda_compatibility_only_on_an_older_driver(tmp_path, driver, used):
+    (tmp_path / "libcuda.so.580.82.07").touch()
+    (tmp_path / "libcuda.so.1").symlink_to("libcuda.so.580.82.07")
+    (tmp_path / "version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}\n")
+    env = {
+        "PATH": os.environ["PATH"],
+        "VLLM_CUDA_COMPATIBILITY_PATH": str(tmp_path),
+        "NVIDIA_DRIVER_VERSION_FILE": str(tmp_path / "version"),
+    }
+    command = ["bash", ROOT / "docker/entrypoint.sh", "sh", "-c", 'echo "$LD_LIBRARY_PATH"']
+    path = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+    assert path.strip() == (str(tmp_path) if used else "")

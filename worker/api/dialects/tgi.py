@@ -1,0 +1,214 @@
+"""The routes and response shapes of Hugging Face's Text Generation Inference."""
+
+import itertools
+import random
+import re
+import time
+from typing import Any
+
+from worker import __version__
+from worker.api import limits, sse
+from worker.api.asgi import together
+from worker.api.dialects import generation, tgi_request
+from worker.api.dialects.generation import Generation, Token
+from worker.api.dialects.tgi_request import Request
+from worker.api.exchange import Exchange
+from worker.api.gateway import Gateway
+from worker.errors import RequestError
+from worker.log import logger
+
+_COUNTED_NEW_TOKENS = 1024  # TGI lets a larger `max_new_tokens` overrun the context.
+_reported: set[str] = set()
+
+
+def use_errors(exchange: Exchange) -> None:
+    exchange.error_response = _error
+    exchange.error_event = lambda error: sse.encode(_error(error)[1])
+
+
+async def generate(
+    gateway: Gateway,
+    exchange: Exchange,
+    body: dict[str, Any],
+    *,
+    stream: bool | None = None,
+    adapter: str | None = None,
+) -> None:
+    """With `stream` unset this is `/`: the body chooses, and a result comes as a list of one."""
+    use_errors(exchange)
+    at_root = stream is None
+    stream = body.get("stream") is True if stream is None else stream
+    began = time.monotonic()
+    try:
+        request = tgi_request.validated(Request, body)
+        _report_ignored(exchange, request)
+        runs = await _plan(gateway, request, stream, adapter)
+    except RequestError:
+        if stream:  # TGI reports every error of a stream as its one event.
+            await exchange.begin(sse.MEDIA_TYPE)
+        raise
+    given = request.parameters
+    is_text_generation = gateway.served.pipeline_tag in (None, "text-generation")
+    full = (
+        at_root and is_text_generation if given.return_full_text is None else given.return_full_text
+    )
+    prefix = request.inputs if full else ""
+    if stream:
+        await _stream(gateway, exchange, request, runs[0], prefix)
+        return
+
+    await together(run.run(gateway) for run in runs)
+    best, *others = sorted(runs, key=_mean_logprob, reverse=True)
+    result: dict[str, Any] = {"generated_text": prefix + best.text}
+    if given.details or given.decoder_input_details:
+        result["details"] = _details(request, best)
+        if others:
+            result["details"]["best_of_sequences"] = [
+                {"generated_text": prefix + run.text, **_details(request, run)} for run in others
+            ]
+    seconds = time.monotonic() - began
+    exchange.extra_headers |= {
+        "x-prompt-tokens": str(len(best.prompt)),
+        "x-generated-tokens": str(len(best.tokens)),
+        "x-compute-time": f"{seconds:.3f}",
+        "x-total-time": str(round(seconds * 1000)),
+    }
+    await exchange.reply([result] if at_root else result)
+
+
+async def tokenize(gateway: Gateway, exchange: Exchange, body: dict[str, Any]) -> None:
+    use_errors(exchange)
+    request = tgi_request.validated(Request, body)
+    text = request.inputs
+    limits.require_tokenizable(len(text))
+    tokenizer = gateway.served.tokenizer
+    if not tokenizer or (spans := await tokenizer.spans(text)) is None:
+        raise RequestError('This tokenizer gives no offsets; send "prompt" to get the ids alone.')
+    offsets = [0, *itertools.accumulate(len(character.encode()) for character in text)]
+    await exchange.reply(
+        [
+            {"id": token, "text": text[start:end], "start": offsets[start], "stop": offsets[end]}
+            for token, start, end in spans[-(request.parameters.truncate or 0) :]
+        ]
+    )
+
+
+def info(gateway: Gateway) -> dict[str, Any]:
+    settings, served = gateway.settings, gateway.served
+    return {
+        "model_id": served.names[0],
+        "model_sha": served.revision,
+        "model_pipeline_tag": served.pipeline_tag,
+        "max_concurrent_requests": settings.max_concurrent_requests,
+        "max_best_of": settings.max_best_of,
+        "max_stop_sequences": settings.max_stop_sequences,
+        "max_input_tokens": generation.input_limit(gateway),
+        "max_total_tokens": served.max_model_len,
+        "validation_workers": 1,
+        "max_client_batch_size": settings.max_batch_inputs,
+        "router": "llm-worker",
+        "version": __version__,
+        "sha": None,
+        "docker_label": None,
+    }
+
+
+async def _plan(
+    gateway: Gateway, request: Request, stream: bool, adapter: str | None
+) -> list[Generation]:
+    given = request.parameters
+    tgi_request.require_supported(given, stream, gateway.settings, generation.input_limit(gateway))
+    model = gateway.model_name(adapter or given.adapter_id)
+    prompt = await generation.prompt_ids(gateway, request.inputs, given.truncate)
+    room = gateway.served.max_model_len - len(prompt)
+    if min(given.max_new_tokens or 0, _COUNTED_NEW_TOKENS) > room:
+        raise RequestError(
+            f"`inputs` tokens + `max_new_tokens` must be <= {gateway.served.max_model_len}. Given: "
+            f"{len(prompt)} `inputs` tokens and {given.max_new_tokens} `max_new_tokens`"
+        )
+    detailed = given.details or given.decoder_input_details
+    common: dict[str, Any] = {"model": model, "max_tokens": min(given.max_new_tokens or room, room)}
+    if detailed or stream or given.best_of > 1:
+        common |= {"logprobs": given.top_n_tokens, "echo": given.decoder_input_details}
+    runs = []
+    for _ in range(given.best_of):
+        seed = given.seed if given.samples else None
+        if seed is None and given.samples and detailed:  # The answer must report the seed.
+            seed = random.getrandbits(63)
+        runs.append(Generation(prompt, common | given.for_vllm(seed), given.stop))
+    return runs
+
+
+async def _stream(
+    gateway: Gateway, exchange: Exchange, request: Request, run: Generation, prefix: str
+) -> None:
+    def event(index: int, token: Token) -> str:
+        content = {
+            "index": index,
+            "token": token.as_dict(),
+            "generated_text": None,
+            "details": None,
+        }
+        if token.alternatives:
+            content["top_tokens"] = [other.as_dict() for other in token.alternatives]
+        if run.finish_reason and index == len(run.tokens):
+            content["generated_text"] = prefix + run.text
+            if request.parameters.details:
+                content["details"] = _summary(request, run) | {"input_length": len(run.prompt)}
+        return sse.encode(content)
+
+    async def write(seen: int) -> None:
+        await exchange.write(
+            "".join(itertools.starmap(event, enumerate(run.tokens[seen:], seen + 1)))
+        )
+
+    await exchange.begin(sse.MEDIA_TYPE)
+    await run.run(gateway, write)
+    await exchange.end()
+
+
+def _summary(request: Request, run: Generation) -> dict[str, Any]:
+    seed = run.request.get("seed")
+    return {
+        "finish_reason": run.finish_reason,
+        "generated_tokens": len(run.tokens),
+        "seed": None if seed is None else request.parameters.seed or seed,
+    }
+
+
+def _details(request: Request, run: Generation) -> dict[str, Any]:
+    details = _summary(request, run) | {
+        "prefill": [{"id": t.id, "text": t.text, "logprob": t.logprob} for t in run.prefill],
+        "tokens": [token.as_dict() for token in run.tokens],
+    }
+    if request.parameters.top_n_tokens:
+        details["top_tokens"] = [[other.as_dict() for other in t.alternatives] for t in run.tokens]
+    return details
+
+
+def _mean_logprob(run: Generation) -> float:
+    return sum(token.logprob or 0 for token in run.tokens) / len(run.tokens)
+
+
+def _report_ignored(exchange: Exchange, request: Request) -> None:
+    """TGI ignores keys that it does not know, so clients send some. Say so, but serve them."""
+    keys = [*(request.model_extra or ()), *(request.parameters.model_extra or ())]
+    names = [key for key in keys if re.fullmatch(r"[A-Za-z_]{1,40}", key) and key != "model"][:20]
+    if names:
+        exchange.extra_headers["x-ignored-parameters"] = ",".join(names)
+    if (new := set(names) - _reported) and len(_reported) < 100:
+        _reported.update(new)
+        logger.warning("Ignoring what TGI would ignore too: %s.", ", ".join(sorted(new)))
+
+
+def _error(error: RequestError) -> tuple[int, object]:
+    if error.status in (400, 404, 422):
+        message = f"Input validation error: {error.message}"
+        return 422, {"error": message, "error_type": "validation"}
+    status, kind = {
+        401: (401, "unauthorized"),
+        413: (413, "validation"),
+        429: (429, "overloaded"),
+        503: (503, "unavailable"),
+    }.get(error.status, (424, "generation"))
+    return status, {"error": error.message, "error_type": kind}

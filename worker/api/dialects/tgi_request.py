@@ -1,0 +1,136 @@
+"""TGI's request: its parameters, defaults and rules, and the same in vLLM's terms."""
+
+import json
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from worker.api.dialects.openai import structured_outputs
+from worker.errors import RequestError, excerpt
+from worker.settings import Settings
+
+_Body = TypeVar("_Body", bound=BaseModel)
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Strict(BaseModel):
+    """No coercion, as in TGI; null means the default."""
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+class Grammar(Strict):
+    type: Literal["json", "json_object", "json_schema", "regex"]
+    value: str | dict[str, Any]
+
+    @field_validator("value")
+    @classmethod
+    def _fits_type(cls, value: str | dict[str, Any], info: Any) -> object:
+        is_regex = info.data.get("type") == "regex"
+        parsed = json.loads(value) if isinstance(value, str) and not is_regex else value
+        if not isinstance(parsed, str if is_regex else dict):
+            raise ValueError("must be a pattern" if is_regex else "must be a JSON schema")
+        return parsed
+
+
+class Parameters(Strict):
+    do_sample: bool = False
+    temperature: float = Field(default=1.0, gt=0)
+    top_p: float | None = Field(default=None, gt=0, lt=1)
+    top_k: int | None = Field(default=None, gt=0, lt=2**31)
+    typical_p: float | None = None
+    repetition_penalty: float = Field(default=1.0, gt=0)
+    frequency_penalty: float = 0
+    max_new_tokens: int | None = Field(default=None, gt=0)
+    stop: list[Text] = []
+    truncate: int | None = Field(default=None, gt=0)
+    return_full_text: bool | None = None
+    details: bool = False
+    decoder_input_details: bool = False
+    seed: int | None = Field(default=None, ge=0, lt=2**64)
+    best_of: int = Field(default=1, gt=0)
+    top_n_tokens: int = Field(default=0, ge=0)
+    grammar: Grammar | None = None
+    adapter_id: str | None = None
+    watermark: bool = False
+
+    @property
+    def samples(self) -> bool:
+        """`do_sample: false` does not force greedy decoding in TGI."""
+        return self.do_sample or self.temperature != 1 or bool(self.top_k or self.top_p)
+
+    def for_vllm(self, seed: int | None) -> dict[str, Any]:
+        """Every value is explicit, or vLLM would take it from the model's generation config."""
+        request: dict[str, Any] = {
+            "temperature": self.temperature if self.samples else 0,
+            "top_p": self.top_p or 1.0,
+            "top_k": self.top_k or 0,
+            "min_p": 0.0,
+            "repetition_penalty": self.repetition_penalty,
+            "frequency_penalty": 0.0,
+            "presence_penalty": 0.0,
+        }
+        if seed is not None:  # vLLM's seeds are signed, and -1 means none.
+            request["seed"] = seed % 2**63
+        if self.grammar:
+            request["structured_outputs"] = structured_outputs(self.grammar.model_dump())
+        return request
+
+
+class Request(Strict):
+    inputs: Text
+    parameters: Parameters = Parameters(do_sample=True)
+    stream: bool = False
+
+
+def validated(shape: type[_Body], body: object) -> _Body:
+    try:
+        return shape.model_validate(body)
+    except RecursionError:
+        raise RequestError("The request is nested too deeply.") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = ".".join(str(part) for part in problem["loc"] if part != "parameters")[:100]
+        given = "" if problem["type"] == "missing" else f". Given: {excerpt(problem['input'])}"
+        raise RequestError(
+            f"`{name or 'parameters'}`: {problem['msg']}{given}", param=name
+        ) from None
+
+
+def require_supported(given: Parameters, stream: bool, settings: Settings, limit: int) -> None:
+    """`limit` is the longest prompt in tokens."""
+    rules = [
+        (given.typical_p is not None, "`typical_p` is not supported by vLLM; use `top_p`"),
+        (given.watermark, "`watermark` is not supported by vLLM"),
+        (
+            given.frequency_penalty != 0,
+            "`frequency_penalty` is not supported here, because the same number is far stronger "
+            "in vLLM; use `repetition_penalty`, or /v1/completions for vLLM's own",
+        ),
+        (
+            len(given.stop) > settings.max_stop_sequences,
+            f"`stop` takes up to {settings.max_stop_sequences} sequences (MAX_STOP_SEQUENCES). "
+            f"Given: {len(given.stop)}",
+        ),
+        (
+            given.top_n_tokens > settings.max_top_n_tokens,
+            f"`top_n_tokens` must be at most {settings.max_top_n_tokens} (MAX_TOP_N_TOKENS)",
+        ),
+        (
+            given.best_of > settings.max_best_of,
+            f"`best_of` must be at most {settings.max_best_of} (MAX_BEST_OF)",
+        ),
+        (given.best_of > 1 and not given.samples, "`best_of` above 1 needs sampling"),
+        (given.best_of > 1 and given.seed is not None, "`best_of` above 1 cannot have a `seed`"),
+        (given.best_of > 1 and stream, "`best_of` above 1 cannot be streamed"),
+        (given.decoder_input_details and stream, "`decoder_input_details` cannot be streamed"),
+        ((given.truncate or 0) > limit, f"`truncate` must be at most {limit}"),
+    ]
+    for broken, message in rules:
+        if broken:
+            raise RequestError(message, param=message.split("`")[1])

@@ -1,0 +1,85 @@
+"""Parse the command line and run the command's module. Late imports keep `--help` instant."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from worker import __version__
+from worker.errors import StartupError
+from worker.host import process
+from worker.log import logger
+
+if TYPE_CHECKING:
+    from worker.settings import Settings
+
+process.enter_if_spawned()
+
+_COMMANDS = {
+    "runpod": "take jobs from RunPod's queue, or run one (the default)",
+    "serve": "serve HTTP: SageMaker, a RunPod load balancer or Docker (default with TGI's flags)",
+    "check": "say whether these settings and this model will work; loads no weights",
+    "prepare": "download, merge and fill the caches ahead of time",
+}
+SDK_OPTIONS = ("--rp_api_host", "--rp_api_port", "--rp_api_concurrency", "--rp_log_level")
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    process.enter()
+    command, options, rest = _parse(list(sys.argv[1:] if argv is None else argv))
+
+    def load_settings() -> "Settings":
+        from worker.settings import Settings
+        from worker.startup import steps
+
+        settings = Settings(rest)
+        if command != "check":  # Its report says the same.
+            steps.announce(settings)
+        return settings
+
+    process.on_stop_signal(lambda number: process.leave(128 + number))
+    try:
+        run: Callable[..., NoReturn] = importlib.import_module(f"worker.cli.{command}").run
+        run(load_settings, options)
+    except StartupError as error:
+        process.leave(1, f"Cannot start: {error}")
+    except Exception as error:
+        logger.exception("Unexpected error.")
+        process.leave(1, f"Cannot start: {process.describe(error)}")
+
+
+def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        prog="llm-worker",
+        description="Serve a Hugging Face model with vLLM. Settings are environment variables, "
+        "such as MODEL_NAME. Each is also a flag, as are the flags of `vllm serve` and of TGI.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"llm-worker {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    runpod, _, check, prepare = (
+        commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in _COMMANDS.items()
+    )
+    runpod.add_argument(
+        "--test_input", "--test-input", metavar="JSON", help="run this job and print its result"
+    )
+    runpod.add_argument("--rp_serve_api", action="store_true", help="run the SDK's test server")
+    for option in SDK_OPTIONS:
+        runpod.add_argument(option, metavar="VALUE", help="passed to the SDK")
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
+    prepare.add_argument("--bake", action="store_true", help="make the model the image's own")
+
+    if not argv or (argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")):
+        argv.insert(0, "serve" if _is_tgi_launch(argv) else "runpod")
+    options, rest = parser.parse_known_args(argv)
+    return options.command, options, rest
+
+
+def _is_tgi_launch(argv: list[str]) -> bool:
+    from worker.config import aliases, sources
+
+    flags = {sources.variable_name(word.partition("=")[0]) for word in argv if word[:2] == "--"}
+    one_job = flags & {"TEST_INPUT", "RP_SERVE_API"}
+    return bool(flags & {*aliases.TGI_FLAGS, "PORT", "HOSTNAME"}) and not one_job

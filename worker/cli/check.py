@@ -1,0 +1,86 @@
+"""`llm-worker check`: the steps of a start that need no GPU and no weights, as a report."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from worker.errors import StartupError, gib
+from worker.host import hardware, process
+from worker.log import mask
+from worker.model.resolve import Model
+from worker.settings import Settings
+from worker.startup.steps import Start
+
+
+def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> NoReturn:
+    stdout = process.reserve_stdout()
+    report = check(load_settings)
+    text = json.dumps(report, indent=2) if options.json else readable(report)
+    print(text, file=stdout, flush=True)
+    process.leave(0 if report["ok"] else 1)
+
+
+def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
+    """The report, as far as the first fault. No weights are downloaded."""
+    report: dict[str, Any] = {"ok": False}
+    try:
+        settings = load_settings()
+        report |= {"settings": settings.describe(), "warnings": list(settings.warnings)}
+        start = Start(settings, "check")
+        try:
+            start.run(until="tokenizer")
+        finally:
+            report |= _about(settings, start.model) if hasattr(start, "model") else {}
+        checked = start.tokenizer.report if start.tokenizer else None
+        report["runner"] = start.engine.model_config().runner_type
+        report["tokenizer"] = checked and {"class": checked.name, "size": checked.size}
+        report["chat_template"] = checked.template if checked else "none"
+        report["warnings"] += checked.faults + checked.doubts if checked else []
+        report["ok"] = True
+    except StartupError as error:
+        report["error"] = {"cause": mask(error.cause), "remedy": error.remedy}
+    return report
+
+
+def readable(report: dict[str, Any]) -> str:
+    rows = [("Setting", line) for line in report.get("settings", ())]
+    if "model" in report:
+        memory = sum(gpu["memory_bytes"] for gpu in report["gpus"])
+        against = f"on {gib(memory)} of GPU memory" if memory else "(no GPU here to compare with)"
+        rows += [
+            ("Model", f"{report['model']} {report['revision'] or ''}"),
+            ("Kind", f"{report['kind']}; {', '.join(report['architectures'])}"),
+            ("Weights", f"{gib(report['weight_bytes'])} {against}"),
+            *(("Adapter", f"{one['name']}, rank {one['rank']}") for one in report["adapters"]),
+        ]
+    if "runner" in report:
+        found = report["tokenizer"]
+        rows += [
+            ("Tokenizer", f"{found['class']}, {found['size']} tokens" if found else "none"),
+            ("Template", report["chat_template"]),
+        ]
+    rows += [("Warning", line) for line in report.get("warnings", ())]
+    if report["ok"]:
+        rows.append(("Result", "OK"))
+    else:
+        rows += [("Problem", report["error"]["cause"]), ("Remedy", report["error"]["remedy"])]
+    return "\n".join(f"{label:<10} {text}".rstrip() for label, text in rows if text)
+
+
+def _about(settings: Settings, model: Model) -> dict[str, Any]:
+    return {
+        "model": model.name,
+        "revision": model.revision,
+        "kind": _kind(model),
+        "architectures": model.config.get("architectures") or [],
+        "adapters": [{"name": one.name, "rank": one.rank} for one in model.adapters],
+        "weight_bytes": sum(model.weights.values()),
+        "gpus": [{"name": gpu.name, "memory_bytes": gpu.memory} for gpu in hardware.gpus(settings)],
+    }
+
+
+def _kind(model: Model) -> str:
+    if model.merged_for:
+        return f"adapter on {model.base_name}, merged because of {', '.join(model.merged_for)}"
+    return f"LoRA adapter on {model.base_name}" if model.base_name else "whole model"

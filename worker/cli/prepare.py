@@ -1,0 +1,47 @@
+"""`llm-worker prepare`: download, merge and fill vLLM's model registry ahead of time."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import NoReturn
+
+from worker.config import layers
+from worker.host import process
+from worker.log import logger
+from worker.model import cache
+from worker.settings import Settings
+from worker.startup.steps import Start
+
+# What decides which files a start needs, and so has to stay with a baked model.
+_BAKED = """model revision tokenizer tokenizer_revision base_model base_model_revision merge_adapter
+    trust_remote_code lora_modules dtype quantization load_format""".split()
+
+
+def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> NoReturn:
+    prepare(load_settings(), bake=options.bake)
+    process.leave(0)
+
+
+def prepare(settings: Settings, *, bake: bool) -> None:
+    """`bake` keeps it all in the image."""
+    if bake:
+        baked = settings.baked_dir
+        baked.mkdir(parents=True, exist_ok=True)
+        settings = settings.model_copy(update={"cache_dir": baked, "download_dir": baked / "hub"})
+    start = Start(settings, "prepare")
+    start.run(until="tokenizer")
+    start.keep_caches()
+    if bake:
+        _bake(settings)
+    logger.info("Prepared %s in %s.", start.model.name, start.model.folder)
+
+
+def _bake(settings: Settings) -> None:
+    values = {}
+    for name in _BAKED:
+        if name in settings.origins:
+            values[name.upper()] = getattr(settings, name, settings.engine.get(name))
+    content = {"format": layers.BAKED_FORMAT, "settings": values}
+    cache.write_atomically(
+        settings.baked_dir / layers.BAKED_FILE, json.dumps(content, default=vars)
+    )

@@ -1,0 +1,1 @@
+"""The machine: GPUs, disks, processes, the libraries' variables, and the guards."""

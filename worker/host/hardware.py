@@ -1,0 +1,143 @@
+"""What this machine offers, learnt through NVML, which does not initialise CUDA."""
+
+import functools
+import importlib.util
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from worker.config import table
+from worker.errors import HostError, SettingsError
+from worker.settings import Settings
+
+_NETWORK_FILE_SYSTEMS = ("nfs", "fuse", "ceph", "lustre", "cifs", "smb", "9p", "virtiofs", "weka")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    uuid: str
+    memory: int
+
+
+def on_cpu(settings: Settings) -> bool:
+    build = table.vllm_version() or ""
+    return "+cpu" in build or settings.environ.get("VLLM_TARGET_DEVICE") == "cpu"
+
+
+def gpus(settings: Settings) -> list[Gpu]:
+    """The GPUs that the engine will see."""
+    if on_cpu(settings):
+        return []
+    found, _ = _query_driver()
+    if (visible := settings.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return found
+    chosen = []
+    for name in map(str.strip, visible.split(",")):
+        if name.startswith("MIG-"):  # CUDA uses one slice, whose size NVML's list does not give.
+            return [Gpu(gpu.name, name, gpu.memory) for gpu in found[:1]]
+        match = [
+            gpu
+            for index, gpu in enumerate(found)
+            if name == str(index) or (name.startswith("GPU-") and gpu.uuid.startswith(name))
+        ]
+        if not match:
+            break  # As CUDA does at the first name that it does not know.
+        chosen += match[:1]
+    return chosen
+
+
+def needs_gpu(settings: Settings) -> bool:
+    return not on_cpu(settings) and bool(_torch_cuda_major())
+
+
+def require_device(settings: Settings) -> None:
+    """Refuse a host on which the installed engine cannot run."""
+    if not table.vllm_version():
+        raise SettingsError(
+            "vLLM is not installed.", "Install llm-worker[cuda] or llm-worker[cpu]."
+        )
+    if on_cpu(settings) or not (needed := _torch_cuda_major()):
+        return
+    if not gpus(settings):
+        raise HostError(
+            "This build of vLLM needs an NVIDIA GPU, and none is visible.",
+            "Check the driver, `docker run --gpus all` and CUDA_VISIBLE_DEVICES.",
+        )
+    _, driver = _query_driver()
+    if driver < needed and "compat" not in settings.environ.get("LD_LIBRARY_PATH", ""):
+        raise HostError(
+            f"This host's driver supports CUDA {driver}, and the engine needs CUDA {needed}.",
+            "On RunPod allow only newer CUDA versions; on SageMaker set InferenceAmiVersion.",
+        )
+
+
+def dtype(settings: Settings, config: dict[str, Any]) -> str:
+    # Most CPUs have no fast half-precision arithmetic.
+    plain_cpu = on_cpu(settings) and not config.get("quantization_config")
+    return str(settings.engine.get("dtype", "float32" if plain_cpu else "auto"))
+
+
+def asks_to_compile(settings: Settings) -> bool:
+    return bool({"compilation_config", "optimization_level"} & settings.engine.keys())
+
+
+def is_multi_host(settings: Settings) -> bool:
+    engine = settings.engine
+    backends = engine.get("distributed_executor_backend"), engine.get("data_parallel_backend")
+    return "ray" in backends or engine.get("nnodes", 1) > 1 or "data_parallel_address" in engine
+
+
+def processor_name(settings: Settings) -> str:
+    """A text that differs between machines that cannot share compiled code."""
+    if found := gpus(settings):
+        return ",".join(gpu.name for gpu in found)
+    features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return features[0] if features else platform.machine()
+
+
+def on_network_storage(path: Path) -> bool:
+    mounts = [
+        m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m.mountpoint)
+    ]
+    mount = max(mounts, key=lambda mount: len(mount.mountpoint), default=None)
+    return mount is not None and mount.fstype.startswith(_NETWORK_FILE_SYSTEMS)
+
+
+@functools.cache
+def _query_driver() -> tuple[list[Gpu], int]:
+    """All GPUs, and the major CUDA version that the driver supports."""
+    import pynvml as nvml
+
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError:
+        return [], 0
+    try:
+        found = []
+        for index in range(nvml.nvmlDeviceGetCount()):
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            try:
+                memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
+            except nvml.NVMLError:  # Unified memory and MIG do not report a size.
+                memory = 0
+            found.append(
+                Gpu(nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle), memory)
+            )
+        return found, nvml.nvmlSystemGetCudaDriverVersion() // 1000
+    except nvml.NVMLError as error:
+        raise HostError(f"The GPU driver reports: {error}.", "Try another host.") from None
+    finally:
+        nvml.nvmlShutdown()
+
+
+def _torch_cuda_major() -> int | None:
+    """The CUDA that torch was built for, read without importing it."""
+    spec = importlib.util.find_spec("torch")
+    source = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    match = re.search(r"^cuda\b.*= ['\"](\d+)", source, re.MULTILINE)
+    return int(match[1]) if match else None

@@ -1,0 +1,152 @@
+"""Rules for every process of the worker.
+
+None can wait on stdin, none outlives the worker, and a child's errors reach the parent, which
+vLLM itself only tells that "engine core initialization failed".
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing import resource_tracker
+from multiprocessing.process import BaseProcess
+from typing import Any, NoReturn, TextIO
+
+import psutil
+
+from worker import log
+
+_REPORTS = "LLM_WORKER_REPORTS"  # Names the file that children write their errors to.
+_PR_SET_PDEATHSIG = 1
+_libc = ctypes.CDLL(None)
+_private_sockets: list[socket.socket] = []
+
+
+def enter() -> None:
+    """Call first, in the worker's own process."""
+    # vLLM sets this only on import; without it, torch.cuda.is_available() breaks a later fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    if (nothing := os.open(os.devnull, os.O_RDONLY)) != 0:
+        os.dup2(nothing, 0)
+        os.close(nothing)
+    os.set_inheritable(0, True)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    log.configure()
+    os.environ[_REPORTS] = f"/proc/{os.getpid()}/fd/{os.memfd_create('llm-worker-reports')}"
+    _follow_forks()
+
+
+def enter_if_spawned() -> None:
+    """Apply the rules in a spawned child, which calls this when it imports the main module."""
+    if "--multiprocessing-fork" in sys.orig_argv and _REPORTS in os.environ:
+        _become_child()
+        _follow_forks()
+        if not os.path.exists(os.environ[_REPORTS]):  # The worker ended while we were starting.
+            os._exit(1)
+
+
+def on_stop_signal(action: Callable[[int], object]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: action(number))
+
+
+def keep_from_children(listener: socket.socket) -> None:
+    _private_sockets.append(listener)
+
+
+def reserve_stdout() -> TextIO:
+    """Send all that is printed to stderr, and return the real stdout for the result alone."""
+    sys.stdout.flush()
+    result = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return result
+
+
+def first_child_error(since: float) -> str | None:
+    """The earliest error that a child logged since then. Later ones follow from it."""
+    with contextlib.suppress(KeyError, OSError), open(os.environ[_REPORTS]) as reports:
+        for when, message in map(json.loads, reports):
+            if when >= since:
+                return str(message)
+    return None
+
+
+def describe(error: BaseException) -> str:
+    """An error with the one at the root of its chain, if that adds anything."""
+    *_, root = log.causes(error)
+    text = f"{type(error).__name__}: {error}"
+    return text if str(root) in text else f"{text} (caused by {type(root).__name__}: {root})"
+
+
+def ending(child: BaseProcess) -> str:
+    code = child.exitcode or 0
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL, which usually means that the machine ran out of memory"
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+
+
+def stop_children() -> None:
+    children = psutil.Process().children(recursive=True)
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            # A tracker frees the engine's shared memory, and ends once its users are gone.
+            if "resource_tracker" not in " ".join(child.cmdline()):
+                child.kill()
+    # This process uses the tracker too. Close it now, or it would log after our last line.
+    tracker: Any = resource_tracker._resource_tracker
+    if tracker._fd is not None:
+        os.close(tracker._fd)
+        tracker._fd = None
+    deadline = time.monotonic() + 3
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            while child.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+
+def leave(status: int, last_words: str = "") -> NoReturn:
+    """End the worker now. The children go first, so that `last_words` is the log's last line."""
+    stop_children()
+    if last_words:
+        log.logger.critical("%s", last_words)
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)  # Tearing down torch takes seconds, and other threads may be stuck.
+
+
+def _follow_forks() -> None:
+    parent = os.getpid()
+
+    def before() -> None:
+        nonlocal parent
+        parent = os.getpid()
+
+    def in_child() -> None:
+        _become_child()
+        if os.getppid() != parent:
+            os._exit(1)
+
+    os.register_at_fork(before=before, after_in_child=in_child)
+
+
+def _become_child() -> None:
+    # The signal comes when the forking thread ends, so only lasting threads may fork.
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for number in (signal.SIGTERM, signal.SIGINT):  # The parent's handlers must not run here.
+        signal.signal(number, signal.SIG_DFL)
+    while _private_sockets:
+        _private_sockets.pop().close()
+    level = log.logger.level
+    log.configure(_report)
+    log.logger.setLevel(level or "INFO")
+
+
+def _report(error: BaseException) -> None:
+    with contextlib.suppress(OSError), open(os.environ[_REPORTS], "a") as reports:
+        reports.write(json.dumps([time.time(), describe(error)[:3000]]) + "\n")

@@ -1,0 +1,201 @@
+"""Settings and a model, turned into the arguments of `vllm serve`."""
+
+import json
+from typing import Any
+
+import psutil
+
+from worker.config import table
+from worker.errors import ModelError, SettingsError, gib
+from worker.host import hardware
+from worker.model import sizing
+from worker.model.resolve import Model
+from worker.settings import Settings
+
+_CPU_KV_CACHE_BYTES = 2**30
+_RUNTIME_ADAPTER_RANK = 64
+
+
+def options(settings: Settings, model: Model) -> dict[str, Any]:
+    """Every vLLM option that the worker sets: its defaults, the user's values, the model."""
+    chosen = _defaults(settings, model) | dict(settings.engine)
+    names = settings.served_model_name or (settings.model,)
+    if model.served_by_lora:  # The adapter takes the served name, and the base keeps its own.
+        names = (f"{model.base_name}:base" if model.base_name in names else str(model.base_name),)
+    if hardware.on_cpu(settings) and "block_size" in chosen:
+        # CPU attention needs a multiple of 32, and RunPod's console sets 16. No answer changes.
+        chosen["block_size"] = -(-chosen["block_size"] // 32) * 32
+    chosen |= {
+        "model": model.folder,
+        "tokenizer": model.tokenizer,
+        "served_model_name": names,
+        "trust_remote_code": settings.trust_remote_code,
+    }
+    if template := settings.chat_template or model.chat_template:
+        chosen["chat_template"] = template
+    if "log_level" in settings.origins:
+        chosen["log_level"] = settings.log_level
+    if settings.rope_scaling or settings.rope_factor:
+        chosen["hf_overrides"] = _rope(settings, model) | chosen.get("hf_overrides", {})
+    if model.adapters or settings.allow_adapter_routes:
+        chosen |= _lora(settings, model, chosen)
+    return chosen
+
+
+def arguments(chosen: dict[str, Any]) -> list[str]:
+    result = []
+    for name, value in chosen.items():
+        flag = "--" + name.replace("_", "-")
+        kind = table.load().options[name].kind
+        if kind == "boolean":
+            result.append(flag if value else f"--no-{flag[2:]}")
+        elif kind == "switch":
+            result += [flag] if value else []
+        elif kind == "repeated":
+            result += [f"{flag}={item}" for item in value]
+        elif kind == "items":
+            result += [flag, *value] if value else []
+        elif kind == "json" or isinstance(value, dict):
+            result.append(f"{flag}={json.dumps(value)}")
+        else:
+            result.append(f"{flag}={value}")  # One token, or `-0.5` would be taken for a flag.
+    return result
+
+
+def require_fit(settings: Settings, model: Model) -> None:
+    """Refuse what the numbers alone rule out, before any weights are downloaded."""
+    chosen = options(settings, model)
+    if chosen.get("enable_auto_tool_choice") and not chosen.get("tool_call_parser"):
+        raise SettingsError(
+            "ENABLE_AUTO_TOOL_CHOICE is on without TOOL_CALL_PARSER.",
+            "Set it to the parser for this model, such as hermes or llama3_json.",
+        )
+    size = chosen["tensor_parallel_size"]
+    variable = settings.variable("tensor_parallel_size")
+    heads = _text_config(model).get("num_attention_heads")
+    if size < 1 or (isinstance(heads, int) and heads % size):
+        raise SettingsError(
+            f"{variable} is {size}, which does not divide the model's {heads} attention heads.",
+            "Choose a divisor, or unset it.",
+        )
+    gpus = hardware.gpus(settings)
+    if not gpus or hardware.is_multi_host(settings):
+        return
+    per_copy = size * chosen.get("pipeline_parallel_size", 1)
+    if (needed := per_copy * chosen.get("data_parallel_size", 1)) > len(gpus):
+        raise SettingsError(
+            f"The settings need {needed} GPUs, and this worker has {len(gpus)}.",
+            f"Lower {variable}, or give the worker more GPUs.",
+        )
+    dtype = "float16" if chosen["dtype"] == "auto" else chosen["dtype"]  # As vLLM does on a GPU.
+    weights = sizing.weight_bytes(model.weights, model.config, dtype)
+    memory = sum(gpu.memory for gpu in gpus[:per_copy])
+    shrunk = """quantization cpu_offload_gb offload_group_size enable_expert_parallel
+        language_model_only""".split()
+    if 0 < memory < weights and not any(chosen.get(name) for name in shrunk):
+        raise ModelError(
+            f"The weights of {model.name} take {gib(weights)}, and its {per_copy} GPU(s) have "
+            f"{gib(memory)}.",
+            "Use larger or more GPUs (TENSOR_PARALLEL_SIZE), or a quantized checkpoint.",
+        )
+
+
+def fits_in_page_cache(model: Model) -> bool:
+    return sum(model.weights.values()) < 0.8 * psutil.virtual_memory().available
+
+
+def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "max_model_len": -1,  # The longest that fits in memory.
+        "tensor_parallel_size": _tensor_parallel_size(settings, model),
+        "dtype": hardware.dtype(settings, model.config),
+    }
+    if hardware.on_network_storage(model.folder) and not model.config.get("quantization_config"):
+        # The default maps the files and reads them piecemeal, which network storage does badly.
+        strategy = "prefetch" if fits_in_page_cache(model) else "eager"
+        defaults["safetensors_load_strategy"] = strategy
+    if any(name.startswith("consolidated") for name in model.weights):
+        # vLLM tells Mistral's format by its weights, which `check` does not download.
+        if (model.folder / "params.json").is_file():
+            defaults["config_format"] = "mistral"
+        if any(map(any, map(model.tokenizer.glob, ("tekken.json", "tokenizer.model.v*")))):
+            defaults["tokenizer_mode"] = "mistral"
+    if hardware.on_cpu(settings):
+        # Left alone, vLLM claims 92% of the machine's memory and compiles for a minute.
+        if not hardware.asks_to_compile(settings):
+            defaults["enforce_eager"] = True
+        spare = psutil.virtual_memory().available // 4
+        defaults["kv_cache_memory_bytes"] = min(_CPU_KV_CACHE_BYTES, spare)
+    return defaults
+
+
+def _text_config(model: Model) -> dict[str, Any]:
+    config = model.config.get("text_config") or model.config.get("llm_config") or model.config
+    other_names = {"n_head": "num_attention_heads", "n_heads": "num_attention_heads"}
+    other_names["n_kv_heads"] = "num_key_value_heads"
+    return {other_names.get(name, name): value for name, value in config.items()}
+
+
+def _tensor_parallel_size(settings: Settings, model: Model) -> int:
+    engine = settings.engine
+    gpus = len(hardware.gpus(settings))
+    if "device_ids" in engine:
+        gpus = min(gpus, len(str(engine["device_ids"]).split(",")))
+    available = gpus // max(
+        engine.get("pipeline_parallel_size", 1) * engine.get("data_parallel_size", 1), 1
+    )
+    config = _text_config(model)
+    heads = config.get("num_attention_heads")
+    if not isinstance(heads, int):
+        return 1
+    kv_heads = config.get("num_key_value_heads") or heads
+    padded_vocabulary = -(-config.get("vocab_size", 0) // 64) * 64
+    # A quantized layer splits only between its groups.
+    quantization = model.config.get("quantization_config") or {}
+    group = max(quantization.get("group_size") or 1, *quantization.get("weight_block_size") or [1])
+    widths = [config.get("intermediate_size"), config.get("moe_intermediate_size")]
+    split = [heads, padded_vocabulary, *(w // group for w in widths if isinstance(w, int))]
+    for size in range(available, 1, -1):
+        divides = all(total % size == 0 for total in split)
+        if divides and (kv_heads % size == 0 or size % kv_heads == 0):
+            return size
+    return 1
+
+
+def _lora(settings: Settings, model: Model, chosen: dict[str, Any]) -> dict[str, Any]:
+    """Turn LoRA on and raise its limits to what the adapters need, whatever the console set."""
+    ranks = [adapter.rank for adapter in model.adapters]
+    rank = max([*ranks, chosen.get("max_lora_rank", 1)])
+    if settings.allow_adapter_routes and "max_lora_rank" not in chosen:
+        rank = max(rank, _RUNTIME_ADAPTER_RANK)
+    allowed = map(int, table.load().options["max_lora_rank"].choices)
+    # Each slot costs GPU memory; adapters beyond them wait in CPU memory.
+    slots = max(
+        chosen.get("max_loras", 4 if settings.allow_adapter_routes else 1), min(len(ranks), 8)
+    )
+    result = {
+        "enable_lora": True,
+        "max_lora_rank": min(choice for choice in allowed if choice >= max(rank, 8)),
+        "max_loras": slots,
+        "max_cpu_loras": max(chosen.get("max_cpu_loras", 0), slots, len(ranks)),
+    }
+    modules = [
+        {"name": adapter.name, "path": str(adapter.folder)}
+        | ({"is_3d_lora_weight": True} if adapter.is_3d_lora_weight else {})
+        for adapter in model.adapters
+    ]
+    return result | {"lora_modules": [json.dumps(module) for module in modules]}
+
+
+def _rope(settings: Settings, model: Model) -> dict[str, Any]:
+    """An override replaces all RoPE parameters, so the model's base frequency is carried over."""
+    config = _text_config(model)
+    given = settings.rope_scaling or "linear"
+    rope: dict[str, Any] = dict(given) if isinstance(given, dict) else {"rope_type": given.lower()}
+    if "type" in rope:
+        rope["rope_type"] = rope.pop("type")
+    rope.setdefault("factor", settings.rope_factor or 1.0)
+    if theta := (config.get("rope_parameters") or config).get("rope_theta"):
+        rope.setdefault("rope_theta", theta)
+    override = {"rope_parameters": rope}
+    return {"text_config": override} if "text_config" in model.config else override

@@ -1,0 +1,159 @@
+"""Checks on a loaded tokenizer. A fault gives wrong answers; a doubt only gets a warning."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from worker.config import table
+from worker.model import chat_template, checks, files
+from worker.model.adapter import declared_tokens
+
+_PROBE = "the quick brown fox jumps over 12 lazy dogs"
+_QUESTION = "Which river is longest"
+_SPARE_TOKENS = 8  # Real models declare a pad or image token that has no row.
+
+
+@dataclass
+class Report:
+    name: str
+    size: int
+    template: str = "none"
+    faults: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+
+def class_name(loaded: Any) -> str:
+    return type(loaded).__name__.removeprefix("Cached")
+
+
+def special_ids(loaded: Any) -> frozenset[int]:
+    added = getattr(loaded, "added_tokens_decoder", {})
+    return frozenset(loaded.all_special_ids) | {n for n, token in added.items() if token.special}
+
+
+def is_mislabelled(loaded: Any, folder: Path) -> bool:
+    """Whether a built-in class garbles text that the folder's own tokenizer.json keeps."""
+    if not _is_built_in(loaded) or _round_trips(loaded) or not (own := _from_file(folder)):
+        return False
+    return _words(own.decode(own.encode(_PROBE, add_special_tokens=False).ids)) == _words(_PROBE)
+
+
+def run(
+    loaded: Any, folder: Path, template: str | None, rows: int | None, *, generates: bool
+) -> Report:
+    report = Report(class_name(loaded), len(loaded))
+    if not _is_transformers(loaded):  # Mistral's format: one file, and its template is code.
+        report.template = "built into the tokenizer"
+        return report
+    _check_class(loaded, folder, report)
+    _check_files(loaded, folder, report)
+    if generates and not _round_trips(loaded):
+        # A vocabulary without English words, such as a protein model's, proves nothing.
+        unknown = loaded.unk_token_id in _encode(loaded, _PROBE) and len(loaded) > 16
+        back = loaded.decode(_encode(loaded, _PROBE))
+        (report.doubts if unknown else report.faults).append(f"it turns {_PROBE!r} into {back!r}")
+    rendered = _check_template(loaded, folder, template, report) if generates else ""
+    if rows:
+        _check_ids(loaded, rows, {*loaded.encode(_PROBE), *_encode(loaded, rendered)}, report)
+    return report
+
+
+def _check_class(loaded: Any, folder: Path, report: Report) -> None:
+    declared = files.read_json(folder / "tokenizer_config.json").get("tokenizer_class")
+    if reference := checks.custom_tokenizer(folder):
+        declared = reference.rpartition(".")[2]
+    elif not declared or declared.removesuffix("Fast") in table.load().tokenizer_classes:
+        return  # transformers picks among its own classes, and corrects known bad labels.
+    if declared not in (ancestor.__name__ for ancestor in type(loaded).__mro__):
+        report.doubts.append(f"it declares the class {declared}, but {report.name} is used")
+
+
+def _check_files(loaded: Any, folder: Path, report: Report) -> None:
+    if not _is_built_in(loaded):
+        return  # Custom code decides for itself which files count.
+    vocabulary = loaded.get_vocab()
+    declared = declared_tokens(folder)
+    if wrong := [token for token, number in declared.items() if vocabulary.get(token) != number]:
+        report.faults.append(
+            f"{len(wrong)} of its {len(declared)} added tokens do not get the id that its config "
+            f"gives them, such as {wrong[0]!r}"
+        )
+    own = _from_file(folder)
+    if own and own.encode(_PROBE, add_special_tokens=False).ids != _encode(loaded, _PROBE):
+        report.doubts.append(f"{report.name} splits text differently from tokenizer.json")
+
+
+def _check_ids(loaded: Any, rows: int, always_used: set[int], report: Report) -> None:
+    beyond = {number for number in loaded.get_vocab().values() if number >= rows}
+    if beyond:
+        spare = beyond <= loaded.added_tokens_decoder.keys() and len(beyond) <= _SPARE_TOKENS
+        (report.doubts if spare and not beyond & always_used else report.faults).append(
+            f"{len(beyond)} token ids, up to {max(beyond)}, lie beyond the {rows} rows of the "
+            "embedding matrix"
+        )
+
+
+def _check_template(loaded: Any, folder: Path, given: str | None, report: Report) -> str:
+    """Returns the prompt that the template makes of one question."""
+    import jinja2
+
+    found = chat_template.find(folder, given)
+    if not found and (given or not loaded.chat_template):
+        report.template = given or "none"
+        return ""
+    template = found.text if found and given else None
+    report.template = "from the settings" if given else "the tokenizer's own"
+    problem: Exception | None = None
+    for content in (_QUESTION, [{"type": "text", "text": _QUESTION}]):
+        try:
+            rendered = loaded.apply_chat_template(
+                [{"role": "user", "content": content}],
+                chat_template=template,
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+        except Exception as error:
+            problem = problem or error
+            continue
+        if _QUESTION in rendered:
+            return str(rendered)
+    if problem is None:
+        report.doubts.append("the chat template leaves the user's message out")
+    elif type(problem) in (jinja2.TemplateError, jinja2.UndefinedError, ValueError):
+        report.doubts.append(f"the chat template rejects a single user message ({problem})")
+    else:
+        report.faults.append(f"the chat template fails ({type(problem).__name__}: {problem})")
+    return ""
+
+
+def _is_transformers(loaded: Any) -> bool:
+    return any(base.__name__ == "PreTrainedTokenizerBase" for base in type(loaded).__mro__)
+
+
+def _is_built_in(loaded: Any) -> bool:
+    custom = any(b.__module__.startswith("transformers_modules") for b in type(loaded).__mro__)
+    return _is_transformers(loaded) and not custom
+
+
+def _encode(loaded: Any, text: str) -> list[int]:
+    return list(loaded.encode(text, add_special_tokens=False))
+
+
+def _words(text: str) -> list[str]:
+    return text.casefold().split()
+
+
+def _round_trips(loaded: Any) -> bool:
+    """Case and the width of spaces may be lost, as uncased models intend; words may not."""
+    return _words(loaded.decode(_encode(loaded, _PROBE))) == _words(_PROBE)
+
+
+def _from_file(folder: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    if not (path := folder / "tokenizer.json").is_file():
+        return None
+    own = Tokenizer.from_file(str(path))
+    own.no_padding()
+    own.no_truncation()
+    return own

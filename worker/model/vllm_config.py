@@ -1,0 +1,114 @@
+"""vLLM's parser and registries: all of vLLM that works without a device. Its imports are late."""
+
+import argparse
+import gc
+import importlib
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from worker.errors import SettingsError
+from worker.host import environment, hardware, trust
+from worker.settings import Settings
+
+
+def set_up(settings: Settings) -> None:
+    """Make this process ready to use vLLM and transformers with these settings."""
+    environment.export(settings)
+    if not hardware.gpus(settings) and hardware.needs_gpu(settings):
+        environment.use_no_gpu()
+    import_vllm()
+    trust.forbid_prompts(settings.trust_remote_code)
+
+
+def import_vllm() -> None:
+    """Import what the engine's processes need too, so that forked ones inherit it."""
+    if "vllm.v1.engine.async_llm" in sys.modules:
+        return
+    gc.disable()  # It would walk the growing heap hundreds of times and free next to nothing.
+    try:
+        _cli_args()
+        importlib.import_module("vllm.v1.engine.async_llm")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def parse(arguments: Sequence[str]) -> tuple[Any, Any]:
+    """The arguments of `vllm serve`, parsed: the server's, and the engine's."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.launchers.launcher import validate_api_server_args
+    from vllm.logger import configure_logging_from_args
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+
+    args = serve_parser().parse_args(list(arguments))
+    configure_logging_from_args(args)
+    _cli_args().validate_parsed_serve_args(args)
+    engine_args = AsyncEngineArgs.from_cli_args(args)
+    _cli_args().propagate_flash_late_interaction(args, engine_args)
+    if args.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+    validate_api_server_args(args)
+    return args, engine_args
+
+
+def _cli_args() -> Any:
+    try:
+        return importlib.import_module("vllm.entrypoints.common.cli_args")
+    except ModuleNotFoundError:  # Before 0.35.
+        return importlib.import_module("vllm.entrypoints.launchers.cli_args")
+
+
+def serve_parser() -> argparse.ArgumentParser:
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise SettingsError(f"vLLM refused the settings: {message}")
+
+    parser: Any = _cli_args().make_arg_parser(FlexibleArgumentParser())
+    parser.error = refuse
+    return parser  # type: ignore[no-any-return]
+
+
+def registered_names() -> dict[str, Iterable[str]]:
+    """The names that the option table lists beside the options."""
+    import transformers
+    from transformers.models.auto import configuration_auto, tokenization_auto
+    from vllm import envs
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+    from vllm.model_executor.models.registry import ModelRegistry
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    tokenizers = [name for name in dir(transformers) if name.endswith(("Tokenizer", "Backend"))]
+    tokenizers += filter(None, tokenization_auto.TOKENIZER_MAPPING_NAMES.values())
+    return {
+        "variables": envs.environment_variables,
+        "architectures": ModelRegistry.get_supported_archs(),
+        "model_types": [*configuration_auto.CONFIG_MAPPING_NAMES, *_CONFIG_REGISTRY],
+        "tokenizer_classes": [name.removesuffix("Fast") for name in tokenizers],
+        "quantizations": QUANTIZATION_METHODS,
+    }
+
+
+def inspect_models_here() -> None:
+    """Spare vLLM's model registry its subprocess, in a command that will never start an engine."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+
+def fill_model_registry() -> list[str]:
+    """Cache what vLLM learns from each architecture's code. Returns those that do not import."""
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    inspect_models_here()
+    failed = []
+    for architecture, model in ModelRegistry.models.items():
+        try:
+            model.inspect_model_cls()
+        except Exception:
+            failed.append(architecture)
+    return failed

@@ -1,0 +1,70 @@
+"""Answer on the server's sockets while the model loads.
+
+It is a process of its own, so health checks are quick however busy the imports keep the worker, and
+the worker has no server thread when it forks the engine.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import socket
+import threading
+from collections.abc import Sequence
+from http.server import BaseHTTPRequestHandler
+from multiprocessing.connection import Connection, wait
+
+from worker.api.http_app import is_health_check
+from worker.errors import RequestError
+from worker.settings import Settings
+
+
+class LoadingServer:
+    def __init__(self, settings: Settings, listeners: Sequence[socket.socket]) -> None:
+        context = multiprocessing.get_context("fork")
+        self._pipe, theirs = context.Pipe()
+        context.Process(target=_answer, args=(settings, listeners, theirs), daemon=True).start()
+        theirs.close()
+
+    def dismiss(self) -> None:
+        """Stop accepting connections. New connections then wait in the backlog."""
+        with contextlib.suppress(OSError, EOFError):
+            self._pipe.send(None)
+            self._pipe.recv()
+
+
+def _answer(settings: Settings, listeners: Sequence[socket.socket], pipe: Connection) -> None:
+    loading = RequestError("The model is still loading.", 503, "ServiceUnavailableError")
+    body = json.dumps({"error": loading.as_dict()}).encode()
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def answer(self) -> None:
+            length = self.headers.get("content-length", "")
+            self.rfile.read(min(int(length), settings.max_body_bytes) if length.isdecimal() else 0)
+            health = is_health_check(settings, self.command, self.path.partition("?")[0])
+            # 204 means "initializing" to RunPod's load balancer. SageMaker might take it for ready.
+            if health and settings.on_runpod:
+                self.send_response(204)
+                self.end_headers()
+                return
+            self.send_response(503)
+            self.send_header("content-type", "application/json")
+            self.send_header("content-length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_GET = do_POST = do_HEAD = do_DELETE = answer
+
+        def log_message(self, format: str, *args: object) -> None:
+            pass
+
+    def serve(connection: socket.socket, address: tuple[str, int]) -> None:
+        with connection, contextlib.suppress(OSError):
+            Handler(connection, address, None)  # type: ignore[arg-type]
+
+    while pipe not in (ready := wait([*listeners, pipe])):
+        for listener in filter(ready.__contains__, listeners):
+            with contextlib.suppress(OSError):
+                threading.Thread(target=serve, args=listener.accept()).start()
+    pipe.send(None)

@@ -1,0 +1,1 @@
+"""The start as a list of steps, and what those steps need."""

@@ -1,0 +1,25 @@
+"""Time the steps of a start."""
+
+import time
+
+import psutil
+
+
+class Phases:
+    """Seconds per phase, counted from the start of the process."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        # Both clocks count from the machine's boot.
+        started = psutil.Process().create_time() - psutil.boot_time()
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - started
+        self._last = time.monotonic() - (age if 0 <= age < 60 else 0)
+
+    def end(self, name: str) -> None:
+        now = time.monotonic()
+        self.seconds[name] = self.seconds.get(name, 0) + now - self._last
+        self._last = now
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.seconds.items())
+        return f"{sum(self.seconds.values()):.1f} s ({parts})"
