@@ -13,7 +13,7 @@ import itertools
 import multiprocessing
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any, Self
@@ -127,7 +127,9 @@ class Engine:
         """The checked tokenizer, which is the one that the engine uses."""
         if not self._made_from or self.args.skip_tokenizer_init:
             return None
-        return Tokenizer.from_settings(*self._made_from, self.model_config())
+        checked = Tokenizer.from_settings(*self._made_from, self.model_config())
+        self.args.chat_template = checked.template or self.args.chat_template
+        return checked
 
     def model_config(self) -> Any:
         """The part of the configuration that needs no device."""
@@ -195,6 +197,17 @@ class Engine:
         await init_app_state(self.client, self.app.state, self.args, self.tasks)
         self.app.state.server = SimpleNamespace(should_exit=False)  # Its error handler sets this.
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
+
+    def extend_messages_defaults(self, of_request: Callable[[], Mapping[str, Any]]) -> None:
+        """Anthropic's request has no field for `stop_token_ids` and the like, but vLLM reads the
+        defaults of that route anew for each request."""
+
+        class Defaults(dict[str, Any]):
+            def get(self, key: str, default: Any = None) -> Any:
+                return of_request().get(key, super().get(key, default))
+
+        if serving := getattr(self.app.state, "anthropic_serving_messages", None):
+            serving.default_sampling_params = Defaults(serving.default_sampling_params)
 
     def request_fields(self) -> dict[str, frozenset[str]]:
         """The keys that vLLM understands, by route. It silently ignores any other."""

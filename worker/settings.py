@@ -59,6 +59,12 @@ class Settings(BaseSettings):
     tokenizer_checks: Literal["error", "warn"] = _field(
         "error", "`warn` serves a tokenizer that fails the checks."
     )
+    tensor_checks: Literal["error", "warn"] = _field(
+        "error", "`warn` serves weights that do not match the model or the adapter."
+    )
+    repair_model: bool = _field(
+        True, "Off: serve tensor names, configs, templates and end tokens exactly as they are."
+    )
     base_model: str | None = _field(None, "The adapter's base, in place of the one it names.")
     base_model_revision: str | None = _field(None, "The base's branch, tag or commit.")
     merge_adapter: bool = _field(

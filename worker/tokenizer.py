@@ -11,7 +11,15 @@ from typing import Any
 
 from worker.errors import ModelError, SettingsError
 from worker.log import logger
-from worker.model import cache, engine_options, files, tokenizer_checks, vllm_config
+from worker.model import (
+    cache,
+    chat_template,
+    engine_options,
+    files,
+    tokenizer_checks,
+    turns,
+    vllm_config,
+)
 from worker.model.checks import TRUST_REMEDY
 from worker.model.resolve import Model, Plan
 from worker.settings import Settings
@@ -24,6 +32,18 @@ class Tokenizer:
         self.report = report
         self.special_ids = tokenizer_checks.special_ids(loaded)
         self.max_chars_per_token = int(loaded.max_chars_per_token)
+        self.special_tokens = {
+            str(loaded.decode([token], skip_special_tokens=False)).strip(): token
+            for token in self.special_ids
+        }
+        # `load` sets these for a model that generates.
+        self.template: str | None = None  # In place of the one that vLLM would find.
+        self.turn_end: int | str | None = None
+        self.start_ids: list[int] = []
+        self.start_text = ""
+
+    def _adds_start(self, text: str) -> bool:
+        return not (self.start_text and text.startswith(self.start_text))
 
     @classmethod
     def from_settings(
@@ -53,7 +73,9 @@ class Tokenizer:
 
     async def encode(self, text: str) -> list[int]:
         """The ids of a raw prompt, with the special tokens that the model expects."""
-        return await asyncio.wrap_future(self._thread.submit(lambda: list(self._own.encode(text))))
+        add = self._adds_start(text)
+        work = self._thread.submit(lambda: list(self._own.encode(text, add_special_tokens=add)))
+        return await asyncio.wrap_future(work)
 
     async def spans(self, text: str) -> list[tuple[int, int, int]] | None:
         """Each token's id, start and end in characters; None if the tokenizer cannot tell."""
@@ -61,7 +83,8 @@ class Tokenizer:
         def work() -> list[tuple[int, int, int]] | None:
             if not hasattr(self._own, "_tokenizer"):
                 return None
-            encoded = self._own(text, return_offsets_mapping=True)
+            add = self._adds_start(text)
+            encoded = self._own(text, add_special_tokens=add, return_offsets_mapping=True)
             pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
             return [(token, start, end) for token, (start, end) in pairs]
 
@@ -82,20 +105,19 @@ def load(
     if model_config.skip_tokenizer_init:
         return None
     folder = Path(model_config.tokenizer)
-    loaded = _load(settings, model_config)
-    corrected = tokenizer_checks.is_mislabelled(loaded, folder)
-    if corrected:
-        logger.warning(
-            "%s declares the tokenizer class %s, which loses text with this vocabulary; using "
-            "tokenizer.json as it is.",
-            settings.tokenizer or settings.model,
-            tokenizer_checks.class_name(loaded),
-        )
-        folder = _relabelled(settings, folder)
-        model_config.tokenizer = str(folder)
-        loaded = _load(settings, model_config)
+    found = chat_template.find(folder, template)
     generates = model_config.runner_type == "generate"
-    report = tokenizer_checks.run(loaded, folder, template, rows, generates=generates)
+    loaded = _load_repaired(settings, model_config)
+    has_turns = generates and tokenizer_checks.is_transformers(loaded)
+    replacement = None
+    if found and isinstance(found.text, str) and has_turns and settings.repair_model:
+        replacement = _repaired_template(loaded, found, given=bool(template))
+    folder = Path(model_config.tokenizer)
+    report = tokenizer_checks.run(
+        loaded, folder, replacement or template, rows, generates=generates
+    )
+    if replacement and not template:
+        report.template = "the tokenizer's own, repaired"
     if report.faults and settings.tokenizer_checks == "error":
         raise ModelError(
             f"The tokenizer does not fit this model: {'; '.join(report.faults)}.",
@@ -104,7 +126,56 @@ def load(
         )
     if remarks := report.faults + report.doubts:
         logger.warning("Tokenizer: %s.", "; ".join(remarks))
-    return Tokenizer(loaded, report)
+    result = Tokenizer(loaded, report)
+    result.template = replacement
+    if generates and settings.repair_model:
+        result.start_ids = turns.added_around(loaded)[0]
+        if result.start_ids:
+            result.start_text = loaded.decode(result.start_ids, skip_special_tokens=False)
+        if has_turns and (found or not template):
+            result.turn_end = turns.turn_end(loaded, replacement)
+    return result
+
+
+def _load_repaired(settings: Settings, model_config: Any) -> Any:
+    """Each repair is a copy of the tokenizer's files in the cache, which the engine then uses."""
+    name = settings.tokenizer or settings.model
+    loaded = _load(settings, model_config)
+    if tokenizer_checks.is_mislabelled(loaded, Path(model_config.tokenizer)):
+        logger.warning(
+            "%s declares the tokenizer class %s, which loses text with this vocabulary; using "
+            "tokenizer.json as it is.",
+            name,
+            tokenizer_checks.class_name(loaded),
+        )
+        _edit(settings, model_config, tokenizer_class="PreTrainedTokenizerFast", auto_map=None)
+        loaded = _load(settings, model_config)
+    continues = model_config.runner_type == "generate" and not model_config.is_encoder_decoder
+    repairs = settings.repair_model and continues and tokenizer_checks.is_transformers(loaded)
+    if repairs and turns.ends_prompts(loaded):
+        start, end = turns.added_around(loaded)
+        problem = f"The tokenizer of {name} ends every prompt with {loaded.decode(end)}"
+        _edit(settings, model_config, add_bos_token=bool(start), add_eos_token=False)
+        loaded = _load(settings, model_config)
+        if turns.added_around(loaded) == (start, []):
+            logger.warning("%s; leaving that out.", problem)
+        elif settings.tokenizer_checks == "error":
+            raise ModelError(f"{problem}.", "Set TOKENIZER to one that does not.")
+        else:
+            logger.warning("%s.", problem)
+    return loaded
+
+
+def _repaired_template(loaded: Any, found: chat_template.Template, *, given: bool) -> str | None:
+    """The text that the engine must be given; None if its own search finds the right one."""
+    text, damage = chat_template.repaired(
+        found.text, lambda other: turns.try_render(loaded, other, turns.QUESTION)
+    )
+    if damage:
+        logger.warning("The chat template %s; undoing that.", damage)
+    if given and found.file:
+        text = chat_template.without_blank_lines(text)
+    return text if damage or given else None
 
 
 def _load(settings: Settings, model_config: Any) -> Any:
@@ -121,13 +192,17 @@ def _load(settings: Settings, model_config: Any) -> Any:
         raise ModelError(cause, "Set TOKENIZER to a working one for this model.") from error
 
 
-def _relabelled(settings: Settings, folder: Path) -> Path:
-    """A copy that declares the generic class, which uses tokenizer.json unchanged."""
+def _edit(settings: Settings, model_config: Any, **changes: object) -> None:
+    """Point the config at a copy with these values in tokenizer_config.json. None removes one."""
+    folder = Path(model_config.tokenizer)
     names = [name for name in files.small(files.listing(folder)) if name != "config.json"]
     contents = {name: (folder / name).read_bytes() for name in names}
-    config = files.read_json(folder / "tokenizer_config.json")
-    config.pop("auto_map", None)
-    config["tokenizer_class"] = "PreTrainedTokenizerFast"
-    return cache.overlay(
-        settings, contents | {"tokenizer_config.json": json.dumps(config).encode()}
-    )
+    config = files.read_json(folder / "tokenizer_config.json") | changes
+    config = {key: value for key, value in config.items() if changes.get(key, True) is not None}
+    contents["tokenizer_config.json"] = json.dumps(config).encode()
+    if "tokenizer_class" not in changes and (folder / "config.json").is_file():
+        contents["config.json"] = (folder / "config.json").read_bytes()  # It may pick the class.
+    if "add_eos_token" in changes and (whole := files.read_json(folder / "tokenizer.json")):
+        whole["post_processor"] = turns.without_end(whole.get("post_processor"))
+        contents["tokenizer.json"] = json.dumps(whole).encode()
+    model_config.tokenizer = str(cache.overlay(settings, contents))

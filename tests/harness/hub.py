@@ -56,6 +56,10 @@ class Hub(LoopbackServer):
         return await self._send(request, folder / name)
 
     async def _send(self, request, path):
+        if (part := request.http_range).stop:
+            with path.open("rb") as file:
+                file.seek(part.start)
+                return web.Response(status=206, body=file.read(part.stop - part.start))
         response = web.StreamResponse(headers={"x-repo-commit": COMMIT, "etag": _etag(path)})
         response.content_length = path.stat().st_size
         await response.prepare(request)

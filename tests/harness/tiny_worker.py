@@ -58,6 +58,7 @@ def _boot(settings, meanwhile):
         kv_cache_tokens=None,
         request_fields=lambda: FIELDS,
         wait_for_failure=lambda _: asyncio.Event().wait(),
+        extend_messages_defaults=lambda _: None,
         stop=lambda: None,
     )
     model = Model("tiny", Path(), Path(), {}, {}, None, None)

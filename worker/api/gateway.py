@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from worker.api import limits, routes, sse
+from worker.api import as_trained, limits, routes, sse
 from worker.api.asgi import App, Call
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
@@ -37,7 +37,9 @@ class Served:
     request_fields: Mapping[str, frozenset[str]] = field(default_factory=dict)
     revision: str | None = None
     pipeline_tag: str | None = None
-    check_adapter: Callable[[str], None] = lambda path: None  # Raises for a bad folder.
+    training: as_trained.Training = field(default_factory=as_trained.Training)
+    # Raises for a bad folder. It may return a repaired one, and the adapter's request defaults.
+    check_adapter: Callable[[str], tuple[str, dict[str, Any]] | None] = lambda path: None
 
 
 class Gateway:
@@ -161,6 +163,11 @@ class Gateway:
                     param=key,
                 )
         body = body | {"model": self.model_name(body.get("model"))}
+        training = self.served.training
+        if tokenizer := self.served.tokenizer:
+            start = training.start_text
+            body = await as_trained.with_one_start(path, body, start, tokenizer.encode)
+        body = as_trained.with_ends(path, body, training)
         if path == routes.COMPLETIONS and body.get("max_tokens") is None:
             body["max_tokens"] = await self._default_max_tokens(body)
         return body

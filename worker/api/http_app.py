@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -28,7 +29,7 @@ class HttpApp:
         self,
         gateway: Gateway,
         refusal: Callable[[], RequestError | None] = lambda: None,
-        check_adapter: Callable[[str], None] = lambda path: None,
+        check_adapter: Callable[[str], Any] = lambda path: None,
     ) -> None:
         """`refusal` says why no request can be served now; `check_adapter` raises for a bad one."""
         self.active = 0

@@ -119,6 +119,22 @@ def warn_of_own_template(source: Source, base: Path) -> None:
         )
 
 
+def request_defaults(folder: Path, settings: Settings) -> dict[str, Any]:
+    """An adapter's generation_config.json as request fields. vLLM reads only the base's."""
+    config = files.read_json(folder / "generation_config.json")
+    if not config or not settings.repair_model:
+        return {}
+    ends = config.get("eos_token_id")
+    stops = {"stop_token_ids": [ends] if isinstance(ends, int) else ends or []}
+    if settings.engine.get("generation_config", "auto") != "auto":
+        return stops
+    config |= settings.engine.get("override_generation_config", {})
+    # It replaces the base's as a whole, as it does in a merge.
+    neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1}
+    sampling = {key: n if config.get(key) is None else config[key] for key, n in neutral.items()}
+    return stops | sampling | {"max_tokens": config.get("max_new_tokens")}
+
+
 def _added_tokens(folder: Path, base: Path) -> int:
     ids, _ = _token_ids(folder)
     if not ids:

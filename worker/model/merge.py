@@ -64,8 +64,8 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
 
 
 def _base_identity(base: Source, weights: list[str]) -> object:
-    if base.revision:
-        return base.revision
+    if base.repair_key or base.revision:
+        return base.repair_key or base.revision
     # A local folder has no revision, and hashing its weights would take too long.
     stats = {name: (base.folder / name).stat() for name in ["config.json", *weights]}
     sizes = {name: (stat.st_size, int(stat.st_mtime)) for name, stat in stats.items()}
@@ -133,6 +133,11 @@ def _merge(settings: Settings, adapter: Source, base: Source, dtype: str, folder
     model.save_pretrained(folder, max_shard_size="500MB")
     if kept:
         generation_config.write_bytes(kept)
+
+
+def auto_class(adapter_config: dict[str, Any]) -> str | None:
+    """The class of transformers that an adapter's task calls for, if not the base's own."""
+    return _AUTO_CLASSES.get(adapter_config.get("task_type") or "")
 
 
 def _load_base(

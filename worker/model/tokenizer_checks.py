@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from worker.config import table
-from worker.model import chat_template, checks, files
+from worker.model import chat_template, checks, files, turns
 from worker.model.adapter import declared_tokens
 
 _PROBE = "the quick brown fox jumps over 12 lazy dogs"
-_QUESTION = "Which river is longest"
 _SPARE_TOKENS = 8  # Real models declare a pad or image token that has no row.
 
 
@@ -42,7 +41,7 @@ def run(
     loaded: Any, folder: Path, template: str | None, rows: int | None, *, generates: bool
 ) -> Report:
     report = Report(class_name(loaded), len(loaded))
-    if not _is_transformers(loaded):  # Mistral's format: one file, and its template is code.
+    if not is_transformers(loaded):  # Mistral's format: one file, and its template is code.
         report.template = "built into the tokenizer"
         return report
     _check_class(loaded, folder, report)
@@ -101,38 +100,32 @@ def _check_template(loaded: Any, folder: Path, given: str | None, report: Report
     if not found and (given or not loaded.chat_template):
         report.template = given or "none"
         return ""
-    template = found.text if found and given else None
     report.template = "from the settings" if given else "the tokenizer's own"
-    problem: Exception | None = None
-    for content in (_QUESTION, [{"type": "text", "text": _QUESTION}]):
-        try:
-            rendered = loaded.apply_chat_template(
-                [{"role": "user", "content": content}],
-                chat_template=template,
-                add_generation_prompt=True,
-                tokenize=False,
-            )
-        except Exception as error:
-            problem = problem or error
-            continue
-        if _QUESTION in rendered:
-            return str(rendered)
-    if problem is None:
-        report.doubts.append("the chat template leaves the user's message out")
-    elif type(problem) in (jinja2.TemplateError, jinja2.UndefinedError, ValueError):
-        report.doubts.append(f"the chat template rejects a single user message ({problem})")
-    else:
-        report.faults.append(f"the chat template fails ({type(problem).__name__}: {problem})")
-    return ""
+    try:
+        template = found.text if found and given else None
+        rendered = turns.render(loaded, template, [turns.QUESTION], prompt=True)
+    except Exception as problem:
+        if type(problem) in (jinja2.TemplateError, jinja2.UndefinedError, ValueError):
+            report.doubts.append(f"the chat template rejects a single user message ({problem})")
+        else:
+            report.faults.append(f"the chat template fails ({type(problem).__name__}: {problem})")
+        return ""
+    # A model may have been trained with its own template, however odd that is.
+    remarks = report.faults if given else report.doubts
+    if not rendered:
+        remarks.append("the chat template leaves the user's message out")
+    elif sign := chat_template.sign_of_escaping(rendered):
+        remarks.append(f"the chat template puts the characters {sign} into every prompt")
+    return rendered
 
 
-def _is_transformers(loaded: Any) -> bool:
+def is_transformers(loaded: Any) -> bool:
     return any(base.__name__ == "PreTrainedTokenizerBase" for base in type(loaded).__mro__)
 
 
 def _is_built_in(loaded: Any) -> bool:
     custom = any(b.__module__.startswith("transformers_modules") for b in type(loaded).__mro__)
-    return _is_transformers(loaded) and not custom
+    return is_transformers(loaded) and not custom
 
 
 def _encode(loaded: Any, text: str) -> list[int]:

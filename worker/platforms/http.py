@@ -2,16 +2,13 @@
 
 import socket
 import time
-from pathlib import Path
 from typing import Any, NoReturn
 
 from worker.api.asgi import App
 from worker.api.http_app import HttpApp
-from worker.errors import HostError, RequestError, StartupError
+from worker.errors import HostError
 from worker.host import process
 from worker.log import logger
-from worker.model import adapter, files
-from worker.model.sources.source import Source
 from worker.platforms.loading_server import LoadingServer
 from worker.platforms.service import Service
 from worker.settings import Settings
@@ -28,7 +25,7 @@ def run(settings: Settings) -> NoReturn:
         process.keep_from_children(listener)
     service = Service(settings)
     process.on_stop_signal(service.terminate)
-    app = HttpApp(service.gateway, service.refusal, lambda path: _check_adapter(service, path))
+    app = HttpApp(service.gateway, service.refusal, service.check_adapter)
     server = _server(_with_cors(app, settings))
     loading_server.dismiss()
     serving = service.submit(server.serve(listeners))
@@ -84,14 +81,3 @@ def _server(app: App) -> Any:
         timeout_keep_alive=75,  # Longer than a load balancer's, so that it closes first.
     )
     return uvicorn.Server(config)
-
-
-def _check_adapter(service: Service, path: str) -> None:
-    folder = Path(path)
-    if not folder.is_dir():
-        raise RequestError(f"src must be a folder in the container, not {path!r}.", param="src")
-    try:
-        source = Source(path, "src", folder, files.listing(folder))
-        adapter.require_plain(source, service.model.tokenizer, service.settings)
-    except StartupError as error:
-        raise RequestError(str(error), param="src") from None

@@ -8,15 +8,18 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from worker.api import routes
+from worker.api import as_trained, routes
 from worker.api.asgi import together
 from worker.api.gateway import Gateway, Served
 from worker.engine import finished_totals
-from worker.errors import RequestError
+from worker.errors import RequestError, StartupError
 from worker.host import process
 from worker.log import logger
+from worker.model import adapter, files
+from worker.model.sources.source import Source
 from worker.platforms.capacity import Capacity
 from worker.settings import Settings
 from worker.startup import diagnosis, steps
@@ -42,13 +45,15 @@ class Service:
             names=settings.served_model_name or (settings.model,),
             max_model_len=engine.max_model_len,
             tasks=engine.tasks,
-            adapters=[adapter.name for adapter in model.adapters if not model.served_by_lora],
+            adapters=[one.name for one in model.adapters if not model.served_by_lora],
             base_name=engine.args.served_model_name[0] if model.served_by_lora else None,
             tokenizer=booted.tokenizer,
             request_fields=engine.request_fields(),
             revision=model.revision,
             pipeline_tag=model.pipeline_tag,
+            training=_training(settings, booted),
         )
+        engine.extend_messages_defaults(as_trained.messages_defaults.get)
         self.gateway = Gateway(engine.app, settings, served, self._engine_failure)
         self._cache_saver = threading.Thread(target=booted.keep_caches, daemon=True)
         self._capacity = Capacity(engine.max_sequences, engine.kv_cache_tokens)
@@ -77,6 +82,18 @@ class Service:
     def refusal(self) -> RequestError | None:
         """Why no new work can be taken, if that is so."""
         return self._refusal
+
+    def check_adapter(self, path: str) -> tuple[str, dict[str, Any]]:
+        """For an adapter that is registered at run time: its folder and its request defaults."""
+        if not (folder := Path(path)).is_dir():
+            message = f"src must be a folder in the container, not {path!r}."
+            raise RequestError(message, param="src")
+        try:
+            source = Source(path, "src", folder, files.listing(folder))
+            adapter.require_plain(source, self.model.tokenizer, self.settings)
+            return str(source.folder), adapter.request_defaults(folder, self.settings)
+        except StartupError as error:
+            raise RequestError(str(error), param="src") from None
 
     def terminate(self, number: int) -> None:
         """Stop taking work, and fail what still runs when the grace period is over."""
@@ -168,6 +185,18 @@ class Service:
         await together(send(path, body) for path, body in requests)
         if self._refusal:
             raise self._refusal
+
+
+def _training(settings: Settings, booted: steps.Booted) -> as_trained.Training:
+    defaults = {
+        one.name: adapter.request_defaults(one.folder, settings) for one in booted.model.adapters
+    }
+    if not (tokenizer := booted.tokenizer):
+        return as_trained.Training(defaults=defaults)
+    special = tokenizer.special_tokens if settings.repair_model else {}
+    return as_trained.Training(
+        tokenizer.start_ids, tokenizer.start_text, tokenizer.turn_end, special, defaults
+    )
 
 
 def _unavailable(message: str) -> RequestError:

@@ -1,6 +1,7 @@
 """SageMaker's `/adapters` routes."""
 
 import asyncio
+from typing import Any
 
 from worker.api import limits
 from worker.api.exchange import Exchange
@@ -13,6 +14,7 @@ async def manage(gateway: Gateway, exchange: Exchange) -> None:
     served = gateway.served
     if not gateway.settings.allow_adapter_routes:
         raise RequestError("/adapters is off; set ALLOW_ADAPTER_ROUTES=1.", 404, "NotFoundError")
+    defaults: dict[str, Any] = {}
     if exchange.method == "DELETE":
         name = exchange.path.removeprefix("/adapters/")
         if name not in served.adapters:
@@ -27,10 +29,12 @@ async def manage(gateway: Gateway, exchange: Exchange) -> None:
             raise RequestError("POST /adapters needs `name` and `src`.")
         if name in (*served.names, served.base_name):
             raise RequestError(f"{name!r} is the model's own name.", param="name")
-        await asyncio.to_thread(served.check_adapter, source)
+        checked = await asyncio.to_thread(served.check_adapter, source)
+        source, defaults = checked or (source, {})
         path, body = "/v1/load_lora_adapter", {"lora_name": name, "lora_path": source}
     async with gateway.own_call("POST", path, body):
         served.adapters = [other for other in served.adapters if other != name]
         served.adapters += [name] if exchange.method == "POST" else []
+        served.training.defaults[name] = defaults
     done = "registered" if exchange.method == "POST" else "unregistered"
     await exchange.reply({"status": f"Adapter {name} {done}"})

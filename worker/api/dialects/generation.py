@@ -65,7 +65,9 @@ async def prompt_ids(gateway: Gateway, text: str, keep_last: int | None = None) 
     if keep_last or len(text) <= limit * tokenizer.max_chars_per_token:
         limits.require_tokenizable(len(text))
         ids = await tokenizer.encode(text)
-        ids = ids[-keep_last:] if keep_last else ids
+        if keep_last and len(ids) > keep_last:  # As in TGI, the start token stays and counts.
+            start = gateway.served.training.start_ids[: keep_last - 1]
+            ids = start + ids[len(start) - keep_last :]
         if len(ids) <= limit:
             return ids
         given = str(len(ids))
@@ -149,7 +151,8 @@ class Generation:
                 f"The engine ended the request: {ended}.", 500, "InternalServerError"
             )
         if ended:
-            return "stop_sequence" if isinstance(stop_reason, str) else "eos_token"
+            asked = text in (self.request.get("stop") or ())  # For a special token.
+            return "stop_sequence" if asked or isinstance(stop_reason, str) else "eos_token"
         if self.stop_at_token_end:
             self._tail = (self._tail + text)[-max(map(len, self.stop_at_token_end)) :]
             if self._tail.endswith(tuple(self.stop_at_token_end)):

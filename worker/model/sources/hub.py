@@ -91,7 +91,22 @@ class Repository:
             snapshot.name,
             record.get("pipeline_tag"),
             lambda names: self._download(snapshot.name, record, names),
+            lambda *part: self._read_range(snapshot.name, *part),
         )
+
+    def _read_range(self, commit: str, name: str, start: int, length: int) -> bytes:
+        from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status, utils
+
+        url = hf_hub_url(self.name, name, revision=commit)
+        headers = utils.build_hf_headers(token=self.settings.token)  # type: ignore[attr-defined]
+        headers["range"] = f"bytes={start}-{start + length - 1}"
+        options: dict[str, Any] = {"timeout": _TIMEOUT_SECONDS, "follow_redirects": True}
+        session = get_session()
+        with self._explained(), session.stream("GET", url, headers=headers, **options) as answer:
+            hf_raise_for_status(answer)
+            if answer.status_code != 206 and start:
+                raise HostError(f"The Hub does not deliver parts of {name}.")
+            return bytes(next(answer.iter_bytes(length), b""))
 
     def _preference(self, candidate: tuple[Source, bool]) -> tuple[bool, bool]:
         source, _ = candidate

@@ -107,8 +107,13 @@ class Location:
                 download_all(self.name, folder, {name: sizes[name] for name in names}, one)
             return folder
 
+        def read_range(name: str, start: int, length: int) -> bytes:
+            part = {"Key": self.key + name, "Range": f"bytes={start}-{start + length - 1}"}
+            with self._explained():
+                return bytes(self._client.get_object(Bucket=self.bucket, **part)["Body"].read())
+
         folder = download(files.small(sizes))
-        return Source(self.name, self.variable, folder, sizes, version, download=download)
+        return Source(self.name, self.variable, folder, sizes, version, None, download, read_range)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -25,6 +25,8 @@ class Source:
     revision: str | None = None  # Identifies the content; a local folder has none.
     pipeline_tag: str | None = None
     download: Callable[[Sequence[str]], Path] | None = None
+    read_range: Callable[[str, int, int], bytes] | None = None  # By name, start and length.
+    repair_key: str | None = None  # Identifies the content once a repair has changed it.
 
     def json(self, name: str) -> dict[str, Any]:
         return files.read_json(self.folder / name)
