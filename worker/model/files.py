@@ -25,7 +25,7 @@ _UNUSED = re.compile(
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pth?|gguf|onnx(_data)?|h5|msgpack|ot|tflite|ckpt|tensors|nemo|zip|gz)"
 )
-_MAIN_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated|adapter_model)\b.*")
+MAIN_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated|adapter_model)\b.*")
 _SMALL_BYTES = 64 * 2**20
 _FORMATS = {"pt": (".pt",), "npcache": (".bin",), "tensorizer": (".tensors",), "dummy": ()}
 
@@ -62,21 +62,33 @@ def adapter_weights(files: Listing) -> list[str]:
 
 
 def weights(folder: Path, files: Listing, load_format: str = "auto") -> list[str]:
-    """The weight files that vLLM will read, with those that an index names and `files` lacks."""
+    """The weight files to serve, with those that an index names and `files` lacks.
+
+    Among the leftovers of several saves, they are the ones that transformers would load.
+    """
     used = [name for name in files if not _UNUSED.fullmatch(name) and name not in ADAPTER_WEIGHTS]
     top = [name for name in used if "/" not in name]
     if "sharded" in load_format:  # Saved per rank, often beside the original's index.
         return [name for name in top if name.endswith(".safetensors")]
     mistral = [name for name in top if re.fullmatch(r"consolidated.*\.safetensors", name)]
     if mistral and load_format in ("auto", "mistral"):
-        return _indexed(folder, "consolidated.safetensors.index.json") or mistral
-    for suffix in _FORMATS.get(load_format, (".safetensors", ".bin", ".pt")):
-        found = [name for name in top if name.endswith(suffix) and name not in mistral]
-        stem = "model" if suffix == ".safetensors" else "pytorch_model"
-        if found:
-            main = _indexed(folder, f"{stem}{suffix}.index.json") or found
+        return indexed(folder, "consolidated.safetensors.index.json") or mistral
+    suffixes = _FORMATS.get(load_format, (".safetensors", ".bin", ".pt"))
+    found = {
+        s: [name for name in top if name.endswith(s) and name not in mistral] for s in suffixes
+    }
+    standard = {suffix: _standard(folder, names, suffix) for suffix, names in found.items()}
+    for suffix, main in (*standard.items(), *found.items()):
+        if main:
             return sorted({*main, *_companions(used, files, suffix)})
-    return [] if load_format in _FORMATS else _indexed(folder, "model.safetensors.index.json")
+    return [] if load_format in _FORMATS else indexed(folder, "model.safetensors.index.json")
+
+
+def _standard(folder: Path, found: list[str], suffix: str) -> list[str]:
+    """The files under the names that save_pretrained gives."""
+    single = ("model" if suffix == ".safetensors" else "pytorch_model") + suffix
+    shards = indexed(folder, f"{single}.index.json") if found else []
+    return [single] if single in found and single not in shards else shards
 
 
 def _companions(used: list[str], files: Listing, suffix: str) -> list[str]:
@@ -88,14 +100,14 @@ def _companions(used: list[str], files: Listing, suffix: str) -> list[str]:
             other_format = name.endswith(".bin") and f"{parent}/model.safetensors" not in files
             wanted = f"{parent}/config.json" in files and (name.endswith(suffix) or other_format)
         else:
-            head = name.endswith((".safetensors", ".pt")) and not _MAIN_WEIGHTS.fullmatch(name)
+            head = name.endswith((".safetensors", ".pt")) and not MAIN_WEIGHTS.fullmatch(name)
             wanted = head and files[name] < _SMALL_BYTES
         if wanted:
             found.append(name)
     return found
 
 
-def _indexed(folder: Path, index: str) -> list[str]:
+def indexed(folder: Path, index: str) -> list[str]:
     return sorted(set(read_json(folder / index).get("weight_map", {}).values()))
 
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ class Source:
     download: Callable[[Sequence[str]], Path] | None = None
     read_range: Callable[[str, int, int], bytes] | None = None  # By name, start and length.
     repair_key: str | None = None  # Identifies the content once a repair has changed it.
+    read_headers: Callable[[Sequence[str]], Mapping[str, Any]] | None = None  # After a repair.
 
     def json(self, name: str) -> dict[str, Any]:
         return files.read_json(self.folder / name)
