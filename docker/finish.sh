@@ -3,6 +3,7 @@
 set -euo pipefail
 export VLLM_NO_USAGE_STATS=1
 
+python3 --version
 command -v python >/dev/null || ln -s "$(command -v python3)" /usr/local/bin/python
 site="$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
 echo /app >"$site/llm-worker.pth"

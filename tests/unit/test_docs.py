@@ -1,11 +1,7 @@
 """What is generated is current, and what the manual and the Hub listing name exists."""
 
 import json
-import os
 import re
-import subprocess
-
-import pytest
 
 from docs import generate
 from tests.harness.manual import PAGES
@@ -50,18 +46,3 @@ def test_links_lead_to_files_and_every_route_is_listed():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
     api = (ROOT / "docs/api.md").read_text()
     assert [path for path in routes.ALLOWED if f"`{path}`" not in api] == []
-
-
-@pytest.mark.parametrize(("driver", "used"), [("535.183.01", True), ("580.65.06", False)])
-def test_the_entry_point_uses_cuda_compatibility_only_on_an_older_driver(tmp_path, driver, used):
-    (tmp_path / "libcuda.so.580.82.07").touch()
-    (tmp_path / "libcuda.so.1").symlink_to("libcuda.so.580.82.07")
-    (tmp_path / "version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}\n")
-    env = {
-        "PATH": os.environ["PATH"],
-        "VLLM_CUDA_COMPATIBILITY_PATH": str(tmp_path),
-        "NVIDIA_DRIVER_VERSION_FILE": str(tmp_path / "version"),
-    }
-    command = ["bash", ROOT / "docker/entrypoint.sh", "sh", "-c", 'echo "$LD_LIBRARY_PATH"']
-    path = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
-    assert path.strip() == (str(tmp_path) if used else "")

@@ -11,9 +11,7 @@ import os
 import signal
 from collections.abc import Callable
 
-import psutil
-
-from worker.host import hardware
+from worker.host import hardware, memory
 from worker.model import engine_options, sizing
 from worker.model.resolve import Model
 from worker.settings import Settings
@@ -29,7 +27,7 @@ def engine_bytes(settings: Settings, model: Model) -> int:
     chosen = engine_options.options(settings, model)
     weights = sizing.weight_bytes(model.weights, model.config, chosen["dtype"])
     wanted = _PROCESS_BYTES + weights + int(chosen["kv_cache_memory_bytes"] or 0)
-    return min(wanted, int(psutil.virtual_memory().available) // 2)
+    return min(wanted, memory.available() // 2)
 
 
 def start(size: int) -> Callable[[], None]:
@@ -49,8 +47,8 @@ def start(size: int) -> Callable[[], None]:
 def _hold(size: int) -> None:
     with contextlib.suppress(OSError):  # The start is only slower without this.
         os.nice(19)
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_HUGEPAGE)
         for offset in range(0, size, mmap.PAGESIZE):
-            memory[offset] = 1
+            pages[offset] = 1
         signal.pause()

@@ -1,0 +1,73 @@
+"""What differs between hosts: the driver, the container's limits, and the Python build."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.harness.processes import ROOT
+from worker.host import memory
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("driver", "card", "asked", "used"),
+    [
+        ("535.183.01", "NVIDIA A10G", "", True),
+        ("535.183.01", None, "", True),
+        ("570.86.15", "NVIDIA RTX PRO 6000 Blackwell Server Edition", "", True),
+        ("570.86.15", "NVIDIA GeForce RTX 4090", "", False),
+        ("570.86.15", "NVIDIA RTX A5000", "", False),
+        ("580.65.06", "NVIDIA H100 80GB HBM3", "", False),  # Older, but of the same CUDA.
+        ("595.91.07", "NVIDIA L4", "", False),
+        ("535.183.01", "NVIDIA A10G", "0", False),
+        ("570.86.15", "NVIDIA RTX A5000", "True", True),
+    ],
+)
+def test_the_entry_point_uses_cuda_compatibility_only_where_it_helps(
+    tmp_path, driver, card, asked, used
+):
+    (tmp_path / "libcuda.so.590.48.01").touch()
+    (tmp_path / "libcuda.so.1").symlink_to("libcuda.so.590.48.01")
+    (tmp_path / "version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}\n")
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{f'echo {card}' if card else 'exit 9'}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "VLLM_CUDA_COMPATIBILITY_PATH": str(tmp_path),
+        "VLLM_ENABLE_CUDA_COMPATIBILITY": asked,
+        "NVIDIA_DRIVER_VERSION_FILE": str(tmp_path / "version"),
+    }
+    command = ["bash", ROOT / "docker/entrypoint.sh", "sh", "-c", 'echo "$LD_LIBRARY_PATH"']
+    path = subprocess.check_output(command, env=env, text=True)
+    assert path.strip() == (str(tmp_path) if used else "")
+
+
+V2 = {"memory.max": GIB, "memory.current": GIB - 100, "memory.stat": "active_file 5\nshmem 70"}
+V1 = {
+    "memory.limit_in_bytes": GIB,
+    "memory.usage_in_bytes": GIB - 100,
+    "memory.stat": "inactive_file 1\ntotal_inactive_file 5",
+}
+
+
+@pytest.mark.parametrize(
+    ("own", "folder", "files"),
+    [
+        ("0::/", ".", V2),
+        ("0::/pod/container", "pod", V2),
+        ("4:memory:/docker/abc\n0::/", "memory", V1),  # Docker mounts the group as the root.
+        ("4:memory:/a/b", "memory/a/b", V1),
+    ],
+)
+def test_free_memory_is_the_containers(tmp_path, monkeypatch, own, folder, files):
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    (tmp_path / "own").write_text(own)
+    (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (tmp_path / folder / name).write_text(f"{content}\n")
+    assert memory.available() == 105
+    (tmp_path / folder / next(iter(files))).write_text("max\n")
+    assert memory.available() > 2**20

@@ -1,0 +1,50 @@
+"""The memory that this container may use, which psutil mistakes for the host's."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# For cgroup v2 and v1: the folder, the files of limit and usage, and the counters' prefix.
+_VERSIONS = (
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+def available() -> int:
+    """Bytes that can be taken now. Cached files count as free, since they make way."""
+    return min([int(psutil.virtual_memory().available), *_left_in_cgroups()])
+
+
+def free_shared() -> int | None:
+    """The room in /dev/shm, through which vLLM's processes talk; None without that folder."""
+    try:
+        return shutil.disk_usage("/dev/shm").free
+    except OSError:
+        return None
+
+
+def _left_in_cgroups() -> Iterator[int]:
+    for controller, limit, usage, prefix in _VERSIONS:
+        own = _own_cgroup(controller)
+        for group in (own, *own.parents):  # Any of them may have the lowest limit.
+            folder = _CGROUPS / controller / group
+            with contextlib.suppress(OSError, ValueError):  # No such group, or its limit is "max".
+                left = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                files = (counters.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+                yield max(left + sum(map(int, files)), 0)
+
+
+def _own_cgroup(controller: str) -> Path:
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                return Path(path.lstrip("/"))
+    return Path()
