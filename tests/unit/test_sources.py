@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import struct
 import tarfile
@@ -14,7 +15,7 @@ from tests.harness.hub import COMMIT, Hub
 from tests.harness.models import edit_json
 from tests.harness.server import free_port
 from worker.errors import HostError, ModelError
-from worker.model import files
+from worker.model import files, resolve
 
 NAME = "Org/Model"
 _HEADER = json.dumps({"w": {"dtype": "U8", "shape": [2000], "data_offsets": [0, 2000]}}).encode()
@@ -45,6 +46,26 @@ def cached_by_another_tool(root, folder, repo="models--org--model"):
     (root / repo / "refs").mkdir()
     (root / repo / "refs" / "main").write_text(COMMIT)
     return root / repo / "snapshots" / COMMIT
+
+
+def test_what_a_killed_download_left_is_removed(plan, hub, tmp_path):
+    blobs = tmp_path / "hub" / "models--Org--Model" / "blobs"
+    blobs.mkdir(parents=True)
+    old, being_written = blobs / "a.1.incomplete", blobs / "a.2.incomplete"
+    old.touch()
+    being_written.touch()
+    os.utime(old, (0, 0))
+    plan(hub, MODEL_NAME=NAME, HF_HUB_CACHE=tmp_path / "hub").fetch()
+    assert list(blobs.glob("*.incomplete")) == [being_written]
+
+
+def test_a_start_completes_what_plan_fetched(plan, hub, tmp_path):
+    env = {"MODEL_NAME": NAME, "HF_HUB_CACHE": tmp_path / "hub"}
+    settings = plan(hub, **env | {"HF_HUB_CACHE": tmp_path / "other"}).settings
+    settings = settings.model_copy(update={"hf_hub_cache": tmp_path / "hub"})
+    source = resolve.locate(settings, NAME, None, "MODEL_NAME", config_only=True)
+    assert not (source.folder / "tokenizer.json").exists()
+    assert (plan(hub, **env).fetch().tokenizer / "tokenizer.json").exists()
 
 
 def test_small_files_come_first_and_then_one_weight_format(plan, hub, caplog):

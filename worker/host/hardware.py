@@ -1,5 +1,6 @@
 """What this machine offers, learnt through NVML, which does not initialise CUDA."""
 
+import contextlib
 import functools
 import importlib.util
 import platform
@@ -21,7 +22,9 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "fuse", "ceph", "lustre", "cifs", "smb", "9p", "
 class Gpu:
     name: str
     uuid: str
-    memory: int
+    memory: int  # 0 where the driver does not tell.
+    reserved: int = 0  # The part of it that the driver keeps.
+    capability: float = 0
 
 
 def on_cpu(settings: Settings) -> bool:
@@ -39,7 +42,7 @@ def gpus(settings: Settings) -> list[Gpu]:
     chosen = []
     for name in map(str.strip, visible.split(",")):
         if name.startswith("MIG-"):  # CUDA uses one slice, whose size NVML's list does not give.
-            return [Gpu(gpu.name, name, gpu.memory) for gpu in found[:1]]
+            return [Gpu(gpu.name, name, 0, 0, gpu.capability) for gpu in found[:1]]
         match = [
             gpu
             for index, gpu in enumerate(found)
@@ -63,16 +66,22 @@ def require_device(settings: Settings) -> None:
         )
     if on_cpu(settings) or not (needed := _torch_cuda_major()):
         return
-    if not gpus(settings):
+    if not (found := gpus(settings)):
         raise HostError(
             "This build of vLLM needs an NVIDIA GPU, and none is visible.",
             "Check the driver, `docker run --gpus all` and CUDA_VISIBLE_DEVICES.",
         )
     _, driver = _query_driver()
-    if driver < needed and "compat" not in settings.environ.get("LD_LIBRARY_PATH", ""):
+    # NVIDIA's compatibility libraries stand in for a newer driver, but never on a GeForce.
+    bridged = "compat" in settings.environ.get("LD_LIBRARY_PATH", "")
+    if driver < needed and (not bridged or "GeForce" in found[0].name):
         raise HostError(
             f"This host's driver supports CUDA {driver}, and the engine needs CUDA {needed}.",
             "On RunPod allow only newer CUDA versions; on SageMaker set InferenceAmiVersion.",
+        )
+    if needed >= 13 and (old := next((gpu for gpu in found if 0 < gpu.capability < 7.5), None)):
+        raise HostError(
+            f"CUDA {needed} does not run on the {old.name}.", "Use a T4 or any newer GPU."
         )
 
 
@@ -118,21 +127,26 @@ def _query_driver() -> tuple[list[Gpu], int]:
     except nvml.NVMLError:
         return [], 0
     try:
-        found = []
-        for index in range(nvml.nvmlDeviceGetCount()):
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            try:
-                memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
-            except nvml.NVMLError:  # Unified memory and MIG do not report a size.
-                memory = 0
-            found.append(
-                Gpu(nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle), memory)
-            )
+        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        found = [_describe(nvml, handle) for handle in handles]
         return found, nvml.nvmlSystemGetCudaDriverVersion() // 1000
     except nvml.NVMLError as error:
         raise HostError(f"The GPU driver reports: {error}.", "Try another host.") from None
     finally:
         nvml.nvmlShutdown()
+
+
+def _describe(nvml: Any, handle: object) -> Gpu:
+    memory = reserved = 0
+    with contextlib.suppress(nvml.NVMLError):  # Unified memory and MIG do not report a size.
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
+        reserved = nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).reserved
+    capability = 0.0
+    with contextlib.suppress(nvml.NVMLError):
+        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+        capability = major + minor / 10
+    name, uuid = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle)
+    return Gpu(name, uuid, memory, reserved, capability)
 
 
 def _torch_cuda_major() -> int | None:

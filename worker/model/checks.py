@@ -25,7 +25,7 @@ def model_config(source: Source, settings: Settings) -> dict[str, Any]:
     if settings.engine.get("hf_config_path"):
         return config  # vLLM takes the config from elsewhere.
     if not config:
-        raise _not_a_model(source)
+        raise not_a_model(source)
     if isinstance(overrides := settings.engine.get("hf_overrides"), dict):
         config = config | overrides
 
@@ -171,7 +171,7 @@ def _gguf(source: Source) -> ModelError | None:
     )
 
 
-def _not_a_model(source: Source) -> ModelError:
+def not_a_model(source: Source) -> ModelError:
     marks = ("/config.json", "/adapter_config.json")
     inner = [name.partition("/")[0] for name in source.listing if name.endswith(marks)]
     hint = f"Did you mean {source.name.rstrip('/')}/{inner[0]}?" if inner else ""

@@ -1,15 +1,14 @@
 """Settings and a model, turned into the arguments of `vllm serve`."""
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import psutil
-
 from worker.config import table
-from worker.errors import ModelError, SettingsError, gib
-from worker.host import hardware
-from worker.model import sizing
+from worker.errors import SettingsError
+from worker.host import hardware, memory
 from worker.model.resolve import Model
+from worker.model.sizing import shape, this_machine
 from worker.settings import Settings
 
 _CPU_KV_CACHE_BYTES = 2**30
@@ -35,10 +34,11 @@ def options(settings: Settings, model: Model) -> dict[str, Any]:
         chosen["chat_template"] = template
     if "log_level" in settings.origins:
         chosen["log_level"] = settings.log_level
-    if settings.rope_scaling or settings.rope_factor:
-        chosen["hf_overrides"] = _rope(settings, model) | chosen.get("hf_overrides", {})
+    if overrides := rope(settings, model.config):
+        chosen["hf_overrides"] = overrides | chosen.get("hf_overrides", {})
     if model.adapters or settings.allow_adapter_routes:
         chosen |= _lora(settings, model, chosen)
+    chosen |= this_machine.options(settings, model, chosen)
     return chosen
 
 
@@ -70,44 +70,17 @@ def require_fit(settings: Settings, model: Model) -> None:
             "ENABLE_AUTO_TOOL_CHOICE is on without TOOL_CALL_PARSER.",
             "Set it to the parser for this model, such as hermes or llama3_json.",
         )
-    size = chosen["tensor_parallel_size"]
-    variable = settings.variable("tensor_parallel_size")
-    heads = _text_config(model).get("num_attention_heads")
-    if size < 1 or (isinstance(heads, int) and heads % size):
-        raise SettingsError(
-            f"{variable} is {size}, which does not divide the model's {heads} attention heads.",
-            "Choose a divisor, or unset it.",
-        )
-    gpus = hardware.gpus(settings)
-    if not gpus or hardware.is_multi_host(settings):
-        return
-    per_copy = size * chosen.get("pipeline_parallel_size", 1)
-    if (needed := per_copy * chosen.get("data_parallel_size", 1)) > len(gpus):
-        raise SettingsError(
-            f"The settings need {needed} GPUs, and this worker has {len(gpus)}.",
-            f"Lower {variable}, or give the worker more GPUs.",
-        )
-    dtype = "float16" if chosen["dtype"] == "auto" else chosen["dtype"]  # As vLLM does on a GPU.
-    weights = sizing.weight_bytes(model.weights, model.config, dtype)
-    memory = sum(gpu.memory for gpu in gpus[:per_copy])
-    shrunk = """quantization cpu_offload_gb offload_group_size enable_expert_parallel
-        language_model_only""".split()
-    if 0 < memory < weights and not any(chosen.get(name) for name in shrunk):
-        raise ModelError(
-            f"The weights of {model.name} take {gib(weights)}, and its {per_copy} GPU(s) have "
-            f"{gib(memory)}.",
-            "Use larger or more GPUs (TENSOR_PARALLEL_SIZE), or a quantized checkpoint.",
-        )
+    this_machine.require_fit(settings, model, chosen)
 
 
 def fits_in_page_cache(model: Model) -> bool:
-    return sum(model.weights.values()) < 0.8 * psutil.virtual_memory().available
+    return sum(model.weights.values()) < 0.8 * memory.available()
 
 
 def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         "max_model_len": -1,  # The longest that fits in memory.
-        "tensor_parallel_size": _tensor_parallel_size(settings, model),
+        "tensor_parallel_size": 1,
         "dtype": hardware.dtype(settings, model.config),
     }
     if hardware.on_network_storage(model.folder) and not model.config.get("quantization_config"):
@@ -124,47 +97,15 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
         # Left alone, vLLM claims 92% of the machine's memory and compiles for a minute.
         if not hardware.asks_to_compile(settings):
             defaults["enforce_eager"] = True
-        spare = psutil.virtual_memory().available // 4
+        spare = memory.available() // 4
         defaults["kv_cache_memory_bytes"] = min(_CPU_KV_CACHE_BYTES, spare)
     return defaults
 
 
-def _text_config(model: Model) -> dict[str, Any]:
-    config = model.config.get("text_config") or model.config.get("llm_config") or model.config
-    other_names = {"n_head": "num_attention_heads", "n_heads": "num_attention_heads"}
-    other_names["n_kv_heads"] = "num_key_value_heads"
-    return {other_names.get(name, name): value for name, value in config.items()}
-
-
-def _tensor_parallel_size(settings: Settings, model: Model) -> int:
-    engine = settings.engine
-    gpus = len(hardware.gpus(settings))
-    if "device_ids" in engine:
-        gpus = min(gpus, len(str(engine["device_ids"]).split(",")))
-    available = gpus // max(
-        engine.get("pipeline_parallel_size", 1) * engine.get("data_parallel_size", 1), 1
-    )
-    config = _text_config(model)
-    heads = config.get("num_attention_heads")
-    if not isinstance(heads, int):
-        return 1
-    kv_heads = config.get("num_key_value_heads") or heads
-    padded_vocabulary = -(-config.get("vocab_size", 0) // 64) * 64
-    # A quantized layer splits only between its groups.
-    quantization = model.config.get("quantization_config") or {}
-    group = max(quantization.get("group_size") or 1, *quantization.get("weight_block_size") or [1])
-    widths = [config.get("intermediate_size"), config.get("moe_intermediate_size")]
-    split = [heads, padded_vocabulary, *(w // group for w in widths if isinstance(w, int))]
-    for size in range(available, 1, -1):
-        divides = all(total % size == 0 for total in split)
-        if divides and (kv_heads % size == 0 or size % kv_heads == 0):
-            return size
-    return 1
-
-
-def _lora(settings: Settings, model: Model, chosen: dict[str, Any]) -> dict[str, Any]:
+def lora_limits(
+    settings: Settings, ranks: Sequence[int], chosen: Mapping[str, Any]
+) -> dict[str, Any]:
     """Turn LoRA on and raise its limits to what the adapters need, whatever the console set."""
-    ranks = [adapter.rank for adapter in model.adapters]
     rank = max([*ranks, chosen.get("max_lora_rank", 1)])
     if settings.allow_adapter_routes and "max_lora_rank" not in chosen:
         rank = max(rank, _RUNTIME_ADAPTER_RANK)
@@ -173,23 +114,29 @@ def _lora(settings: Settings, model: Model, chosen: dict[str, Any]) -> dict[str,
     slots = max(
         chosen.get("max_loras", 4 if settings.allow_adapter_routes else 1), min(len(ranks), 8)
     )
-    result = {
+    return {
         "enable_lora": True,
         "max_lora_rank": min(choice for choice in allowed if choice >= max(rank, 8)),
         "max_loras": slots,
         "max_cpu_loras": max(chosen.get("max_cpu_loras", 0), slots, len(ranks)),
     }
+
+
+def _lora(settings: Settings, model: Model, chosen: dict[str, Any]) -> dict[str, Any]:
+    limits = lora_limits(settings, [adapter.rank for adapter in model.adapters], chosen)
     modules = [
         {"name": adapter.name, "path": str(adapter.folder)}
         | ({"is_3d_lora_weight": True} if adapter.is_3d_lora_weight else {})
         for adapter in model.adapters
     ]
-    return result | {"lora_modules": [json.dumps(module) for module in modules]}
+    return limits | {"lora_modules": [json.dumps(module) for module in modules]}
 
 
-def _rope(settings: Settings, model: Model) -> dict[str, Any]:
+def rope(settings: Settings, model_config: Mapping[str, Any]) -> dict[str, Any]:
     """An override replaces all RoPE parameters, so the model's base frequency is carried over."""
-    config = _text_config(model)
+    if not (settings.rope_scaling or settings.rope_factor):
+        return {}
+    config = shape.text_config(model_config)
     given = settings.rope_scaling or "linear"
     rope: dict[str, Any] = dict(given) if isinstance(given, dict) else {"rope_type": given.lower()}
     if "type" in rope:
@@ -198,4 +145,4 @@ def _rope(settings: Settings, model: Model) -> dict[str, Any]:
     if theta := (config.get("rope_parameters") or config).get("rope_theta"):
         rope.setdefault("rope_theta", theta)
     override = {"rope_parameters": rope}
-    return {"text_config": override} if "text_config" in model.config else override
+    return {"text_config": override} if "text_config" in model_config else override

@@ -9,6 +9,7 @@ import contextlib
 import io
 import json
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from worker.model.sources.source import Source, download_all
 from worker.settings import Settings
 
 REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_CONFIG = re.compile(r"(adapter_)?config\.json|params\.json|[^/]*\.index\.json")
+_ABANDONED_SECONDS = 300
 _TIMEOUT_SECONDS = 10
 _SHORT_TIMEOUT_SECONDS = 2  # When the cache can do without an answer.
 
@@ -39,8 +42,13 @@ class Repository:
         self.revision = revision or "main"
         self.variable = variable
 
-    def open(self, *, refresh: bool = False, tokenizer_only: bool = False) -> Source:
-        """`refresh` asks the Hub which commit the revision means now, if it can be reached."""
+    def open(
+        self, *, refresh: bool = False, tokenizer_only: bool = False, config_only: bool = False
+    ) -> Source:
+        """`refresh` asks the Hub which commit the revision means now, if it can be reached.
+
+        `config_only` spares the download of the tokenizer and of the other small files.
+        """
         usable = None
         for source, recorded in sorted(self._cached(), key=self._preference):
             if recorded or self._looks_whole(source, tokenizer_only):
@@ -49,7 +57,9 @@ class Repository:
                     return source
                 usable = usable or source
         try:
-            return self._from_hub(_SHORT_TIMEOUT_SECONDS if usable else _TIMEOUT_SECONDS)
+            return self._from_hub(
+                _SHORT_TIMEOUT_SECONDS if usable else _TIMEOUT_SECONDS, config_only
+            )
         except StartupError as error:
             if not usable:
                 raise
@@ -128,7 +138,7 @@ class Repository:
             and (files.has_tokenizer(present) or bool(self.settings.tokenizer))
         )
 
-    def _from_hub(self, timeout: float) -> Source:
+    def _from_hub(self, timeout: float, config_only: bool) -> Source:
         from huggingface_hub import HfApi
         from huggingface_hub.hf_api import RepoFile
 
@@ -143,7 +153,9 @@ class Repository:
                 tree = api.list_repo_tree(self.name, revision=commit, recursive=True)
                 sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
         record: dict[str, Any] = {"format": 1, "files": sizes, "pipeline_tag": info.pipeline_tag}
-        snapshot = self._download(commit, record, files.small(record["files"]))
+        names = files.small(record["files"])
+        names = list(filter(_CONFIG.fullmatch, names)) if config_only else names
+        snapshot = self._download(commit, record, names)
         return self._recorded(snapshot, record)
 
     def _download(self, commit: str, record: dict[str, Any], names: Sequence[str]) -> Path:
@@ -181,7 +193,9 @@ class Repository:
 
         with self._explained(), disks.disk_errors(snapshot):
             sizes = {name: record["files"][name] for name in names}
+            _remove_abandoned_parts(repo)
             download_all(self.name, snapshot, sizes, download)
+            _remove_abandoned_parts(repo)  # Those that were too recent, as no download may follow.
             cache.write_atomically(_record_path(snapshot), json.dumps(record))
             if not commit.startswith(self.revision):
                 cache.write_atomically(repo / "refs" / self.revision, commit)
@@ -226,6 +240,17 @@ class Repository:
                 "Try again, or put the model on the volume or in the image with "
                 "`llm-worker prepare`.",
             ) from error
+
+
+def _remove_abandoned_parts(repo: Path) -> None:
+    """A download that is killed leaves its partial files, and the Hub's client never resumes them.
+
+    A recent one may be another worker's.
+    """
+    for part in repo.glob("blobs/*.incomplete"):
+        with contextlib.suppress(OSError):
+            if time.time() - part.stat().st_mtime > _ABANDONED_SECONDS:
+                part.unlink()
 
 
 def _lacks_nothing(source: Source) -> bool:

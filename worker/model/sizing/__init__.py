@@ -1,4 +1,4 @@
-"""How much room a model's weights take."""
+"""How much room a model takes, from its config and its tensor headers. Needs no torch or vLLM."""
 
 from collections.abc import Mapping
 from typing import Any

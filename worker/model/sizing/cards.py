@@ -1,0 +1,130 @@
+"""The GPUs that RunPod's endpoints and SageMaker's instances offer."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from worker.errors import SettingsError, did_you_mean, excerpt
+
+_FORMS = set(
+    "pcie sxm sxm4 sxm5 sxm6 ac nvl hbm3 blackwell server workstation max q edition".split()
+)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    memory: int  # The total that CUDA reports: NVML's, less what the driver reserves.
+    capability: float  # 0 if it is not known.
+    pool: str | None = None  # RunPod's.
+    gpu_ids: tuple[str, ...] = ()  # RunPod's, which are also the driver's names.
+
+
+def _card(name: str, gib: float, capability: float, pool: str | None = None, *ids: str) -> Card:
+    return Card(name, int(gib * 2**30), capability, pool, tuple(f"NVIDIA {one}" for one in ids))
+
+
+# Memory is from public start-up logs and error reports. Where drivers or ECC differ, the lower.
+CARDS = (
+    _card("T4", 14.56, 7.5),
+    _card("RTX 2000 Ada", 15.57, 8.9, "AMPERE_16", "RTX 2000 Ada Generation"),
+    _card("RTX A4000", 15.60, 8.6, "AMPERE_16", "RTX A4000"),
+    _card("RTX 4000 Ada", 19.55, 8.9, "AMPERE_16", "RTX 4000 Ada Generation"),
+    _card("RTX A4500", 19.57, 8.6, "AMPERE_16", "RTX A4500"),
+    _card("L4", 22.03, 8.9, "AMPERE_24", "L4"),
+    _card("A10G", 22.06, 8.6),
+    _card("RTX 4090", 23.52, 8.9, "ADA_24", "GeForce RTX 4090"),
+    _card("RTX A5000", 23.55, 8.6, "AMPERE_24", "RTX A5000"),
+    _card("RTX 3090", 23.56, 8.6, "AMPERE_24", "GeForce RTX 3090"),
+    _card("RTX PRO 4500", 31.37, 12.0),
+    _card("RTX 5090", 31.36, 12.0, "ADA_32_PRO", "GeForce RTX 5090"),
+    _card("A100 40GB", 39.49, 8.0),
+    _card("L40", 44.39, 8.9, "ADA_48_PRO", "L40"),
+    _card("L40S", 44.39, 8.9, "ADA_48_PRO", "L40S"),
+    _card("A40", 44.42, 8.6, "AMPERE_48", "A40"),
+    _card("RTX 6000 Ada", 47.37, 8.9, "ADA_48_PRO", "RTX 6000 Ada Generation"),
+    _card("RTX A6000", 47.40, 8.6, "AMPERE_48", "RTX A6000"),
+    _card("A100", 79.15, 8.0, "AMPERE_80", "A100 80GB PCIe", "A100-SXM4-80GB"),
+    _card("H100", 79.19, 9.0, "ADA_80_PRO", "H100 80GB HBM3", "H100 PCIe"),
+    _card("H100 NVL", 93.10, 9.0, "ADA_80_PRO", "H100 NVL"),
+    _card(
+        "RTX PRO 6000",
+        94.97,
+        12.0,
+        "BLACKWELL_96",
+        "RTX PRO 6000 Blackwell Server Edition",
+        "RTX PRO 6000 Blackwell Workstation Edition",
+        "RTX PRO 6000 Blackwell Max-Q Workstation Edition",
+    ),
+    _card("H200", 139.80, 9.0, "HOPPER_141", "H200"),
+    _card("B200", 178.35, 10.0, "BLACKWELL_180", "B200"),
+    _card("B300", 267.68, 10.3),
+)
+
+
+class Instance(NamedTuple):
+    card: Card
+    gpus: int
+    memory: int  # The host's.
+    disk: int
+
+
+# By family and card, each size as `name:GPUs:GiB of memory:GB of disk`, where 2 is `2xlarge`.
+_FAMILIES = {
+    ("g4dn", "T4"): ":1:16:125 2:1:32:225 4:1:64:225 8:1:128:900 16:1:256:900 12:4:192:900",
+    ("g5", "A10G"): """:1:16:250 2:1:32:450 4:1:64:600 8:1:128:900 16:1:256:1900
+        12:4:192:3800 24:4:384:3800 48:8:768:7600""",
+    ("g6", "L4"): """:1:16:250 2:1:32:450 4:1:64:600 8:1:128:900 16:1:256:1880
+        12:4:192:3760 24:4:384:3760 48:8:768:7520""",
+    ("g6e", "L40S"): """:1:32:250 2:1:64:450 4:1:128:600 8:1:256:900 16:1:512:1900
+        12:4:384:3800 24:4:768:3800 48:8:1536:7600""",
+    ("g7", "RTX PRO 4500"): """2:1:32:440 4:1:64:875 8:1:128:930
+        12:2:192:1900 24:4:384:3800 48:8:768:7600""",
+    ("g7e", "RTX PRO 6000"): """2:1:64:1900 4:1:128:1900 8:1:256:1900
+        12:2:512:3800 24:4:1024:7600 48:8:2048:15200""",
+    ("p4d", "A100 40GB"): "24:8:1152:8000",
+    ("p4de", "A100"): "24:8:1152:8000",
+    ("p5", "H100"): "4:1:256:3800 48:8:2048:30400",
+    ("p5e", "H200"): "48:8:2048:30400",
+    ("p5en", "H200"): "48:8:2048:30400",
+    ("p6-b200", "B200"): "48:8:2048:30400",
+    ("p6-b300", "B300"): "48:8:4096:30400",
+}
+_BY_NAME = {card.name: card for card in CARDS}
+# SageMaker's instance types, the smaller sizes first.
+INSTANCES = {
+    f"ml.{family}.{size}xlarge": Instance(
+        _BY_NAME[card], int(gpus), int(memory) * 2**30, int(disk) * 10**9
+    )
+    for (family, card), sizes in _FAMILIES.items()
+    for size, gpus, memory, disk in (one.split(":") for one in sizes.split())
+}
+
+
+def named(name: str) -> list[Card]:
+    """The cards that a name means: a card's, the driver's, or that of one of RunPod's pools."""
+    if pooled := [card for card in CARDS if card.pool == name.strip().upper()]:
+        return pooled
+    wanted = _words(name)
+    if exact := [card for card in CARDS if _words(card.name) == wanted]:
+        return exact
+    # A name may add the memory or the form: `A100-SXM4-40GB`, `RTX 4090 24GB`.
+    size = next((int(word[:-2]) for word in wanted if re.fullmatch(r"\d+gb", word)), None)
+    found = [
+        card
+        for card in CARDS
+        if _words(card.name) <= wanted <= _words(card.name) | _FORMS | {f"{size}gb"}
+        and (size is None or 0.9 < card.memory / (size * 2**30) < 1.01)
+    ]
+    if not found:
+        names = list(_BY_NAME)
+        raise SettingsError(
+            f"The GPU {excerpt(name)} is not known.{did_you_mean(name, [*names, *INSTANCES])}",
+            f"Give a RunPod pool, a SageMaker instance type, or one of: {', '.join(names)}.",
+        )
+    return [max(found, key=lambda card: len(_words(card.name)))]
+
+
+def _words(name: str) -> set[str]:
+    plain = re.sub(r"nvidia|geforce|tesla|rtx|generation", " ", name.lower())
+    return set(re.findall(r"[a-z0-9]+", re.sub(r"\b(\d+)\s*gi?b?\b", r"\1gb", plain)))
