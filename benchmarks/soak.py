@@ -1,9 +1,15 @@
-"""Mixed jobs at full concurrency on the real engine, while the queue drops and delays replies."""
+"""Mixed jobs at full concurrency, with cancels and restarts, on a queue that fails posts.
+
+The run fails unless each job ends once with its own answer, no stream has a silent gap, and the
+memory of the worker's own process is flat.
+"""
 
 import argparse
 import collections
-import contextlib
+import itertools
 import random
+import signal
+import statistics
 import sys
 import time
 
@@ -12,83 +18,194 @@ import psutil
 from benchmarks.contenders import ROUND_TRIP
 from tests.harness import models
 from tests.harness.processes import HANDLER, Process
-from tests.harness.queue import Queue, streamed_text
+from tests.harness.queue import LOST_REPLY, Queue, events, streamed_text
+from tests.harness.tiny_worker import tiny_worker
 
 MALFORMED = [
     "text",
     {},
     {"prompt": 7},
     {"prompt": "x", "sampling_params": {"temprature": 1}},
-    {"prompt": "x", "temperature": -1, "stream": True},
+    {"prompt": "x", "n": 0, "stream": True},
     {"route": "/sleep", "body": {"level": 1}},
 ]
-KINDS = {"whole": 40, "streamed": 35, "cancelled": 10, "malformed": 15}
-GROWTH_LIMIT = 1.05
+KINDS = {"whole": 40, "streamed": 40, "cancelled": 5, "malformed": 15}
+GROWTH_LIMIT = 1.02
+JOBS_AHEAD = 1000
+STUCK_SECONDS = 120
+# Restarts fall in the first fifth, so that one process lives through the rest and shows any leak.
+RESTART_SHARE = 0.2
 
 
-def job_input(kind, number, rng):
+def start_tiny(env):
+    return tiny_worker(env | {"MAX_CONCURRENCY": 500, "TOKEN_SECONDS": 0.03})
+
+
+def start_real(env):
+    return Process(HANDLER, env | {"MODEL_NAME": models.snapshot()})
+
+
+# How to start it, and its jobs, restarts and longest answer.
+ENGINES = {"tiny": (start_tiny, 100_000, 10, 6), "real": (start_real, 10_000, 2, 3)}
+
+
+def job_input(kind, number, longest, rng):
     if kind == "malformed":
         return rng.choice(MALFORMED)
     # The echo makes each answer its own job's and no other's.
-    job = {"prompt": f"Job {number}:", "echo": True, "temperature": 0, "ignore_eos": True}
+    job = {"prompt": f"{number}:", "echo": True, "temperature": 0, "ignore_eos": True}
     if kind == "cancelled":
         return job | {"max_tokens": 2000, "stream": rng.random() < 0.5}
-    return job | {"max_tokens": rng.randint(2, 10), "stream": kind == "streamed"}
+    job["max_tokens"] = rng.randint(1, longest)
+    if kind == "whole":
+        return job | {"stream": False}
+    return job | {"stream": True, "stream_options": {"include_usage": True}}
 
 
-def is_right(kind, job):
-    if kind == "cancelled":
-        return not job.results
-    if len(job.results) != 1 or ("error" in job.results[0]) != (kind == "malformed"):
-        return False
-    if kind == "malformed":
-        return 400 <= job.error()["code"] < 500
+def verdict(kind, job):
+    """How the job ended. Only what starts with "wrong" fails the run."""
+    lost = collections.Counter(post for post, fault in job.faults if fault == LOST_REPLY)
+    if not job.results:
+        return "cancelled" if kind == "cancelled" else "wrong: no end"
+    # A result whose reply was lost is posted again, and must then be the very same.
+    if len(job.results) > 1 + lost["job-done"] or any(r != job.results[0] for r in job.results):
+        return "wrong: two ends"
+    if "error" in job.results[0]:
+        error = job.error()
+        if job.input != "text" and job.input.get("stream") and not _ends_with(job.chunks, error):
+            return "wrong: the stream hides its error"
+        if error["code"] == 503:
+            return "told to send it again after SIGTERM"
+        return "refused" if kind == "malformed" and error["code"] < 500 else "wrong: failed"
+    if kind in ("malformed", "cancelled"):
+        return "wrong: answered"
     output = job.output()
-    text = streamed_text(output) if kind == "streamed" else output[0]["choices"][0]["text"]
-    return text.startswith(job.input["prompt"]) and job.chunks == output
+    if not _is_whole(job.input, output):
+        return "wrong: not its answer"
+    if _without_repeats(job.chunks) != _without_repeats(output):
+        return "wrong: a gap"
+    if not 0 <= len(job.chunks) - len(output) <= lost["job-stream"]:
+        return "wrong: a gap or a repeat"
+    return "answered" if job.chunks == output else "answered, with a chunk sent again"
 
 
-def memory(process):
-    with contextlib.suppress(psutil.Error):
-        return sum(member.memory_full_info().pss for member in process.family()) / 2**20
+def _ends_with(chunks, error):
+    return events(chunks)[-1:] == [{"error": error}]
+
+
+def _without_repeats(chunks):
+    return [chunk for chunk, _ in itertools.groupby(chunks)]
+
+
+def _is_whole(given, output):
+    if not given["stream"]:
+        return output[0]["choices"][0]["text"].startswith(given["prompt"])
+    ended = events(output)[-1]["usage"]["completion_tokens"] == given["max_tokens"]
+    return ended and streamed_text(output).startswith(given["prompt"])
+
+
+class Soak:
+    def __init__(self, queue, start, kinds, longest):
+        self.queue, self.start, self.longest = queue, start, longest
+        self.kinds = kinds
+        self.rng = random.Random(1)
+        self.jobs, self.open = [], []
+        self.memory = []  # Of the last process: jobs submitted, its own MiB, and its children's.
+        self.requeued = 0
+        self.cancelled_at = {}
+
+    def live(self, until, stop):
+        """One worker's life: it runs until that many jobs are done, and then gets this signal."""
+        self.memory.clear()
+        with self.start() as process:
+            process.wait_for_log("Taking up to")
+            self._run(process, lambda: len(self.jobs) - len(self.open) >= until)
+            process.popen.send_signal(stop)
+            self._run(process, lambda: process.popen.poll() is not None)
+            assert process.wait() == (0 if stop == signal.SIGTERM else -stop)
+        time.sleep(2 * ROUND_TRIP)  # Its last posts arrive.
+        for kind, job in self.open:
+            if job.taken.is_set() and not job.results and kind != "cancelled":
+                self.requeued += 1
+                self.queue.requeue(job)
+
+    def _run(self, process, done):
+        progress = (0, time.monotonic())
+        while not done():
+            if (ended := len(self.jobs) - len(self.open)) > progress[0]:
+                progress = (ended, time.monotonic())
+            assert process.popen.poll() is None or done(), "the worker has ended"
+            assert time.monotonic() - progress[1] < STUCK_SECONDS, f"stuck: {self.open[:3]}"
+            self.open = [(kind, job) for kind, job in self.open if self._is_open(kind, job)]
+            numbers = range(len(self.kinds))[len(self.jobs) :][: JOBS_AHEAD - len(self.open)]
+            inputs = [job_input(self.kinds[n], n, self.longest, self.rng) for n in numbers]
+            jobs = self.queue.submit_all(inputs)
+            self.open += zip((self.kinds[n] for n in numbers), jobs, strict=True)
+            self.jobs += jobs
+            if sample := _memory(process):
+                self.memory.append((ended, *sample))
+            time.sleep(0.2)
+
+    def _is_open(self, kind, job):
+        if kind == "cancelled" and job.taken.is_set():
+            self.queue.cancel(job)  # Again and again, since a stop signal can be lost too.
+            return time.monotonic() < self.cancelled_at.setdefault(job.id, time.monotonic()) + 8
+        return not job.ended.is_set()
+
+
+def _memory(process):
+    try:
+        own = psutil.Process(process.popen.pid)
+        children = sum(child.memory_info().rss for child in own.children())
+        return own.memory_info().rss / 2**20, children / 2**20
+    except psutil.Error:
+        return None
+
+
+def run(engine, options):
+    start, usual_count, restarts, longest = ENGINES[engine]
+    count = options.jobs or usual_count
+    kinds = random.Random(0).choices(list(KINDS), list(KINDS.values()), k=count)
+    began = time.monotonic()
+    with Queue(ROUND_TRIP, options.trouble) as queue:
+        env = queue.env | {"MAX_NUM_BATCHED_TOKENS": options.batch_tokens}
+        soak = Soak(queue, lambda: start(env), kinds, longest)
+        for number in range(1, restarts + 1):
+            stop = signal.SIGKILL if number % 2 else signal.SIGTERM
+            soak.live(count * RESTART_SHARE * number / restarts, stop)
+        soak.live(count, signal.SIGTERM)
+
+    verdicts = collections.defaultdict(list)
+    for kind, job in zip(kinds, soak.jobs, strict=True):
+        verdicts[verdict(kind, job)].append(job)
+    faults = collections.Counter(fault for job in soak.jobs for fault in job.faults)
+    seconds = time.monotonic() - began
+    print(f"{engine}: {count} jobs in {seconds:.0f} s, with {restarts} restarts")
+    print(f"Jobs that a restart put back in the queue: {soak.requeued}")
+    print(f"Faults of posts: {dict(sorted(faults.items(), key=str))}")
+    print(f"Results posted again: {sum(len(job.results) > 1 for job in soak.jobs)}")
+    for name, jobs in sorted(verdicts.items()):
+        print(f"  {name}: {len(jobs)}", jobs[0] if name.startswith("wrong") else "")
+    fifths = collections.defaultdict(list)
+    for ended, *sample in soak.memory:
+        fifths[5 * ended // count].append(sample)
+    own, children = (
+        [round(statistics.median(row[column] for row in fifths[n]), 1) for n in (2, 3, 4)]
+        for column in (0, 1)
+    )
+    print(f"Median RSS in the last three fifths, MiB: worker {own}, its children {children}")
+    return max(own) <= own[0] * GROWTH_LIMIT and not any(v.startswith("wrong") for v in verdicts)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=2400)
-    parser.add_argument("--trouble", type=float, default=0.02, help="share of replies dropped")
-    parser.add_argument("--batch-tokens", default="", help="the worker's MAX_NUM_BATCHED_TOKENS")
+    parser.add_argument("--engine", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--jobs", type=int, help="100,000 on the tiny app, 10,000 on the real one")
+    parser.add_argument("--batch-tokens", default="160", help="MAX_NUM_BATCHED_TOKENS, or ''")
+    parser.add_argument("--trouble", type=float, default=0.02, help="share of each kind of fault")
     options = parser.parse_args()
-    rng = random.Random(0)
-    kinds = rng.choices(list(KINDS), list(KINDS.values()), k=options.jobs)
-    env = {"MODEL_NAME": models.snapshot(), "MAX_NUM_BATCHED_TOKENS": options.batch_tokens}
-    with Queue(ROUND_TRIP, options.trouble) as queue, Process(HANDLER, env | queue.env) as process:
-        concurrency = process.wait_for_log(r"Taking up to (\d+)")[1]
-        began = time.monotonic()
-        jobs = queue.submit_all([job_input(kind, n, rng) for n, kind in enumerate(kinds)])
-        pairs = list(zip(kinds, jobs, strict=True))
-        samples = []
-        while not all(job.ended.is_set() for kind, job in pairs if kind != "cancelled"):
-            if process.popen.poll() is not None or time.monotonic() - began > options.jobs:
-                break
-            for kind, job in pairs:  # Again and again, since a stop signal can be dropped too.
-                if kind == "cancelled" and job.taken.is_set():
-                    queue.cancel(job)
-            samples.append((sum(job.taken.is_set() for job in jobs), memory(process)))
-            time.sleep(1)
-        seconds = time.monotonic() - began
-        alive = process.popen.poll() is None
-
-    wrong = [job.id for kind, job in pairs if not is_right(kind, job)]
-    quarters = [0, 0, 0, 0]
-    for taken, pss in samples:
-        quarter = min(4 * taken // options.jobs, 3)
-        quarters[quarter] = max(quarters[quarter], pss or 0)
-    print(f"{options.jobs} jobs in {seconds:.0f} s at concurrency {concurrency}")
-    print(f"Kinds: {dict(collections.Counter(kinds))}; replies dropped: {queue.dropped}")
-    print(f"Lost, repeated or wrong: {len(wrong)} {wrong[:10]}")
-    print(f"Peak memory (PSS) in each quarter of the jobs, MiB: {[round(q) for q in quarters]}")
-    sys.exit(0 if alive and not wrong and quarters[3] <= quarters[1] * GROWTH_LIMIT else 1)
+    passed = [run(engine, options) for engine in options.engine]
+    sys.exit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":

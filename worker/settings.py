@@ -96,6 +96,9 @@ class Settings(BaseSettings):
         1024, "`max_tokens` for a text completion that gives none, cut to fit the context.", ge=1
     )
     request_timeout: float = _field(3600, "Seconds after which a request is ended.", gt=0)
+    upload_timeout: float = _field(
+        5, "Seconds in which an upload must end or grow by 10 kB, or be dropped.", gt=0
+    )
     max_body_bytes: int = _field(32 * 2**20, "The largest request body.", "size", ge=1)
     max_json_depth: int = _field(64, "The deepest nesting in a request.", ge=4, le=200)
     max_n: int = _field(128, "The largest `n`.", ge=1)
@@ -121,6 +124,9 @@ class Settings(BaseSettings):
     batch_size_growth_factor: float = _field(3, "How fast token batches grow.", ge=1)
     max_chunk_bytes: int = _field(1_000_000, "RunPod's limit on a stream chunk.", "size", ge=1000)
     max_result_bytes: int = _field(20_000_000, "RunPod's limit on a result.", "size", ge=1000)
+    exact_streams: bool = _field(
+        False, "Fail a streamed job if one of its chunks may have reached the queue twice."
+    )
     failure_window: float = _field(
         10, "Seconds for which a worker that cannot start fails jobs with the reason.", ge=0
     )

@@ -15,6 +15,9 @@ from tests.harness.server import LoopbackServer
 
 CHUNK_LIMIT = 1_000_000
 RESULT_LIMIT = 20_000_000
+# What can befall a post. A status or "reset" comes before it is stored, and "lost reply" after.
+BEFORE_STORING = ("reset", 429, 502, 503)
+LOST_REPLY = "lost reply"
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Job:
     chunks: list = field(default_factory=list)
     chunk_times: list = field(default_factory=list)
     results: list = field(default_factory=list)
+    faults: list = field(default_factory=list)  # Each fault that its posts met.
     submitted_at: float = field(default_factory=time.monotonic)
     ended_at: float = 0
     taken: threading.Event = field(default_factory=threading.Event)
@@ -44,7 +48,12 @@ class Job:
 
 class Queue(LoopbackServer):
     def __init__(self, round_trip=0.0, trouble=0.0):
-        """`trouble` is the share of replies that are dropped, and the share that are delayed."""
+        """`trouble` is a share of requests three times over: posts that fail before they are
+        stored, replies that are lost, and replies that are delayed.
+
+        `script` holds, by kind of post, the faults that the next ones meet; None lets one pass.
+        """
+        self.script = {"job-stream": collections.deque(), "job-done": collections.deque()}
         self.round_trip = round_trip
         self.trouble = trouble
         self.jobs = {}
@@ -81,6 +90,19 @@ class Queue(LoopbackServer):
     def cancel(self, job):
         self.loop.call_soon_threadsafe(self._add, self._stops, [job.id])
 
+    def requeue(self, job):
+        """As RunPod does with the jobs of a worker that has gone. They start afresh."""
+        job.chunks.clear()
+        job.taken.clear()
+        self.loop.call_soon_threadsafe(self._add, self._waiting, [job])
+
+    def _fault(self, kind, luck):
+        if self.script[kind]:
+            return self.script[kind].popleft()
+        if luck < self.trouble:
+            return LOST_REPLY
+        return self._random.choice(BEFORE_STORING) if luck < 2 * self.trouble else None
+
     def _add(self, line, items):
         line.extend(items)
         self._changed.set()
@@ -100,6 +122,9 @@ class Queue(LoopbackServer):
         luck = self._random.random()
         drop = luck < self.trouble
         response = web.json_response({})
+        if fault := kind in self.script and self._fault(kind, luck):
+            self.jobs[job_id].faults.append((kind, fault))
+            drop = fault in ("reset", LOST_REPLY)
         if kind.startswith("job-take"):
             self.polling.set()
             jobs = await self._poll(self._waiting, int(request.query.get("batch_size", 1)))
@@ -115,6 +140,8 @@ class Queue(LoopbackServer):
             response = web.json_response({"jobsToStop": await self._poll(self._stops, 1000)})
         elif kind == "ping":
             self.pinged.set()
+        elif fault and fault != LOST_REPLY:
+            response = web.Response(status=500 if drop else fault)
         elif len(data) > (CHUNK_LIMIT if kind == "job-stream" else RESULT_LIMIT):
             response = web.Response(status=400)
         elif kind == "job-stream":

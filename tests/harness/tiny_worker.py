@@ -1,6 +1,7 @@
 """The real worker around a scripted engine, for tests of what surrounds the engine.
 
-Its completions are " token" `max_tokens` times, one every TOKEN_SECONDS.
+Its completions are " token" `max_tokens` times, one every TOKEN_SECONDS. With `echo` they are the
+prompt and then " 1", " 2" and so on.
 """
 
 import asyncio
@@ -32,12 +33,14 @@ class _Completions(TinyApp):
         await send(
             {"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]}
         )
-        for number in range(1, count + 1):
+        texts = [f" {n}" if body.get("echo") else " token" for n in range(1, count + 1)]
+        texts[0] = body["prompt"] + texts[0] if body.get("echo") else texts[0]
+        for number, text in enumerate(texts, 1):
             await asyncio.sleep(pause)
             if body.get("stream"):
-                part = event(" token", number, finish_reason="length" if number == count else None)
+                part = event(text, number, finish_reason="length" if number == count else None)
                 await send({"type": "http.response.body", "body": part, "more_body": True})
-        whole = json.dumps({"choices": [{"text": " token" * count}], "usage": USAGE}).encode()
+        whole = json.dumps({"choices": [{"text": "".join(texts)}], "usage": USAGE}).encode()
         last = b"data: [DONE]\n\n" if body.get("stream") else whole
         await send({"type": "http.response.body", "body": last})
 

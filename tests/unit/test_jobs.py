@@ -196,3 +196,48 @@ async def test_a_fast_stream_gathers_events_but_its_first_token_and_end_do_not_w
         end.set()
         assert streamed_text([await gathering]) == "cd"
         assert [output async for output in outputs] == []
+
+
+@pytest.mark.parametrize("n", [0, -1, "0", 0.5, "", []])
+async def test_an_n_below_one_is_refused_by_name(n):
+    error = error_of(await run(TinyApp(), {"prompt": "x", "sampling_params": {"n": n}}))
+    assert (error["code"], error["param"]) == (400, "n")
+
+
+def last_chunks_error(chunk, shape):
+    if shape == "tokens":
+        return chunk["failure"]
+    if shape == "list":
+        return chunk[0]["error"]
+    assert chunk.startswith("event: error\n") == (shape == "named events")
+    return events([chunk])[0]["error"]
+
+
+@pytest.mark.parametrize("path", ["malformed", "refused by the app", "not run"])
+@pytest.mark.parametrize(
+    ("given", "env", "shape"),
+    [
+        (STREAM, {"RAW_OPENAI_OUTPUT": 0}, "events"),
+        ({"prompt": "x", "sampling_params": {"stream": True}}, {}, "events"),
+        (STREAM, {"STREAM_FORMAT": "tokens"}, "tokens"),
+        (OPENAI_STREAM, {"STREAM_FORMAT": "tokens"}, "events"),
+        (OPENAI_STREAM, {"RAW_OPENAI_OUTPUT": 0}, "list"),
+        ({"openai_input": {"messages": [], "stream": 1}}, {"RAW_OPENAI_OUTPUT": 0}, "list"),
+        ({"route": "/v1/messages", "body": {"stream": "yes"}}, {}, "named events"),
+    ],
+)
+async def test_a_failed_stream_ends_with_the_error_in_its_own_shape(given, env, shape, path):
+    behind = gateway(TinyApp(whole={"error": {"message": "no"}}, status=400), **env)
+    if path == "not run":
+        outputs = list(job.refusal(given, RequestError("no"), behind.settings))
+    else:
+        malformed = {"temprature": 1, "max_tokens": 1} if path == "malformed" else {}
+        outputs = [output async for output in job.run(behind, given | malformed)]
+    assert len(outputs) == 2
+    assert last_chunks_error(outputs[0], shape) == error_of(outputs)
+
+
+async def test_the_result_limit_never_cuts_an_event_in_two():
+    app = TinyApp([event("a"), event("x" * 9000)])
+    outputs = await run(app, STREAM, MAX_CHUNK_BYTES=2000, MAX_RESULT_BYTES=5000)
+    assert events(outputs[:-1])[1:] == [{"error": error_of(outputs)}]

@@ -1,9 +1,10 @@
 """Refuse, cheaply and before vLLM sees it, a request that would take too much."""
 
+import contextlib
 import json
 from typing import Any
 
-from worker.errors import RequestError
+from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
 MAX_TOKENIZE_CHARS = 2_000_000  # Tokenizing takes some 200 bytes of memory per character.
@@ -46,11 +47,29 @@ def require_shallow(body: object, settings: Settings) -> None:
     raise _too_deep(settings)
 
 
+def is_on(switch: object) -> bool:
+    """As vLLM reads a boolean."""
+    if isinstance(switch, str):
+        return switch.lower() in ("1", "on", "t", "true", "y", "yes")
+    return switch == 1
+
+
+def n_of(body: dict[str, Any]) -> int:
+    given = body.get("n")
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if (n := 1 if given is None else int(float(given))) >= 1:  # vLLM takes "2" as well.
+            return n
+    raise RequestError(f"n must be a whole number from 1 up, not {excerpt(given)}.", param="n")
+
+
+def as_batch(value: object) -> list[Any]:
+    """The items of a list. Anything else, a list of token ids too, is a batch of one."""
+    is_batch = isinstance(value, list) and value and not isinstance(value[0], int | float)
+    return value if isinstance(value, list) and is_batch else [value]
+
+
 def require_small_batch(path: str, body: dict[str, Any], settings: Settings) -> None:
-    try:
-        n = int(float(body.get("n") or 1))  # vLLM takes numbers given as text too.
-    except (TypeError, ValueError, OverflowError):
-        raise RequestError("n must be a whole number.", param="n") from None
+    n = n_of(body)
     if n > settings.max_n:
         raise RequestError(f"n is {n}; the limit is {settings.max_n} (MAX_N).", param="n")
     keys = ("messages",) if path.endswith("/batch") else _BATCHED

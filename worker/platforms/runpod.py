@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from worker.api.dialects import job
-from worker.errors import RequestError, StartupError
+from worker.errors import RequestError, SettingsError, StartupError
 from worker.host import environment, process
 from worker.log import logger, mask
+from worker.platforms import queue_posts
 from worker.platforms.capacity import worth_changing
 from worker.platforms.service import Service
 from worker.settings import Settings
@@ -19,6 +21,7 @@ from worker.settings import Settings
 Handler = Callable[[dict[str, Any]], AsyncGenerator[Any, None]]
 _END = object()
 _IDLE_CHECK_SECONDS = 0.002
+REPEAT_NOTICE = ": the chunk before this one was sent again and may have arrived twice\n\n"
 
 
 def run(settings: Settings, sdk_arguments: Sequence[str]) -> NoReturn:
@@ -42,18 +45,28 @@ def fail_jobs(error: StartupError, seconds: float) -> None:
     import_sdk()
     logger.error("%s Failing jobs with this for %g s.", error, seconds)
     closes = time.monotonic() + seconds
+    formats = _stream_formats()
 
     def close(_: int) -> None:
         nonlocal closes
         closes = time.monotonic()
 
     async def handler(given: dict[str, Any]) -> AsyncGenerator[Any, None]:
-        for output in job.refusal(given.get("input"), startup_failure(error)):
+        for output in job.refusal(given.get("input"), startup_failure(error), formats):
             yield output
 
     Intake(lambda: 64, lambda: time.monotonic() > closes, lambda: closes + 3, close).run(
         handler, ()
     )
+
+
+def _stream_formats() -> Settings | None:
+    """The settings that shape a stream, which may be sound even if the others are not."""
+    names = ("STREAM_FORMAT", "RAW_OPENAI_OUTPUT")
+    try:
+        return Settings(environ={name: os.environ[name] for name in names if name in os.environ})
+    except SettingsError:
+        return None
 
 
 def startup_failure(error: StartupError) -> RequestError:
@@ -62,18 +75,21 @@ def startup_failure(error: StartupError) -> RequestError:
 
 def handler_for(service: Service) -> Handler:
     """A handler for the SDK's loop that pulls each output from the engine's."""
+    settings = service.gateway.settings
 
     async def handler(given: dict[str, Any]) -> AsyncGenerator[Any, None]:
         if refusal := service.refusal():
-            for output in job.refusal(given.get("input"), refusal):
+            for output in job.refusal(given.get("input"), refusal, settings):
                 yield output
             return
         outputs = job.run(service.gateway, given.get("input"))
         turn = asyncio.Lock()  # A generator cannot be closed in the middle of a step.
 
-        async def step() -> Any:
+        async def step(error: RequestError | None) -> Any:
             async with turn:
-                return await anext(outputs, _END)
+                with contextlib.suppress(StopAsyncIteration):
+                    return await (outputs.athrow(error) if error else anext(outputs))
+                return _END
 
         async def close() -> None:
             async with turn:
@@ -83,10 +99,30 @@ def handler_for(service: Service) -> Handler:
         task = asyncio.current_task()
         assert task is not None
         task.add_done_callback(lambda _: service.submit(close()))
-        while (output := await asyncio.wrap_future(service.submit(step()))) is not _END:
+        streamed = job.is_streamed(given.get("input"))  # Else the result is all that is read.
+        error = None
+        while (output := await asyncio.wrap_future(service.submit(step(error)))) is not _END:
             yield output
+            posted = queue_posts.last_chunk.get(queue_posts.Outcome())
+            error = _broken_stream(posted, settings) if streamed else None
+            if posted.in_doubt and not error and _is_mid_stream(output):
+                yield REPEAT_NOTICE
 
     return handler
+
+
+def _broken_stream(posted: queue_posts.Outcome, settings: Settings) -> RequestError | None:
+    if posted.failure:
+        problem = f"RunPod did not take a chunk of this stream ({posted.failure})"
+    elif posted.in_doubt and settings.exact_streams:
+        problem = "A chunk of this stream was sent again and may have arrived twice (EXACT_STREAMS)"
+    else:
+        return None
+    return queue_posts.queue_error(f"{problem}. Send the job again.")
+
+
+def _is_mid_stream(output: object) -> bool:
+    return isinstance(output, str) and output.endswith("\n\n") and not output.endswith("[DONE]\n\n")
 
 
 def import_sdk() -> None:
@@ -121,6 +157,7 @@ class Intake:
     def run(self, handler: Handler, sdk_arguments: Sequence[str]) -> None:
         import runpod
 
+        queue_posts.install()
         # After each socket call the SDK's thread waits this long for the interpreter lock.
         sys.setswitchinterval(0.0005)
         sys.argv[1:] = sdk_arguments

@@ -10,12 +10,13 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
-from worker.api import routes, sse
+from worker.api import limits, routes, sse
 from worker.api.dialects import job_input
 from worker.api.dialects.job_input import Batching, Job
 from worker.api.gateway import Gateway
 from worker.errors import RequestError
 from worker.log import logger
+from worker.settings import Settings
 
 _ENVELOPE_BYTES = 64  # What the SDK puts around a chunk or a result.
 # A post costs as much CPU as dozens of events, so a fast stream is posted ten times a second. Its
@@ -25,44 +26,48 @@ _FAST_STREAM_EVENTS = 8  # In one chunk.
 
 
 async def run(gateway: Gateway, given: object) -> AsyncGenerator[Any, None]:
+    """A `RequestError` that is thrown in at a yield fails the job as any other does."""
     settings = gateway.settings
-    job = None
+    inside_event = False
     try:
         job = job_input.parse(given, settings, gateway.served)
         total = _ENVELOPE_BYTES
-        async with contextlib.aclosing(_outputs(gateway, job)) as outputs:
-            async for output in outputs:
+        async with contextlib.aclosing(_outputs(gateway, job)) as groups:
+            async for outputs in groups:
                 # RunPod drops a larger result and shows the job as complete and empty.
-                if (total := total + _size(output) + 2) > settings.max_result_bytes:
+                total += sum(_size(output) + 2 for output in outputs)
+                if total > settings.max_result_bytes:
                     raise RequestError(
                         f"The output is larger than the {settings.max_result_bytes} bytes that "
                         "RunPod keeps (MAX_RESULT_BYTES). Ask for less in one job.",
                         413,
                         "PayloadTooLargeError",
                     )
-                yield output
+                inside_event = len(outputs) > 1
+                for output in outputs:
+                    yield output
+                inside_event = False
         return
     except RequestError as error:
         problem = error
     except Exception as error:
         logger.exception("A job failed unexpectedly.")
         problem = RequestError(f"Internal error: {error!r}", 500, "InternalServerError")
-    if job and _streams(job):  # A stream's reader sees chunks only, not the job's error.
-        if job.batching:
-            yield {"choices": [], "failure": problem.as_dict()}
-        elif _parsed_chunks(gateway, job):
-            yield [{"error": problem.as_dict()}]
+    for output in refusal(given, problem, settings):
+        with contextlib.suppress(RequestError):  # The first cause stands.
+            yield f"\n\n{output}" if inside_event and isinstance(output, str) else output
+
+
+def refusal(given: object, error: RequestError, settings: Settings | None = None) -> Iterator[Any]:
+    """The last outputs of a job that fails, however malformed its input is."""
+    if is_streamed(given):  # A stream's reader sees chunks only, not the job's error.
+        path = job_input.named_route(given)
+        if settings and path is None and settings.stream_format == "tokens":
+            yield {"choices": [], "failure": error.as_dict()}
+        elif settings and path and _parsed_chunks(settings, path):
+            yield [{"error": error.as_dict()}]
         else:
-            yield sse.error_event(job.path, problem)
-    yield failure(problem)
-
-
-def refusal(given: object, error: RequestError) -> Iterator[Any]:
-    """The outputs of a job that is not run at all."""
-    if isinstance(given, dict):
-        body = given.get("openai_input") or given.get("body") or given
-        if isinstance(body, dict) and body.get("stream") is True:
-            yield sse.error_event(str(given.get("openai_route") or given.get("route")), error)
+            yield sse.error_event(path or "", error)
     yield failure(error)
 
 
@@ -71,35 +76,40 @@ def failure(error: RequestError) -> dict[str, str]:
     return {"error": json.dumps(error.as_dict())}
 
 
-def _streams(job: Job) -> bool:
-    return job.body is not None and job.body.get("stream") in (True, "true", "True")
+def is_streamed(given: object) -> bool:
+    """Whether the caller asked for a stream, in any place and spelling that they may have tried."""
+    if not isinstance(given, dict):
+        return False
+    places = (given, *(given.get(key) for key in ("openai_input", "body", "sampling_params")))
+    return any(isinstance(place, dict) and limits.is_on(place.get("stream")) for place in places)
 
 
-def _parsed_chunks(gateway: Gateway, job: Job) -> bool:
-    openai = not job.plain and job.path in (routes.CHAT, routes.COMPLETIONS)
-    return openai and not gateway.settings.raw_openai_output
+def _parsed_chunks(settings: Settings, path: str) -> bool:
+    return path in (routes.CHAT, routes.COMPLETIONS) and not settings.raw_openai_output
 
 
-async def _outputs(gateway: Gateway, job: Job) -> AsyncGenerator[Any, None]:
+async def _outputs(gateway: Gateway, job: Job) -> AsyncGenerator[list[Any], None]:
+    """Each list is one output, or the pieces of one huge event."""
     if job.path == routes.MODELS:
-        yield await gateway.json(job.method, job.path)
+        yield [await gateway.json(job.method, job.path)]
         return
     limit = gateway.settings.max_chunk_bytes - _ENVELOPE_BYTES
+    parsed = not job.plain and _parsed_chunks(gateway.settings, job.path)
     async with gateway.call(job.method, job.path, job.body) as call:
         if not call.headers.get("content-type", "").startswith(sse.MEDIA_TYPE):
-            yield _whole(job, await call.read_all())
+            yield [_whole(job, await call.read_all())]
         elif job.batching:
             async for batch in _token_batches(gateway.events(call), job.batching, job):
-                yield batch
+                yield [batch]
         else:
             async for events in gateway.events(call):
                 due = time.monotonic() + _FAST_STREAM_SECONDS
-                if _parsed_chunks(gateway, job):
-                    chunks: Iterator[Any] = _lists(events, limit)
+                if parsed:
+                    for chunks in _lists(events, limit):
+                        yield [chunks]
                 else:
-                    chunks = _texts(events, limit)
-                for chunk in chunks:
-                    yield chunk
+                    for pieces in _texts(events, limit):
+                        yield pieces
                 if len(events) >= _FAST_STREAM_EVENTS:
                     await call.let_gather(due - time.monotonic())
 
@@ -135,14 +145,14 @@ def _groups(items: list[Any], limit: int, joined: Any) -> Iterator[Any]:
         yield from _groups(items[len(items) // 2 :], limit, joined)
 
 
-def _texts(events: list[str], limit: int) -> Iterator[str]:
+def _texts(events: list[str], limit: int) -> Iterator[list[str]]:
     step = limit // 6  # No character takes more bytes than that in JSON.
     small = sum(map(len, events)) <= step
     for text in ["".join(events)] if small else _groups(events, limit, "".join):
         if len(text) <= step or _size(text) <= limit:
-            yield text
+            yield [text]
         else:  # One huge event. The reader joins the text again.
-            yield from (text[start : start + step] for start in range(0, len(text), step))
+            yield [text[start : start + step] for start in range(0, len(text), step)]
 
 
 def _lists(events: list[str], limit: int) -> Iterator[list[Any]]:
@@ -163,8 +173,7 @@ async def _token_batches(
 ) -> AsyncIterator[dict[str, Any]]:
     assert job.body is not None
     prompts = job.body.get("prompt")
-    many = isinstance(prompts, list) and not isinstance(prompts[0], int)
-    count = int(job.body.get("n") or 1) * (len(job.body["prompt"]) if many else 1)
+    count = limits.n_of(job.body) * len(limits.as_batch(prompts))
     choices: list[dict[str, Any]] = [{"tokens": []} for _ in range(count)]
     produced = [0] * count
     prompt_tokens, size, pieces = 0, batching.first, 0

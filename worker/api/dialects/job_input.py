@@ -65,6 +65,14 @@ def parse(job_input: object, settings: Settings, served: Served) -> Job:
     )
 
 
+def named_route(job_input: Any) -> str | None:
+    """The route that an object names, even if it is no valid job; None for a plain job."""
+    named = job_input.get("openai_route") or job_input.get("route")
+    if named or job_input.get("openai_input") is not None:
+        return named if named and isinstance(named, str) else routes.CHAT
+    return None
+
+
 def _routed(given: dict[str, Any], route_key: str, body_key: str, served: Served) -> Job:
     body = _typed(given, body_key, dict) or None
     path = _typed(given, route_key, str) or routes.CHAT
