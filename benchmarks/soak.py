@@ -119,6 +119,8 @@ class Soak:
         self.memory.clear()
         with self.start() as process:
             process.wait_for_log("Taking up to")
+            results = sum(bool(job.results) for job in self.jobs)
+            self._run(process, lambda: sum(bool(job.results) for job in self.jobs) > results)
             self._run(process, lambda: len(self.jobs) - len(self.open) >= until)
             process.popen.send_signal(stop)
             self._run(process, lambda: process.popen.poll() is not None)

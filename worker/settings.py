@@ -101,6 +101,20 @@ class Settings(BaseSettings):
     )
     max_body_bytes: int = _field(32 * 2**20, "The largest request body.", "size", ge=1)
     max_json_depth: int = _field(64, "The deepest nesting in a request.", ge=4, le=200)
+    max_json_values: int = _field(
+        200_000,
+        "The most keys, strings, lists and objects in a request; ten times as many numbers.",
+        ge=100,
+    )
+    max_list_objects: int = _field(
+        8192, "The most objects in all of a request's lists, such as messages and parts.", ge=1
+    )
+    max_prompt_chars: int | None = _field(
+        None,
+        "The most text in one prompt, before truncation. Unset: 2,000,000 characters, or 8 for "
+        "each token of the context if that is more.",
+        ge=1,
+    )
     max_n: int = _field(128, "The largest `n`.", ge=1)
     max_batch_inputs: int = _field(
         2048, "The most prompts, inputs or documents in a request, times `n`.", ge=1

@@ -223,6 +223,8 @@ def test_adapters_come_and_go(server, adapters):
     folder, expected = adapters("wide")
     assert server.http.post("/adapters", params={"name": "ic", "src": str(folder)}).is_success
     assert tgi(server, adapter_id="ic").json()["generated_text"] == expected(PROMPT)[2]
+    listed = {one["name"]: one["src"] for one in server.http.get("/adapters").json()["adapters"]}
+    assert listed == {"plain": str(adapters("plain")[0]), "ic": str(folder)}
     assert server.http.delete("/adapters/ic").is_success
     assert tgi(server, adapter_id="ic").status_code == 422
     merged = server.http.post(

@@ -3,11 +3,14 @@
 import asyncio
 import json
 
+import httpx
+
 from worker.api.gateway import Gateway, Served
+from worker.api.http_app import HttpApp
 from worker.settings import Settings
 
 _SHARED_FIELDS = {"model", "stream", "stream_options", "max_tokens", "temperature", "n", "stop"}
-_SHARED_FIELDS |= {"ignore_eos"}
+_SHARED_FIELDS |= {"ignore_eos", "echo"}
 FIELDS = {
     "/v1/completions": frozenset({*_SHARED_FIELDS, "prompt", "suffix", "logprobs"}),
     "/v1/chat/completions": frozenset({*_SHARED_FIELDS, "messages", "tools", "logprobs"}),
@@ -64,3 +67,28 @@ class TinyApp:
 def gateway(app, **env):
     served = Served(("tiny",), 2048, adapters=["pirate"], request_fields=FIELDS)
     return Gateway(app, Settings(environ={name: str(value) for name, value in env.items()}), served)
+
+
+class Letters:
+    """A tokenizer with one token for each character."""
+
+    special_ids = frozenset([0])
+    max_chars_per_token = 1
+    start_ids = []
+
+    async def encode(self, text):
+        return list(map(ord, text))
+
+    async def spans(self, text):
+        return [(ord(letter), index, index + 1) for index, letter in enumerate(text)]
+
+    def decode(self, ids):
+        return "".join(map(chr, ids))
+
+
+def client(app, tasks=("generate",), tokenizer=None, adapters=("pirate",), **env):
+    behind = gateway(app, **env)
+    behind.served.tasks, behind.served.adapters = tasks, list(adapters)
+    if tokenizer:
+        behind.served.tokenizer, behind.served.training.start_ids = tokenizer, tokenizer.start_ids
+    return httpx.AsyncClient(transport=httpx.ASGITransport(HttpApp(behind)), base_url="http://w")

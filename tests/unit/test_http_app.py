@@ -2,17 +2,15 @@
 
 import asyncio
 
-import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness.properties import json_values, seeded
 from tests.harness.queue import events
-from tests.harness.tiny_app import TinyApp, event, gateway
+from tests.harness.tiny_app import TinyApp, client, event, gateway
 from worker.api import routes
 from worker.api.dialects import tgi_request
-from worker.api.http_app import HttpApp
 from worker.errors import RequestError
 from worker.host import media
 from worker.settings import Settings
@@ -20,12 +18,6 @@ from worker.settings import Settings
 pytestmark = pytest.mark.anyio
 
 BODY = {"prompt": "x"}
-
-
-def client(app, tasks=("generate",), **env):
-    behind = gateway(app, **env)
-    behind.served.tasks = tasks
-    return httpx.AsyncClient(transport=httpx.ASGITransport(HttpApp(behind)), base_url="http://w")
 
 
 async def test_the_key_guards_every_route_but_health():

@@ -2,27 +2,12 @@
 
 import json
 
-import httpx
 import pytest
 
 from tests.harness.queue import events
-from tests.harness.tiny_app import TinyApp, event, gateway
-from worker.api.http_app import HttpApp
+from tests.harness.tiny_app import Letters, TinyApp, client, event
 
 pytestmark = pytest.mark.anyio
-
-
-class Letters:
-    """One token for each character."""
-
-    special_ids = frozenset([0])
-    max_chars_per_token = 1
-
-    async def encode(self, text):
-        return list(map(ord, text))
-
-    def decode(self, ids):
-        return "".join(map(chr, ids))
 
 
 async def post(path="/generate", env=(), stream=False, **parameters):
@@ -30,9 +15,7 @@ async def post(path="/generate", env=(), stream=False, **parameters):
         event(letter, token_ids=[ord(letter)], finish_reason="length" if letter == "c" else None)
         for letter in "abc"
     ]
-    behind = gateway(TinyApp(parts), **dict(env))
-    behind.served.tokenizer = Letters()
-    http = httpx.AsyncClient(transport=httpx.ASGITransport(HttpApp(behind)), base_url="http://w")
+    http = client(TinyApp(parts), tokenizer=Letters(), **dict(env))
     return await http.post(path, json={"inputs": "Hi", "parameters": parameters, "stream": stream})
 
 

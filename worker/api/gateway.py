@@ -7,12 +7,15 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from worker.api import as_trained, limits, routes, sse
+from worker.api import as_trained, cost, json_count, limits, routes, sse, validation
 from worker.api.asgi import App, Call
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
 _REMOVED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+# What clients send as `model` when they are given only a URL.
+_PLACEHOLDERS = (None, "", "tgi", "dummy", "gpt-3.5-turbo", "gpt-3.5-turbo-instruct")
+_FEW_VALUES = 100  # So few cannot make many errors.
 
 
 class Tokenizer(Protocol):
@@ -38,6 +41,7 @@ class Served:
     revision: str | None = None
     pipeline_tag: str | None = None
     training: as_trained.Training = field(default_factory=as_trained.Training)
+    adapter_sources: dict[str, str] = field(default_factory=dict)  # As given to /adapters.
     # Raises for a bad folder. It may return a repaired one, and the adapter's request defaults.
     check_adapter: Callable[[str], tuple[str, dict[str, Any]] | None] = lambda path: None
 
@@ -77,7 +81,14 @@ class Gateway:
         """
         routes.require_allowed(method, path)
         if isinstance(body, dict):
+            served = self.served
+            encode = served.tokenizer.encode if served.tokenizer else None
+            size = await cost.require_bearable(
+                path, body, self.settings, served.max_model_len, encode
+            )
             body = await self._checked_and_filled_in(path, body)
+            if size.values > _FEW_VALUES:
+                body = await asyncio.to_thread(self._as_valid_json, path, body)
         async with self.own_call(method, path, body, headers) as call:
             yield call
 
@@ -142,7 +153,8 @@ class Gateway:
         if asked in served.names and not served.base_name:
             return str(asked)
         any_name = self.settings.environ.get("VLLM_SKIP_MODEL_NAME_VALIDATION") in ("1", "true")
-        if asked in (None, "", "tgi", *served.names) or any_name:
+        is_url = isinstance(asked, str) and asked.startswith(("http://", "https://"))
+        if asked in (*_PLACEHOLDERS, *served.names) or is_url or any_name:
             return served.names[0]
         adapters = f"Loaded adapters: {', '.join(served.adapters) or 'none'}"
         raise RequestError(
@@ -154,7 +166,6 @@ class Gateway:
         )
 
     async def _checked_and_filled_in(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        limits.require_small_batch(path, body, self.settings)
         for key in _REMOVED_FIELDS:
             if body.get(key) is not None:
                 raise RequestError(
@@ -171,6 +182,14 @@ class Gateway:
         if path == routes.COMPLETIONS and body.get("max_tokens") is None:
             body["max_tokens"] = await self._default_max_tokens(body)
         return body
+
+    def _as_valid_json(self, path: str, body: dict[str, Any]) -> bytes:
+        data = _as_json(body)
+        if len(data) > self.settings.max_body_bytes:
+            raise limits.too_large(self.settings)
+        json_count.require_few_values(data, self.settings.max_json_values)  # A job comes parsed.
+        validation.require_valid(self._app, path, body)
+        return data
 
     async def _default_max_tokens(self, body: dict[str, Any]) -> int:
         """vLLM would stop after 16 tokens, and refuses a limit that overruns the context."""
@@ -217,7 +236,4 @@ class Gateway:
 
 
 def _as_json(body: dict[str, Any]) -> bytes:
-    try:
-        return json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise RequestError("The request holds half of a UTF-16 surrogate pair.") from None
+    return limits.utf8(json.dumps(body, separators=(",", ":"), ensure_ascii=False))

@@ -16,6 +16,7 @@ from worker.log import logger
 from worker.settings import Settings
 
 _BODIES_IN_MEMORY = 8  # Times MAX_BODY_BYTES, over all requests.
+_UPLOAD_STEP_BYTES = 10_000
 _WRITE_SECONDS = 5  # For a client to take the error that ends a timed-out request.
 
 
@@ -38,6 +39,7 @@ class HttpApp:
         self._refusal = refusal
         gateway.served.check_adapter = check_adapter
         self._body_bytes = 0
+        self._said_key_remedy = False
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, send)
@@ -55,7 +57,7 @@ class HttpApp:
             async with asyncio.timeout(self._settings.request_timeout + _WRITE_SECONDS):
                 await self._serve(row, exchange, Request(scope, receive))
         except TimeoutError:
-            logger.warning("Dropped a client that neither sent its body nor read its answer.")
+            logger.warning("Dropped a client that did not send or read within REQUEST_TIMEOUT.")
         finally:
             self.active -= 1
 
@@ -63,11 +65,7 @@ class HttpApp:
         body = bytearray()
         try:
             self._admit(exchange)
-            async for part in request.stream():
-                body += part
-                self._body_bytes += len(part)
-                self._require_room(len(body))
-            exchange.body = bytes(body)
+            await self._upload(request, exchange, body)
             await _until_disconnect(routing.answer(row, self._gateway, exchange), request.receive)
         except ClientDisconnect:
             return
@@ -79,7 +77,26 @@ class HttpApp:
                 RequestError(f"Internal error: {error!r}", 500, "InternalServerError")
             )
         finally:
-            self._body_bytes -= len(body)
+            self._body_bytes -= len(body) + len(exchange.body)
+
+    async def _upload(self, request: Request, exchange: Exchange, body: bytearray) -> None:
+        """An upload that stalls or only trickles must not keep its place and its memory."""
+        seconds, size_then = self._settings.upload_timeout, 0
+        try:
+            async with asyncio.timeout(seconds) as timer:
+                async for part in request.stream():
+                    body += part
+                    self._body_bytes += len(part)
+                    self._require_room(len(body))
+                    if len(body) >= size_then + _UPLOAD_STEP_BYTES:
+                        size_then = len(body)
+                        timer.reschedule(asyncio.get_running_loop().time() + seconds)
+        except TimeoutError:
+            exchange.extra_headers["connection"] = "close"
+            message = f"The upload stalled for {seconds:g} s (UPLOAD_TIMEOUT)."
+            raise RequestError(message, 408, "TimeoutError") from None
+        exchange.body = bytes(body)
+        body.clear()
 
     def _admit(self, exchange: Exchange) -> None:
         if keys := self._settings.api_key:
@@ -89,6 +106,8 @@ class HttpApp:
             matches = [hmac.compare_digest(secret, key.get_secret_value().encode()) for key in keys]
             if not any(matches):
                 message = "Send the API key as `Authorization: Bearer <key>`."
+                if exchange.path == "/invocations":
+                    message += self._key_on_sagemaker()
                 raise RequestError(message, 401, "AuthenticationError")
         if refusal := self._refusal():
             raise refusal
@@ -97,6 +116,16 @@ class HttpApp:
             raise _overloaded(f"{limit} requests are under way (MAX_CONCURRENT_REQUESTS)")
         declared = exchange.headers.get("content-length", "")
         self._require_room(int(declared) if declared.isdecimal() else 0)
+
+    def _key_on_sagemaker(self) -> str:
+        remedy = (
+            f" On SageMaker, remove {self._settings.variable('api_key')}: it passes no key on to "
+            "the container, and IAM checks the caller."
+        )
+        if not self._said_key_remedy:
+            self._said_key_remedy = True
+            logger.warning("A call to /invocations came without the API key.%s", remedy)
+        return remedy
 
     def _require_room(self, size: int) -> None:
         if size > self._settings.max_body_bytes:

@@ -1,14 +1,23 @@
 """Refuse, cheaply and before vLLM sees it, a request that would take too much."""
 
+import asyncio
 import contextlib
 import json
 from typing import Any
 
+from worker.api import json_count, routes
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
 MAX_TOKENIZE_CHARS = 2_000_000  # Tokenizing takes some 200 bytes of memory per character.
-_BATCHED = ("prompt", "input", "documents", "texts", "queries", "text_1", "text_2", "items")
+_QUICK_BYTES = 100_000
+_MOST_KEYS = 1000
+# On a route that is not listed, any list is a batch.
+_BATCH_KEYS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys((*routes.GENERATING, "/v1/messages/count_tokens", "/tokenize"), ()),
+    routes.COMPLETIONS: ("prompt", "prompt_embeds"),
+    f"{routes.CHAT}/batch": ("messages",),
+}
 
 
 def too_large(settings: Settings) -> RequestError:
@@ -19,7 +28,15 @@ def too_large(settings: Settings) -> RequestError:
     )
 
 
+async def read(data: bytes, settings: Settings) -> dict[str, Any]:
+    """`parse`, with turns for the event loop between the steps of a large body."""
+    if len(data) <= _QUICK_BYTES:
+        return parse(data, settings)
+    return await asyncio.to_thread(parse, data, settings)
+
+
 def parse(data: bytes, settings: Settings) -> dict[str, Any]:
+    json_count.require_few_values(data, settings.max_json_values)
     try:
         body = json.loads(data)
     except RecursionError:
@@ -47,6 +64,18 @@ def require_shallow(body: object, settings: Settings) -> None:
     raise _too_deep(settings)
 
 
+def require_few_keys(body: dict[str, Any]) -> None:
+    if len(body) > _MOST_KEYS:
+        raise RequestError(f"The request has {len(body)} fields; the limit is {_MOST_KEYS}.")
+
+
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("The request holds half of a UTF-16 surrogate pair.") from None
+
+
 def is_on(switch: object) -> bool:
     """As vLLM reads a boolean."""
     if isinstance(switch, str):
@@ -68,19 +97,22 @@ def as_batch(value: object) -> list[Any]:
     return value if isinstance(value, list) and is_batch else [value]
 
 
+def batches(path: str, body: dict[str, Any]) -> dict[str, list[Any]]:
+    """By key, the lists that stand for several inputs."""
+    lists = {key: as_batch(body.get(key)) for key in _BATCH_KEYS.get(path, body)}
+    return {key: items for key, items in lists.items() if len(items) > 1}
+
+
 def require_small_batch(path: str, body: dict[str, Any], settings: Settings) -> None:
     n = n_of(body)
     if n > settings.max_n:
         raise RequestError(f"n is {n}; the limit is {settings.max_n} (MAX_N).", param="n")
-    keys = ("messages",) if path.endswith("/batch") else _BATCHED
-    for key in () if path == "/v1/responses" else keys:  # There, `input` is one conversation.
-        items = body.get(key)
-        is_batch = isinstance(items, list) and items and not isinstance(items[0], int)
-        if is_batch and len(body[key]) * n > settings.max_batch_inputs:
+    for key, items in batches(path, body).items():
+        if len(items) * n > settings.max_batch_inputs:
             raise RequestError(
-                f"{key} has {len(body[key])} items and n is {n}; the limit on their product is "
+                f"{key[:100]} has {len(items)} items and n is {n}; the limit on their product is "
                 f"{settings.max_batch_inputs} (MAX_BATCH_INPUTS).",
-                param=key,
+                param=key[:100],
             )
 
 

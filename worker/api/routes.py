@@ -8,6 +8,7 @@ from worker.errors import RequestError, did_you_mean, excerpt
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 MODELS = "/v1/models"
+GENERATING = (CHAT, f"{CHAT}/batch", COMPLETIONS, "/v1/responses", "/v1/messages")
 
 _POST = f"""{CHAT} {CHAT}/batch {COMPLETIONS} /v1/responses /v1/messages /v1/messages/count_tokens
     /v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank

@@ -39,7 +39,7 @@ def use_errors(row: Row, settings: Settings, exchange: Exchange) -> None:
 
 
 async def answer(row: Row, gateway: Gateway, exchange: Exchange) -> None:
-    body = [limits.parse(exchange.body, gateway.settings)] if row.takes_json else []
+    body = [await limits.read(exchange.body, gateway.settings)] if row.takes_json else []
     await row.answer(gateway, exchange, *body)
 
 
@@ -47,12 +47,14 @@ async def invoke(gateway: Gateway, exchange: Exchange) -> None:
     if invocations.is_batch(gateway, exchange):
         await invocations.transform(gateway, exchange, dispatch)
     else:
-        await dispatch(gateway, exchange, limits.parse(exchange.body, gateway.settings))
+        await dispatch(gateway, exchange, await limits.read(exchange.body, gateway.settings))
 
 
 async def dispatch(gateway: Gateway, exchange: Exchange, body: Body) -> None:
     """For the routes on which the body's keys say what is asked for."""
     settings, path = gateway.settings, invocations.named_route(exchange)
+    if exchange.path != "/" and invocations.names_the_endpoint(gateway, body):
+        del body["model"]
     if "inputs" in body and not path:
         dialect = _INPUTS_DIALECTS[settings.inputs_dialect]
         dialect.use_errors(exchange)
@@ -109,7 +111,7 @@ async def _metrics(gateway: Gateway, exchange: Exchange) -> None:
 
 async def _vllms_own(gateway: Gateway, exchange: Exchange) -> None:
     routes.require_allowed(exchange.method, exchange.path)
-    body = limits.parse(exchange.body, gateway.settings) if exchange.method == "POST" else None
+    body = await limits.read(exchange.body, gateway.settings) if exchange.method == "POST" else None
     await openai.forward(gateway, exchange, exchange.path, body and _with_adapter(exchange, body))
 
 
@@ -126,8 +128,11 @@ TABLE = (
     Row("GET", "/info", _reply_with(tgi.info)),
     Row("GET", "/metrics", _metrics),
     Row("GET", "/execution-parameters", _reply_with(invocations.execution_parameters)),
-    Row("POST", "/adapters{rest:path}", adapters.manage),
-    Row("DELETE", "/adapters{rest:path}", adapters.manage),
+    *(
+        Row(method, f"{prefix}/adapters{{rest:path}}", adapters.manage)
+        for method in ("GET", "POST", "DELETE")
+        for prefix in ("", "/models/{model:path}")
+    ),
 )
 _ANY_OTHER = Row("", "", _vllms_own)
 _ROUTES = [(Route(row.path, row.answer, methods=[row.method]), row) for row in TABLE]

@@ -1,40 +1,96 @@
-"""SageMaker's `/adapters` routes."""
+"""The `/adapters` routes of SageMaker and LMI."""
 
 import asyncio
+import re
 from typing import Any
 
-from worker.api import limits
+from worker.api import limits, routes
 from worker.api.exchange import Exchange
 from worker.api.gateway import Gateway
-from worker.errors import RequestError
+from worker.errors import RequestError, excerpt
+
+# LMI names the model, of which there is only one here.
+_PATH = re.compile(r"(?:/models/.+?)?/adapters(?:/(?P<name>.*?)(?P<update>/update)?)?", re.DOTALL)
+_PAGE = 100
 
 
 async def manage(gateway: Gateway, exchange: Exchange) -> None:
     """SageMaker registers an inference component's adapter here."""
-    served = gateway.served
     if not gateway.settings.allow_adapter_routes:
         raise RequestError("/adapters is off; set ALLOW_ADAPTER_ROUTES=1.", 404, "NotFoundError")
-    defaults: dict[str, Any] = {}
-    if exchange.method == "DELETE":
-        name = exchange.path.removeprefix("/adapters/")
-        if name not in served.adapters:
-            raise RequestError(f"No adapter is named {name!r}.", 404, "NotFoundError")
-        path, body = "/v1/unload_lora_adapter", {"lora_name": name}
-    else:
-        given = exchange.query | limits.parse(exchange.body or b"{}", gateway.settings)
-        name, source = given.get("name", ""), given.get("src", "")
-        if exchange.path != "/adapters" or not all(
-            v and isinstance(v, str) for v in (name, source)
-        ):
-            raise RequestError("POST /adapters needs `name` and `src`.")
-        if name in (*served.names, served.base_name):
-            raise RequestError(f"{name!r} is the model's own name.", param="name")
-        checked = await asyncio.to_thread(served.check_adapter, source)
-        source, defaults = checked or (source, {})
-        path, body = "/v1/load_lora_adapter", {"lora_name": name, "lora_path": source}
-    async with gateway.own_call("POST", path, body):
-        served.adapters = [other for other in served.adapters if other != name]
-        served.adapters += [name] if exchange.method == "POST" else []
+    found = _PATH.fullmatch(exchange.path)
+    name = found["name"] if found else None
+    if name and name not in gateway.served.adapters:
+        raise RequestError(f"No adapter is named {excerpt(name)}.", 404, "NotFoundError")
+    given = exchange.query | await limits.read(exchange.body or b"{}", gateway.settings)
+    match found and (exchange.method, bool(name), bool(found["update"])):
+        case ("GET", False, False):
+            await exchange.reply(_page(list((await _described(gateway)).values()), given))
+        case ("GET", True, False):
+            await exchange.reply((await _described(gateway))[name])
+        case ("POST", False, False):
+            await exchange.reply(
+                {"status": f"Adapter {await _register(gateway, given)} registered"}
+            )
+        case ("POST", True, True):
+            await _update(gateway, exchange, str(name), given)
+        case ("DELETE", True, False):
+            async with gateway.own_call("POST", "/v1/unload_lora_adapter", {"lora_name": name}):
+                served = gateway.served
+                served.adapters = [other for other in served.adapters if other != name]
+                served.training.defaults.pop(str(name), None)
+            await exchange.reply({"status": f"Adapter {name} unregistered"})
+        case _:
+            raise RequestError(
+                "Served: GET and POST /adapters, GET and DELETE /adapters/NAME, and "
+                "POST /adapters/NAME/update.",
+                404,
+                "NotFoundError",
+            )
+
+
+async def _register(gateway: Gateway, given: dict[str, Any]) -> str:
+    served = gateway.served
+    name, source = given.get("name"), given.get("src")
+    if not (name and isinstance(name, str) and source and isinstance(source, str)):
+        raise RequestError("POST /adapters needs `name` and `src`.")
+    if name in (*served.names, served.base_name):
+        raise RequestError(f"{name!r} is the model's own name.", param="name")
+    if len(source) > 4096 or not source.isprintable():
+        raise RequestError(f"src must be a folder, not {excerpt(source)}.", param="src")
+    checked = await asyncio.to_thread(served.check_adapter, source)
+    folder, defaults = checked or (source, {})
+    body = {"lora_name": name, "lora_path": folder}
+    async with gateway.own_call("POST", "/v1/load_lora_adapter", body):
+        served.adapters = [*(other for other in served.adapters if other != name), name]
         served.training.defaults[name] = defaults
-    done = "registered" if exchange.method == "POST" else "unregistered"
-    await exchange.reply({"status": f"Adapter {name} {done}"})
+        served.adapter_sources[name] = source
+    return name
+
+
+async def _update(gateway: Gateway, exchange: Exchange, name: str, given: dict[str, Any]) -> None:
+    """LMI's update sets `pin` and `preload`. Here vLLM decides which adapters stay on the GPU."""
+    if given.get("src") not in (None, (await _described(gateway))[name]["src"]):
+        raise RequestError("To change src, delete the adapter and register it anew.", param="src")
+    if ignored := [key for key in ("pin", "preload") if key in given]:
+        exchange.extra_headers["x-ignored-parameters"] = ",".join(ignored)
+    await exchange.reply({"status": f"Adapter {name} updated"})
+
+
+async def _described(gateway: Gateway) -> dict[str | None, dict[str, Any]]:
+    served = gateway.served
+    models = (await gateway.json("GET", routes.MODELS))["data"]
+    sources = {model["id"]: model["root"] for model in models} | served.adapter_sources
+    return {
+        name: {"name": name, "src": sources.get(name), "pin": False} for name in served.adapters
+    }
+
+
+def _page(adapters: list[dict[str, Any]], given: dict[str, Any]) -> dict[str, Any]:
+    numbers = [str(given.get("next_page_token", 0)), str(given.get("limit", _PAGE))]
+    if not all(re.fullmatch(r"[0-9]{1,9}", number) for number in numbers):
+        raise RequestError("limit and next_page_token must be whole numbers.")
+    start, count = map(int, numbers)
+    end = start + (count or _PAGE)
+    following = {"nextPageToken": str(end)} if end < len(adapters) else {}
+    return {"adapters": adapters[start:end]} | following

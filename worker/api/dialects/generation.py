@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from worker.api import limits, routes, sse
+from worker.api import cost, limits, routes, sse
 from worker.api.gateway import Gateway, Tokenizer
 from worker.errors import RequestError
 
@@ -62,7 +62,10 @@ async def prompt_ids(gateway: Gateway, text: str, keep_last: int | None = None) 
     tokenizer, limit = tokenizer_of(gateway), input_limit(gateway)
     if keep_last:  # What lies further back cannot be among the last tokens.
         text = text[-(keep_last + 1) * tokenizer.max_chars_per_token :]
-    if keep_last or len(text) <= limit * tokenizer.max_chars_per_token:
+    too_long = len(text) > limit * tokenizer.max_chars_per_token
+    if keep_last or not (
+        too_long or await cost.is_far_beyond(await cost.measure(text), limit, tokenizer.encode)
+    ):
         limits.require_tokenizable(len(text))
         ids = await tokenizer.encode(text)
         if keep_last and len(ids) > keep_last:  # As in TGI, the start token stays and counts.

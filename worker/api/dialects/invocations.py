@@ -1,6 +1,7 @@
 """What SageMaker adds to `/invocations`: its headers, and batch transform."""
 
 import asyncio
+import functools
 import json
 import re
 from collections.abc import Awaitable, Callable
@@ -15,7 +16,9 @@ from worker.errors import RequestError, excerpt
 Dispatch = Callable[[Gateway, Exchange, dict[str, Any]], Awaitable[None]]
 _LINES_TYPES = re.compile(r"application/(jsonlines|jsonl|x-ndjson|x-jsonlines)\b", re.IGNORECASE)
 _RECORDS_AT_ONCE = 128
+_VALUES_AT_ONCE = 16_384  # In the records under way, so that large ones go a few at a time.
 _MOST_RECORDS = 400_000
+_LINES_PER_WRITE = 1000
 
 
 def is_batch(gateway: Gateway, exchange: Exchange) -> bool:
@@ -29,6 +32,14 @@ def named_route(exchange: Exchange) -> str | None:
     return named[1] if (named := re.search(r"\broute=([^,\s]+)", attributes)) else None
 
 
+def names_the_endpoint(gateway: Gateway, body: dict[str, Any]) -> bool:
+    """Clients put the endpoint's name in `model`. Where no adapter could be meant, any will do."""
+    served = gateway.served
+    has_choice = served.adapters or served.base_name or gateway.settings.allow_adapter_routes
+    name = body.get("model")
+    return isinstance(name, str) and name not in served.names and not has_choice
+
+
 def take_adapter(exchange: Exchange, body: dict[str, Any]) -> str | None:
     """The adapter that SageMaker's header, or LMI's `adapters` key, asks for."""
     named = body.pop("adapters", None)
@@ -40,12 +51,14 @@ def take_adapter(exchange: Exchange, body: dict[str, Any]) -> str | None:
 
 
 def execution_parameters(gateway: Gateway) -> dict[str, object]:
-    # SageMaker allows 100 MB in flight, and without this route sends one request at a time.
-    payload = max(min(6, gateway.settings.max_body_bytes // 2**20), 1)
+    # SageMaker allows 100 MB in flight, and without this route sends one request at a time. Even
+    # 1 MB of prompts is thousands of generations, which would outlast a request's timeout.
+    settings, generates = gateway.settings, "generate" in gateway.served.tasks
+    requests, payload = (100, 1) if generates else (8, 6)
     return {
-        "MaxConcurrentTransforms": 8,
-        "BatchStrategy": "MULTI_RECORD",
-        "MaxPayloadInMB": payload,
+        "MaxConcurrentTransforms": min(requests, settings.max_concurrent_requests),
+        "BatchStrategy": "SINGLE_RECORD" if generates else "MULTI_RECORD",
+        "MaxPayloadInMB": max(min(payload, settings.max_body_bytes // 2**20), 1),
     }
 
 
@@ -62,14 +75,20 @@ async def transform(gateway: Gateway, exchange: Exchange, dispatch: Dispatch) ->
     records = [line for line in exchange.body.split(b"\n") if line.strip(b" \t\r\xef\xbb\xbf")]
     results = [b""] * len(records)
     pending = iter(enumerate(records))
+    most_values = max((record.count(b",") + 1 for record in records), default=1)
+    at_once = min(len(records), _RECORDS_AT_ONCE, _VALUES_AT_ONCE // most_values + 1)
 
     async def work() -> None:
         for index, record in pending:
             results[index] = await _transform_one(gateway, exchange, record, dispatch)
             await asyncio.sleep(0)  # A run of bad records must not starve /ping.
 
-    await together(work() for _ in range(min(len(records), _RECORDS_AT_ONCE)))
-    await exchange.reply_bytes(b"".join(result + b"\n" for result in results), JSON_LINES)
+    await together(work() for _ in range(at_once))
+    await exchange.begin(JSON_LINES)
+    for start in range(0, len(results), _LINES_PER_WRITE):
+        lines = results[start : start + _LINES_PER_WRITE]
+        await exchange.write(b"\n".join(lines).decode() + "\n")
+    await exchange.end()
 
 
 async def _transform_one(
@@ -84,7 +103,7 @@ async def _transform_one(
     exchange = Exchange(scope, collect)
     exchange.headers = outer.headers
     try:
-        body = limits.parse(record, gateway.settings)
+        body = await limits.read(record, gateway.settings)
         parameters = body.get("parameters")
         if body.get("stream") or (isinstance(parameters, dict) and parameters.get("stream")):
             raise RequestError("A record of a batch cannot be streamed.", param="stream")
@@ -92,5 +111,11 @@ async def _transform_one(
     except RequestError as error:
         if error.status == 503:  # Not this record's fault, and SageMaker retries the request.
             raise
-        return json.dumps(exchange.error_response(error)[1]).encode()
+        return _error_line(json.dumps(exchange.error_response(error)[1]))
     return b"".join(parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _error_line(text: str) -> bytes:
+    """Records with the same error share its line, which may be a hundred times their size."""
+    return text.encode()

@@ -50,6 +50,7 @@ class Job:
 def parse(job_input: object, settings: Settings, served: Served) -> Job:
     if not isinstance(job_input, dict):
         raise _wrong_type("input", job_input, dict)
+    limits.require_few_keys(job_input)
     limits.require_shallow(job_input, settings)
     given = {key: value for key, value in job_input.items() if value is not None}
     if "openai_route" in given or "openai_input" in given:
@@ -99,8 +100,8 @@ def _plain(given: dict[str, Any], settings: Settings, served: Served) -> Job:
                 raise RequestError(f"{key} is given twice, with different values.", param=key)
         elif match := closest(key, (*_JOB_KEYS, *known), 0.85):  # Else the caller's own metadata.
             raise RequestError(f"Unknown key {excerpt(key)}. Did you mean {match}?", param=match)
-    if params.get("best_of", 0) in (None, 1, params.get("n")):  # The same as leaving it out.
-        del params["best_of"]
+    if params.get("best_of") in (None, 1, params.get("n")):  # The same as leaving it out.
+        params.pop("best_of", None)
     for key in params:
         if key not in known or key in ("prompt", "messages"):
             raise _unknown_parameter(key, known, anywhere)

@@ -11,7 +11,7 @@ from pydantic import Field
 from worker.api import routes, sse
 from worker.api.dialects import generation, tgi_request
 from worker.api.dialects.generation import Generation, Token
-from worker.api.dialects.tgi_request import Strict, Text
+from worker.api.dialects.tgi_request import Strict, Text, Texts
 from worker.api.exchange import JSON_LINES, Exchange, json_line
 from worker.api.gateway import Gateway
 from worker.errors import RequestError, did_you_mean, excerpt
@@ -34,7 +34,7 @@ class Parameters(Strict):
 
     max_new_tokens: int = Field(default=30, gt=0)
     do_sample: bool | None = None
-    stop_sequences: list[Text] = []
+    stop_sequences: Texts = []
     ignore_eos_token: bool = False
     truncate: int | None = Field(default=None, gt=0)
     return_full_text: bool = False
@@ -76,6 +76,7 @@ async def generate(
                 "finish_reason": run.finish_reason,
                 "generated_tokens": len(run.tokens),
                 "inputs": request.inputs,
+                "input_length": len(run.prompt),
                 "seed": run.request.get("seed"),
                 "prefill": [_token(token) for token in run.prefill],
                 "tokens": [_token(token) for token in run.tokens],
@@ -85,7 +86,10 @@ async def generate(
     async def write(seen: int) -> None:
         if not exchange.begun:  # Until now a refusal could still have its own status.
             await exchange.begin(JSON_LINES if frame is json_line else sse.MEDIA_TYPE)
-        events = [{"token": _token(token)} for token in run.tokens[seen:]]
+        unfinished = {"index": 0, "generated_text": None, "details": None}  # 0 is the choice.
+        events: list[dict[str, Any]] = [
+            unfinished | {"token": _token(token)} for token in run.tokens[seen:]
+        ]
         if run.finish_reason:
             events[-1] |= outcome()
         await exchange.write("".join(map(frame, events)))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from worker.api import routes, sse
+from worker.api.dialects import tgi_chat
 from worker.api.exchange import JSON_LINES, Exchange, json_line
 from worker.api.gateway import Gateway
 
@@ -23,6 +24,10 @@ async def forward(
         await exchange.reply(await gateway.json(exchange.method, path))
         return
     headers = {name: exchange.headers[name] for name in _PASSED_ON if name in exchange.headers}
+    if body and path == routes.CHAT:
+        if ignored := [key for key in tgi_chat.IGNORED if body.get(key) is not None]:
+            exchange.extra_headers["x-ignored-parameters"] = ",".join(ignored)
+        body = tgi_chat.for_vllm(body)
     async with gateway.call(exchange.method, path, body and _from_tgi(body), headers) as call:
         exchange.extra_headers |= {
             name: value for name, value in call.headers.items() if not name.startswith("content-")

@@ -1,6 +1,8 @@
 """The routes and response shapes of Hugging Face's Text Generation Inference."""
 
+import asyncio
 import itertools
+import json
 import random
 import re
 import time
@@ -12,12 +14,13 @@ from worker.api.asgi import together
 from worker.api.dialects import generation, tgi_request
 from worker.api.dialects.generation import Generation, Token
 from worker.api.dialects.tgi_request import Request
-from worker.api.exchange import Exchange
+from worker.api.exchange import JSON, Exchange
 from worker.api.gateway import Gateway
 from worker.errors import RequestError
 from worker.log import logger
 
 _COUNTED_NEW_TOKENS = 1024  # TGI lets a larger `max_new_tokens` overrun the context.
+_TOKENS_PER_WRITE = 5000
 _reported: set[str] = set()
 
 
@@ -84,13 +87,33 @@ async def tokenize(gateway: Gateway, exchange: Exchange, body: dict[str, Any]) -
     tokenizer = gateway.served.tokenizer
     if not tokenizer or (spans := await tokenizer.spans(text)) is None:
         raise RequestError('This tokenizer gives no offsets; send "prompt" to get the ids alone.')
-    offsets = [0, *itertools.accumulate(len(character.encode()) for character in text)]
-    await exchange.reply(
-        [
-            {"id": token, "text": text[start:end], "start": offsets[start], "stop": offsets[end]}
-            for token, start, end in spans[-(request.parameters.truncate or 0) :]
+    spans = spans[-(request.parameters.truncate or 0) :]
+    offset = _ByteOffsets(text)
+    await exchange.begin(JSON)
+    await exchange.write("[")
+    for first in range(0, len(spans), _TOKENS_PER_WRITE):
+        tokens = [
+            {"id": token, "text": text[start:end], "start": offset(start), "stop": offset(end)}
+            for token, start, end in spans[first : first + _TOKENS_PER_WRITE]
         ]
-    )
+        await exchange.write("," * bool(first) + json.dumps(tokens, separators=(",", ":"))[1:-1])
+        await asyncio.sleep(0)
+    await exchange.write("]")
+    await exchange.end()
+
+
+class _ByteOffsets:
+    """Turns positions in a text into UTF-8 offsets, quickly if each is near the last."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._position = self._offset = 0
+
+    def __call__(self, position: int) -> int:
+        self._offset += len(self._text[self._position : position].encode())
+        self._offset -= len(self._text[position : self._position].encode())
+        self._position = position
+        return self._offset
 
 
 def info(gateway: Gateway) -> dict[str, Any]:
@@ -192,13 +215,16 @@ def _mean_logprob(run: Generation) -> float:
 
 def _report_ignored(exchange: Exchange, request: Request) -> None:
     """TGI ignores keys that it does not know, so clients send some. Say so, but serve them."""
-    keys = [*(request.model_extra or ()), *(request.parameters.model_extra or ())]
+    keys = ["typical_p"] if request.parameters.typical_p else []
+    keys += [*(request.model_extra or ()), *(request.parameters.model_extra or ())]
     names = [key for key in keys if re.fullmatch(r"[A-Za-z_]{1,40}", key) and key != "model"][:20]
     if names:
         exchange.extra_headers["x-ignored-parameters"] = ",".join(names)
     if (new := set(names) - _reported) and len(_reported) < 100:
         _reported.update(new)
-        logger.warning("Ignoring what TGI would ignore too: %s.", ", ".join(sorted(new)))
+        logger.warning(
+            "Ignoring these parameters of `inputs` requests: %s.", ", ".join(sorted(new))
+        )
 
 
 def _error(error: RequestError) -> tuple[int, object]:
@@ -207,6 +233,7 @@ def _error(error: RequestError) -> tuple[int, object]:
         return 422, {"error": message, "error_type": "validation"}
     status, kind = {
         401: (401, "unauthorized"),
+        408: (408, "validation"),
         413: (413, "validation"),
         429: (429, "overloaded"),
         503: (503, "unavailable"),

@@ -5,12 +5,16 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from worker.api import limits
 from worker.api.dialects.openai import structured_outputs
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
 _Body = TypeVar("_Body", bound=BaseModel)
 Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], Field(fail_fast=True)]
+# LangChain sends this unasked. From here up, leaving it out changes little.
+_MILD_TYPICAL_P = 0.95
 
 
 class Strict(BaseModel):
@@ -31,6 +35,8 @@ class Grammar(Strict):
     @field_validator("value")
     @classmethod
     def _fits_type(cls, value: str | dict[str, Any], info: Any) -> object:
+        if isinstance(value, str) and len(value) > limits.MAX_TOKENIZE_CHARS:
+            raise ValueError(f"must have at most {limits.MAX_TOKENIZE_CHARS} characters")
         is_regex = info.data.get("type") == "regex"
         parsed = json.loads(value) if isinstance(value, str) and not is_regex else value
         if not isinstance(parsed, str if is_regex else dict):
@@ -43,11 +49,11 @@ class Parameters(Strict):
     temperature: float = Field(default=1.0, gt=0)
     top_p: float | None = Field(default=None, gt=0, lt=1)
     top_k: int | None = Field(default=None, gt=0, lt=2**31)
-    typical_p: float | None = None
+    typical_p: float | None = Field(default=None, gt=0, le=1)
     repetition_penalty: float = Field(default=1.0, gt=0)
     frequency_penalty: float = 0
     max_new_tokens: int | None = Field(default=None, gt=0)
-    stop: list[Text] = []
+    stop: Texts = []
     truncate: int | None = Field(default=None, gt=0)
     return_full_text: bool | None = None
     details: bool = False
@@ -62,7 +68,8 @@ class Parameters(Strict):
     @property
     def samples(self) -> bool:
         """`do_sample: false` does not force greedy decoding in TGI."""
-        return self.do_sample or self.temperature != 1 or bool(self.top_k or self.top_p)
+        narrows = self.top_k or self.top_p or self.typical_p
+        return self.do_sample or self.temperature != 1 or bool(narrows)
 
     def for_vllm(self, seed: int | None) -> dict[str, Any]:
         """Every value is explicit, or vLLM would take it from the model's generation config."""
@@ -105,7 +112,10 @@ def validated(shape: type[_Body], body: object) -> _Body:
 def require_supported(given: Parameters, stream: bool, settings: Settings, limit: int) -> None:
     """`limit` is the longest prompt in tokens."""
     rules = [
-        (given.typical_p is not None, "`typical_p` is not supported by vLLM; use `top_p`"),
+        (
+            (given.typical_p or 1) < _MILD_TYPICAL_P,
+            f"`typical_p` below {_MILD_TYPICAL_P} is not supported by vLLM; use `top_p`",
+        ),
         (given.watermark, "`watermark` is not supported by vLLM"),
         (
             given.frequency_penalty != 0,

@@ -1,0 +1,136 @@
+"""Refuse a parsed request whose shape would cost far more than its size, under whatever keys."""
+
+import asyncio
+import math
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from worker.api import limits, routes
+from worker.errors import RequestError
+from worker.settings import Settings
+
+Encode = Callable[[str], Awaitable[list[int]]]
+
+_MEDIA_KEY = re.compile(r"url|data|images|\w+_(url|embeds|data)")
+_PROMPT_KEYS = ("prompt", "prompt_embeds", "messages", "input", "system", "instructions", "tools")
+_NUMBERS = {int, float, bool, type(None)}
+_BYTES_PER_VALUE = 8
+_MOST_COPIED_BYTES = 32 * 2**20
+_CHEAP_TEXT_BYTES = 200_000  # Tokenizing takes up to 400 bytes of memory for each.
+_USUAL_BYTES_PER_TOKEN = 5
+_SLICE_CHARS = 32_000
+
+
+@dataclass
+class Size:
+    values: int = 0
+    objects: int = 0  # Those in lists, which is what the app checks and converts one by one.
+    texts: list[str] = field(default_factory=list)  # Without media.
+    text_bytes: int = 0
+
+
+async def measure(value: object, key: str = "") -> Size:
+    size, pending, turn = Size(), [(key, value)], 0
+    while pending:
+        key, value = pending.pop()
+        if isinstance(value, dict):
+            size.values += len(value)
+            size.text_bytes += sum(map(len, value))
+            pending += value.items()
+        elif isinstance(value, list):
+            size.values += len(value)
+            if not set(map(type, value)) <= _NUMBERS:
+                size.objects += sum(type(item) is dict for item in value)
+                pending += ((key, item) for item in value if type(item) not in _NUMBERS)
+        elif isinstance(value, str) and not _is_media(key, value):
+            size.texts.append(value)
+            size.text_bytes += len(value) if value.isascii() else len(limits.utf8(value))
+        if (turn := turn + 1) % 10_000 == 0:
+            await asyncio.sleep(0)
+    return size
+
+
+def _is_media(key: str, text: str) -> bool:
+    return len(text) > 1000 and " " not in text[:1000] and bool(_MEDIA_KEY.fullmatch(key))
+
+
+async def require_bearable(
+    path: str, body: dict[str, Any], settings: Settings, context: int, encode: Encode | None
+) -> Size:
+    """`context` is the model's, in tokens. Returns the size of the whole body."""
+    limits.require_few_keys(body)
+    limits.require_small_batch(path, body, settings)
+    sizes = {key: await measure(value, key) for key, value in body.items()}
+    whole = _sum(sizes.values())
+    if whole.objects > settings.max_list_objects:
+        raise RequestError(
+            f"The request's lists hold {whole.objects} objects, such as messages and their parts; "
+            f"the limit is {settings.max_list_objects} (MAX_LIST_OBJECTS)."
+        )
+    batches = limits.batches(path, body)
+    copies = max(map(len, batches.values()), default=1) * limits.n_of(body)
+    for key in sizes.keys() - {*batches, *_PROMPT_KEYS} if copies > 1 else ():
+        copied = sizes[key].text_bytes + sizes[key].values * _BYTES_PER_VALUE
+        if copied * copies > _MOST_COPIED_BYTES:
+            raise RequestError(
+                f"{key[:100]} is too large to be copied for each of {copies} results; send fewer "
+                "inputs at a time.",
+                param=key[:100],
+            )
+    if whole.text_bytes > min(_CHEAP_TEXT_BYTES, settings.max_prompt_chars or math.inf):
+        prompts = [await measure(item, key) for key, items in batches.items() for item in items]
+        prompts.append(_sum(size for key, size in sizes.items() if key not in batches))
+        must_fit = path in routes.GENERATING and not _truncates(body)
+        for prompt in prompts:
+            if must_fit and encode and await is_far_beyond(prompt, context, encode):
+                raise RequestError(  # Clients know an overlong prompt by vLLM's first words.
+                    f"This model's maximum context length is {context} tokens. However, the "
+                    f"request has {prompt.text_bytes} bytes of text, over {2 * context} tokens."
+                )
+            _require_tokenizable(prompt, settings, context)
+    return whole
+
+
+async def is_far_beyond(prompt: Size, context: int, encode: Encode) -> bool:
+    """Whether a long prompt fills the context twice, found by tokenizing only its beginning.
+
+    The margin is for text that a chat template leaves out. Closer calls are vLLM's.
+    """
+    if prompt.text_bytes <= max(_CHEAP_TEXT_BYTES, context * _USUAL_BYTES_PER_TOKEN):
+        return False
+    tokens, pending = 0, ""
+    for text in prompt.texts:
+        for start in range(0, len(text), _SLICE_CHARS):
+            pending += text[start : start + _SLICE_CHARS]
+            if len(pending) >= _SLICE_CHARS:
+                tokens, pending = tokens + len(await encode(pending)), ""
+            if tokens > 2 * context:
+                return True
+    return False
+
+
+def _require_tokenizable(prompt: Size, settings: Settings, context: int) -> None:
+    limit = settings.max_prompt_chars or max(limits.MAX_TOKENIZE_CHARS, 8 * context)
+    if (length := sum(map(len, prompt.texts))) > limit:
+        raise RequestError(
+            f"One prompt has {length} characters; the limit is {limit} (MAX_PROMPT_CHARS), even if "
+            "it is to be truncated.",
+            413,
+            "PayloadTooLargeError",
+        )
+
+
+def _truncates(body: dict[str, Any]) -> bool:
+    return body.get("truncate_prompt_tokens") is not None or body.get("truncation") == "auto"
+
+
+def _sum(sizes: Iterable[Size]) -> Size:
+    total = Size()
+    for size in sizes:
+        total.values += size.values
+        total.objects += size.objects
+        total.texts += size.texts
+        total.text_bytes += size.text_bytes
+    return total
