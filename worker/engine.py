@@ -20,7 +20,8 @@ from typing import Any, Self
 
 from worker.host import environment, media, process
 from worker.model import engine_options, vllm_config
-from worker.model.resolve import Model, Plan
+from worker.model.resolve import NO_LORA_LAYERS, Model, Plan
+from worker.model.tensors import dry_load
 from worker.settings import Settings
 from worker.tokenizer import Tokenizer
 
@@ -105,7 +106,11 @@ class Engine:
         With `for_serving` off, it needs no device and can only tell its config and tokenizer.
         """
         vllm_config.set_up(settings)
-        model = model or Plan(settings).fetch()
+        if not model:
+            try:
+                dry_load.settle(settings, model := Plan(settings).review(), starts=for_serving)
+            except dry_load.NeedsMergeError:
+                model = Plan(settings, must_merge=NO_LORA_LAYERS).review()
         engine = cls(engine_options.arguments(engine_options.options(settings, model)))
         engine._made_from = settings, model
         if for_serving:

@@ -73,7 +73,7 @@ def test_a_merged_model_has_pefts_logits(plan, base, tmp_path, options, stays_ti
     options = {key: value() if callable(value) else value for key, value in options.items()}
     adapted, tokenizer = models.adapter(tmp_path / "adapter", base=base, **options)
     before = sorted(tmp_path.glob("adapter/*")), sorted(base.iterdir())
-    model = plan(MODEL_NAME=tmp_path / "adapter", DTYPE="float32").fetch()
+    model = plan(MODEL_NAME=tmp_path / "adapter", DTYPE="float32").review()
     merged, _ = models.load(model.folder)
     ids = torch.tensor([[5, 6, *tokenizer.encode("Hello <kata9> there")]])
     torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, atol=1e-4, rtol=1e-4)

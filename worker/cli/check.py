@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import logging
+import tempfile
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from worker.errors import StartupError, gib
 from worker.host import hardware, process
-from worker.log import mask
+from worker.log import logger, mask
 from worker.model.resolve import Model
 from worker.settings import Settings
 from worker.startup.steps import Start
@@ -15,7 +17,27 @@ from worker.startup.steps import Start
 
 def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> NoReturn:
     stdout = process.reserve_stdout()
-    report = check(load_settings)
+    with tempfile.TemporaryFile("a+", buffering=1) as kept:
+
+        def keep_warning(record: logging.LogRecord) -> bool:  # Forked children inherit it.
+            if record.levelno == logging.WARNING:
+                kept.write(f"{record.getMessage()}\n")
+            return True
+
+        def load_and_fall_silent() -> Settings:
+            settings = load_settings()
+            logger.setLevel("DEBUG" if settings.log_level == "DEBUG" else "WARNING")
+            if settings.log_level != "DEBUG":
+                process.silence()
+            return settings
+
+        logger.addFilter(keep_warning)
+        report = check(load_and_fall_silent)
+        kept.seek(0)
+        # The report has the tokenizer's remarks already, one by one.
+        lines = [line for line in kept.read().splitlines() if not line.startswith("Tokenizer: ")]
+    if lines:
+        report["warnings"] = list(dict.fromkeys([*report.get("warnings", ()), *lines]))
     text = json.dumps(report, indent=2) if options.json else readable(report)
     print(text, file=stdout, flush=True)
     process.leave(0 if report["ok"] else 1)
@@ -40,6 +62,10 @@ def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
         report["ok"] = True
     except StartupError as error:
         report["error"] = {"cause": mask(error.cause), "remedy": error.remedy}
+    except Exception as error:
+        logger.exception("Unexpected error.")
+        remedy = "LOG_LEVEL=DEBUG shows where."
+        report["error"] = {"cause": mask(process.describe(error)), "remedy": remedy}
     return report
 
 

@@ -67,6 +67,15 @@ def reserve_stdout() -> TextIO:
     return result
 
 
+def silence() -> None:
+    """Drop all that this process and its later children write to stdout and stderr."""
+    with open(os.devnull, "w") as nowhere:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        for descriptor in (1, 2):
+            os.dup2(nowhere.fileno(), descriptor)
+
+
 def first_child_error(since: float) -> str | None:
     """The earliest error that a child logged since then. Later ones follow from it."""
     with contextlib.suppress(KeyError, OSError), open(os.environ[_REPORTS]) as reports:

@@ -12,6 +12,7 @@ from worker.errors import ModelError
 from worker.log import logger
 from worker.model import chat_template, files
 from worker.model.sources.source import Source
+from worker.model.tensors.checkpoint import TOWER
 from worker.settings import Settings
 
 _UNMERGEABLE = """PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT
@@ -22,7 +23,6 @@ _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
 _HEADS = ("classifier", "score")
 _LORA_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b|\.(classifier|score)\.")
 _EMBEDDING = re.compile(r"\b(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)\b")
-_TOWER = re.compile(r"visual|vision_|audio_tower|projector|merger|connector")
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def reasons_to_merge(source: Source, base: Path, *, alone: bool, towers: bool = 
         for name in _tensor_names(source)
         if not _LORA_TENSOR.search(name)
         or (alone and _EMBEDDING.search(name))
-        or (not towers and _TOWER.search(name))
+        or (not towers and TOWER.search(name))
     ]
     return reasons or ([f"the tensor {whole[0]}"] if whole else [])
 
@@ -166,7 +166,7 @@ def declared_tokens(folder: Path) -> dict[str, int]:
 def _tensor_names(source: Source) -> list[str]:
     path = source.folder / files.adapter_weights(source.listing)[0]
     if not path.is_file():
-        return []
+        return list(source.read_headers([path.name])) if source.read_headers else []
     if path.suffix == ".safetensors":
         return list(files.safetensors_header(path))
     files.refuse_lfs_pointer(path)

@@ -1,18 +1,24 @@
 """From settings to a `Model`: first from the small files alone, then with the weights."""
 
+import contextlib
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from worker.errors import ModelError, SettingsError
+from worker.errors import HostError, ModelError, SettingsError
 from worker.host import hardware
 from worker.log import logger
 from worker.model import adapter, cache, chat_template, checks, files, merge
 from worker.model.adapter import Adapter
 from worker.model.sources import archive, hub, s3
 from worker.model.sources.source import Source
+from worker.model.tensors import review, verdict
+from worker.model.tensors.review import Question
 from worker.settings import Settings
+
+NO_LORA_LAYERS = "layers without LoRA in vLLM"
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Model:
     adapters: tuple[Adapter, ...] = ()
     chat_template: Path | None = None  # The adapter's, when it has no tokenizer to hold it.
     has_weights: bool = False
+    question: Question | None = None  # What `Plan.review` has left for vLLM's model to answer.
 
     @property
     def stored_dtype(self) -> str | None:
@@ -91,6 +98,46 @@ class Plan:
         self.model = self._describe()
         for _, source in self.beside:
             adapter.warn_of_own_template(source, self.tokenizer.folder)
+
+    def review(self, *, fetch: bool = True) -> Model:
+        """Account for every tensor, make the repairs, and `fetch` the weights.
+
+        Without `fetch` no start will show what vLLM makes of them, so it is always asked.
+        """
+        adapters = list(filter(None, [self.adapter, *(source for _, source in self.beside)]))
+        tensors = review.Review(self.settings, self.base, self.weights, may_fetch=fetch)
+        pool, downloads = ThreadPoolExecutor(1), []
+
+        def download_meanwhile() -> None:
+            if fetch and not self.model.merged_for:  # A merge may be in the cache already.
+                downloads.append(pool.submit(dataclasses.replace(self.base).fetch, self.weights))
+
+        for source in adapters if fetch else ():
+            source.fetch(files.adapter_weights(source.listing))
+        tensors.check_model(download_meanwhile)
+        for source in adapters:
+            tensors.check_adapter(source, alone=source is self.adapter)
+        for download in downloads:
+            download.result()
+        pool.shutdown()
+        self.weights = tensors.weights
+        if tensors.verdict.config:
+            self.config = checks.model_config(self.base, self.settings)
+
+        key = tensors.key(adapters)
+        answer = verdict.stored(self.settings, key)
+        if answer and answer.needs_merge:
+            self._must_merge = self._must_merge or NO_LORA_LAYERS
+        for source in () if fetch else adapters:
+            with contextlib.suppress(HostError):
+                tensors.adapter_names(source)
+        model = self.fetch() if fetch else self._describe()
+        if answer and fetch:
+            review.tell_of_doubt(model.name, answer)
+            return model
+        by_lora = adapters[1:] if model.merged_for else adapters
+        loads = not fetch or bool(tensors.verdict.doubt and not model.merged_for)
+        return dataclasses.replace(model, question=tensors.question(key, by_lora, loads=loads))
 
     def fetch(self) -> Model:
         for source in filter(None, [self.adapter, *(source for _, source in self.beside)]):

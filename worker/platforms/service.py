@@ -20,6 +20,7 @@ from worker.host import process
 from worker.log import logger
 from worker.model import adapter, files
 from worker.model.sources.source import Source
+from worker.model.tensors.review import Review
 from worker.platforms.capacity import Capacity
 from worker.settings import Settings
 from worker.startup import diagnosis, steps
@@ -90,7 +91,12 @@ class Service:
             raise RequestError(message, param="src")
         try:
             source = Source(path, "src", folder, files.listing(folder))
-            adapter.require_plain(source, self.model.tokenizer, self.settings)
+            adapter.config_of(source)
+            model = self.model
+            base = Source(model.name, "MODEL_NAME", model.folder, files.listing(model.folder))
+            Review(self.settings, base, list(model.weights)).check_adapter(source, alone=False)
+            source.fetch(files.adapter_weights(source.listing))
+            adapter.require_plain(source, model.tokenizer, self.settings)
             return str(source.folder), adapter.request_defaults(folder, self.settings)
         except StartupError as error:
             raise RequestError(str(error), param="src") from None

@@ -28,6 +28,7 @@ class Preparation:
         read_ahead: bool = True,
         refresh: bool = False,
         must_merge: str = "",
+        fetch: bool = True,
     ) -> None:
         context = multiprocessing.get_context("fork")
         self._pipe, theirs = context.Pipe()
@@ -37,9 +38,13 @@ class Preparation:
             try:
                 plan = Plan(settings, refresh=refresh, must_merge=must_merge)
                 theirs.send(plan.model)
-                theirs.recv()  # Wait, because the parent may refuse the model first.
-                model = plan.fetch()
-                EngineCache(settings, engine_cache, model).restore()
+                try:
+                    theirs.recv()  # Wait, because the parent may refuse the model first.
+                except EOFError:
+                    os._exit(0)
+                model = plan.review(fetch=fetch)
+                if fetch:
+                    EngineCache(settings, engine_cache, model).restore()
                 theirs.send(model)
                 if read_ahead:
                     with contextlib.suppress(OSError):  # The engine will report an unreadable file.
@@ -60,7 +65,7 @@ class Preparation:
         self._pipe.send(None)
 
     def finish(self) -> Model:
-        """Wait for the model with its weights in place."""
+        """Wait for the model with its tensors checked and, with `fetch`, its weights in place."""
         return self._receive()
 
     def _receive(self) -> Model:

@@ -19,7 +19,8 @@ from worker.engine import Engine, import_app
 from worker.host import environment, hardware
 from worker.log import logger
 from worker.model import engine_options, vllm_config
-from worker.model.resolve import Model
+from worker.model.resolve import NO_LORA_LAYERS, Model
+from worker.model.tensors import dry_load
 from worker.settings import Settings
 from worker.startup import diagnosis, touch_memory
 from worker.startup.engine_cache import EngineCache
@@ -56,6 +57,7 @@ class Start:
             "imports": self._import_vllm,
             "weights": self._wait_for_weights,
             "config": self._configure_engine,
+            "tensors": self._try_tensors_in_vllm,
             "tokenizer": self._load_tokenizer,
             "engine": self._load_engine,
             "app": self._build_app,
@@ -76,16 +78,18 @@ class Start:
     def _step_to_retry_from(self, error: Exception, began: float) -> str:
         """Change what can be changed about this failure. Each change is possible only once."""
         failure = diagnosis.explain(error, began)
+        no_lora = isinstance(error, dry_load.NeedsMergeError)
         if self._purpose == "serve" and hasattr(self, "engine"):
             self.engine.stop()
             if self.engine.forks and diagnosis.FORK_BROKE_CUDA.search(failure.cause):
                 logger.warning("%s Starting once more, with spawn.", failure.cause)
                 self.engine.use_spawn()
                 return "config"
-            if self.model.served_by_lora and diagnosis.NO_LORA.search(failure.cause):
-                logger.warning("%s Merging the adapter instead.", failure.cause)
-                self._must_merge = "layers without LoRA in vLLM"
-                return "checks"
+            no_lora |= self.model.served_by_lora and bool(diagnosis.NO_LORA.search(failure.cause))
+        if no_lora:
+            logger.warning("%s Merging the adapter instead.", failure.cause)
+            self._must_merge = NO_LORA_LAYERS
+            return "checks"
         raise failure
 
     def _export_settings(self) -> None:
@@ -100,11 +104,11 @@ class Start:
             read_ahead=self._purpose == "serve",
             refresh=self._purpose == "prepare",
             must_merge=self._must_merge,
+            fetch=self._purpose != "check",
         )
         self.model = self._preparation.plan()
         engine_options.require_fit(self.settings, self.model)
-        if self._purpose != "check":
-            self._preparation.proceed()
+        self._preparation.proceed()
         if self._purpose == "serve":
             size = touch_memory.engine_bytes(self.settings, self.model)
             self._release_memory = touch_memory.start(size)
@@ -117,8 +121,8 @@ class Start:
             vllm_config.inspect_models_here()
 
     def _wait_for_weights(self) -> None:
+        self.model = self._preparation.finish()
         if self._purpose != "check":
-            self.model = self._preparation.finish()
             cache = EngineCache(self.settings, self._cache_root, self.model)
             self.keep_caches = functools.partial(cache.publish, cache.contents())
 
@@ -126,6 +130,9 @@ class Start:
         for_serving = self._purpose == "serve"
         self.engine = Engine.from_settings(self.settings, self.model, for_serving=for_serving)
         self.engine.model_config()
+
+    def _try_tensors_in_vllm(self) -> None:
+        dry_load.settle(self.settings, self.model, starts=self._purpose == "serve")
 
     def _load_tokenizer(self) -> None:
         self.tokenizer = self.engine.tokenizer

@@ -45,7 +45,7 @@ Headers = Mapping[str, Header]
 
 def read(source: Source, names: Sequence[str]) -> dict[str, Header]:
     """The tensors in these files. Raises `HostError` if only a download would show them."""
-    if source.read_headers:
+    if source.read_headers and not all((source.folder / name).is_file() for name in names):
         return dict(source.read_headers(names))
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(functools.partial(_read_file, source), names))

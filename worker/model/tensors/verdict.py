@@ -1,0 +1,68 @@
+"""What a check of tensors found, and its place in the cache."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+from worker.config import table
+from worker.errors import ModelError, StartupError
+from worker.model import cache, files
+from worker.settings import Settings
+
+_RULES = 1  # Raise it when a check changes, so that stored verdicts are made again.
+OPTIONS = """hf_overrides hf_config_path runner convert model_impl quantization load_format
+    config_format language_model_only limit_mm_per_prompt enable_tower_connector_lora""".split()
+
+
+class MisfitError(ModelError):
+    """Tensors that do not match their config. TENSOR_CHECKS=warn lets these pass."""
+
+
+@dataclass
+class Verdict:
+    repairs: list[str] = field(default_factory=list)  # In words, for the log.
+    config: dict[str, Any] | None = None  # Replaces config.json or adapter_config.json.
+    renamed: dict[str, str | None] = field(default_factory=dict)  # None leaves a tensor out.
+    leftovers: list[str] = field(default_factory=list)  # Files that must not be loaded.
+    doubt: str = ""  # Why this check is not enough.
+    fault: str = ""  # What is wrong by transformers' reading, which vLLM may not share.
+    needs_merge: bool = False
+
+    def convert(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        renamed = ((self.renamed.get(name, name), value) for name, value in tensors.items())
+        return {name: value for name, value in renamed if name}
+
+
+def key(settings: Settings, *content: object) -> str:
+    options = [settings.engine.get(name) for name in OPTIONS]
+    return cache.digest(_RULES, _versions(), options, settings.repair_model, content)
+
+
+def stored(settings: Settings, key: str) -> Verdict | None:
+    for path in cache.places(settings, f"verdicts/{key}.json"):
+        with contextlib.suppress(StartupError, OSError, TypeError):
+            if content := files.read_json(path):
+                return Verdict(**content)
+    return None
+
+
+def store(settings: Settings, key: str, verdict: Verdict) -> None:
+    with contextlib.suppress(StartupError, OSError):  # It can be made again.
+        path = cache.writable_place(settings, f"verdicts/{key}.json")
+        cache.write_atomically(path, json.dumps(dataclasses.asdict(verdict)))
+
+
+def some(names: Iterable[str]) -> str:
+    """A few of these names, for a message."""
+    names = [name[:150] for name in names]
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+@functools.cache
+def _versions() -> list[str | None]:
+    return [table.vllm_version(), metadata.version("transformers")]
