@@ -1,0 +1,139 @@
+"""What a person reads: bars and tables on a terminal, one line for each event without one.
+
+Progress goes to stderr, so that stdout holds a command's result alone. Secrets are masked.
+"""
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TextIO
+
+from worker.errors import gib
+from worker.log import logger, mask, one_line
+
+if TYPE_CHECKING:
+    from rich.progress import ProgressColumn
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+def say(text: str) -> None:
+    print(_shown(text), file=sys.stderr, flush=True)
+
+
+def table(
+    rows: Sequence[Sequence[object]], header: Sequence[str] = (), *, file: TextIO | None = None
+) -> None:
+    """Print columns, to stdout unless `file` is given. Only a terminal wraps a row."""
+    file = file or sys.stdout
+    if not file.isatty():
+        print(columns([header, *rows] if header else rows), file=file, flush=True)
+        return
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=box.SIMPLE_HEAD, show_header=bool(header), show_edge=False, pad_edge=False)
+    for number, title in enumerate(header or [""] * max(map(len, rows), default=0)):
+        grid.add_column(Text(title), overflow="fold", style="" if number else "bold")
+    for row in rows:
+        grid.add_row(*(Text(_shown(cell)) for cell in row))
+    Console(file=file).print(grid)
+
+
+def columns(rows: Sequence[Sequence[object]]) -> str:
+    """Rows of equal length as plain text, one line each."""
+    cells = [[_shown(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+@contextlib.contextmanager
+def progress(what: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
+    """Gives a function, for any thread, that counts so much more of `total` as done."""
+    if sys.stderr.isatty():
+        from rich import progress as parts
+
+        count = (
+            parts.DownloadColumn(binary_units=True)
+            if unit == "bytes"
+            else parts.MofNCompleteColumn()
+        )
+        with _bar(what, total, count, parts.TimeRemainingColumn()) as (advance, _):
+            yield advance
+        return
+    amount: Callable[[int], str] = gib if unit == "bytes" else lambda count: f"{count} {unit}"
+    lock = threading.Lock()
+    reported, done = time.monotonic(), 0
+
+    def log_now_and_then(count: int) -> None:
+        nonlocal done, reported
+        with lock:
+            done += count
+            if time.monotonic() - reported >= _SECONDS_BETWEEN_LINES:
+                reported = time.monotonic()
+                logger.info("%s: %s of %s.", what, amount(done), amount(total))
+
+    yield log_now_and_then
+
+
+@contextlib.contextmanager
+def waiting(what: str) -> Iterator[Callable[[str], None]]:
+    """For a wait of unknown length. Gives a function that is told the present state."""
+    if sys.stderr.isatty():
+        from rich.progress import TimeElapsedColumn
+
+        with _bar(what, None, TimeElapsedColumn()) as (_, show_state):
+            yield show_state
+        return
+    began, last = time.monotonic(), None
+
+    def say_if_new(state: str) -> None:
+        nonlocal last
+        if state != last:
+            last = state
+            say(f"{what}: {state} ({time.monotonic() - began:.0f} s)")
+
+    yield say_if_new
+
+
+@contextlib.contextmanager
+def _bar(
+    what: str, total: int | None, *figures: "ProgressColumn"
+) -> Iterator[tuple[Callable[[int], None], Callable[[str], None]]]:
+    """Gives two functions: one advances the bar, the other sets the text behind it."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+    from rich.table import Column
+
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        *figures,
+        TextColumn("{task.fields[state]}", markup=False, table_column=Column(overflow="fold")),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(_shown(what), total=total, state="")
+    handlers = [one for one in logger.handlers if type(one) is logging.StreamHandler]
+    streams = [handler.stream for handler in handlers]
+    try:
+        with bar:
+            for handler in handlers:  # sys.stderr now prints above the bar.
+                handler.setStream(sys.stderr)
+            yield (
+                lambda count: bar.advance(task, count),
+                lambda state: bar.update(task, state=_shown(state)),
+            )
+    finally:
+        for handler, stream in zip(handlers, streams, strict=True):
+            handler.setStream(stream)
+
+
+def _shown(value: object) -> str:
+    return one_line(mask(str(value)))
