@@ -67,7 +67,7 @@ def _ia3():
     ids=lambda value: ",".join(value) if isinstance(value, dict) else None,
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_merged_model_has_pefts_logits(plan, base, tmp_path, options, stays_tied):
+def test_a_merged_model_has_pefts_logits(plan, base, tmp_path, caplog, options, stays_tied):
     import torch
 
     options = {key: value() if callable(value) else value for key, value in options.items()}
@@ -78,6 +78,7 @@ def test_a_merged_model_has_pefts_logits(plan, base, tmp_path, options, stays_ti
     ids = torch.tensor([[5, 6, *tokenizer.encode("Hello <kata9> there")]])
     torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, atol=1e-4, rtol=1e-4)
     assert model.config["tie_word_embeddings"] == stays_tied
+    assert "Repaired" not in caplog.text
     assert (sorted(tmp_path.glob("adapter/*")), sorted(base.iterdir())) == before
 
 

@@ -18,10 +18,10 @@ PREFIX = "base_model.model."
 _NAME = re.compile(
     r"""(?x) (?:base_model\.model\.)* (?P<layer>.+?)
     \.(?P<part> (?:lora_|ia3_|hada_|lokr_|oft_|boft_|vera_|ranknum|base_layer|token_adapter).*
-    | weight | bias )"""
+    | (?:original_module\.|modules_to_save\.)? (?:weight|bias) )"""
 )
 # In memory, names hold the adapter's own name. peft's save_pretrained takes it out.
-_ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.(?!weight|bias)[^.]+|\.modules_to_save\.[^.]+")
+_ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.(?!weight|bias)[^.]+|\.modules_to_save\.[^.]+(?=\.)")
 _STACK = re.compile(r"(.*?)\.(\d+\..+)")
 # transformers stacks experts and renames their routers, so only peft and vLLM can place these.
 _EXPERTS = re.compile(r"\.experts\b|block_sparse_moe|\.(gate|router)$")
@@ -58,7 +58,6 @@ class AdapterFiles:
         """Raises `MisfitError` for what is surely wrong. `alone` means it is the served model."""
         require_tensors(self._name, self._found)
         clean = {name: _ADAPTER_NAME.sub("", WRAPPER.sub("", name)) for name in self._found}
-        clean = {old: new for old, new in clean.items() if ".original_module." not in old}
         if len(set(clean.values())) < len(clean):
             raise self._refusal("it holds several adapters", "Save one with save_pretrained.")
         parsed = {old: _NAME.fullmatch(new) for old, new in clean.items()}
@@ -84,12 +83,12 @@ class AdapterFiles:
                 self._require_head(model, placed, base)
         for old in self._found:
             one = tensors.get(old)
-            new = f"{PREFIX}{places[one.layer]}.{one.part}" if one else clean.get(old)
+            new = f"{PREFIX}{places[one.layer]}.{one.part}" if one else clean[old]
             if new != old and (alone or new != PREFIX + old):  # vLLM needs no prefix; peft does.
                 verdict.renamed[old] = new
         if verdict.renamed:
-            old, new = next(iter(verdict.renamed.items()))
-            verdict.repairs.append(f"renaming {len(verdict.renamed)} tensors, {old} to {new}")
+            old, example = next(iter(verdict.renamed.items()))
+            verdict.repairs.append(f"renaming {len(verdict.renamed)} tensors, {old} to {example}")
         if verdict.config:
             verdict.repairs.append("setting target_modules to the layers that it has tensors for")
         if verdict.repairs and not repair:
