@@ -8,7 +8,11 @@ RequestError      one request failed
 """
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+_PASSING_ERRNOS = """EIO ESTALE ENOSPC EDQUOT ENOMEM EMFILE ENFILE EAGAIN EBUSY ENETDOWN ENETUNREACH
+    EHOSTDOWN EHOSTUNREACH ENOTCONN""".split()
 
 
 class StartupError(Exception):
@@ -59,6 +63,19 @@ class RequestError(Exception):
             "param": self.param,
             "code": self.status,
         }
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """Whether an error that we have no words for is the host's or the moment's, by its type."""
+    if error is None:
+        return False
+    if isinstance(error, StartupError):
+        return not error.permanent
+    if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _PASSING_ERRNOS:
+        return True
+    return isinstance(error, ConnectionError | TimeoutError | MemoryError) or may_pass(
+        error.__cause__
+    )
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.75) -> str | None:

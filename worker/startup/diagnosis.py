@@ -1,10 +1,11 @@
 """Turn what vLLM raised at start-up into a cause, a remedy, and whose fault it is."""
 
+import errno
 import re
 
 from worker import log
 from worker.config import table
-from worker.errors import HostError, ModelError, SettingsError, StartupError
+from worker.errors import HostError, ModelError, SettingsError, StartupError, may_pass
 from worker.host import process
 from worker.model.checks import TRUST_REMEDY
 
@@ -18,19 +19,54 @@ _SMALLER = (
     "Use larger or more GPUs or a quantized checkpoint, or lower MAX_MODEL_LEN, MAX_NUM_SEQS or "
     "GPU_MEMORY_UTILIZATION."
 )
-_RULES: list[tuple[str, type[StartupError], str]] = [
+_MORE_GPU = (
+    "Use larger or more GPUs or a quantized checkpoint, raise GPU_MEMORY_UTILIZATION, or lower "
+    "MAX_NUM_SEQS or MAX_NUM_BATCHED_TOKENS."
+)
+# CUDA, NCCL and vLLM raise one type for every fault, and a child's error arrives as text. So these
+# match a type, a number or a library's whole sentence, never a word that a path could hold too.
+_BROKEN_GPU = re.compile(
+    r"""(?x) CUDA\ driver\ (version\ is\ insufficient|initialization\ failed|error:)
+    | NVIDIA\ driver\ on\ your\ system | Driver/library\ version\ mismatch
+    | unsupported\ display\ driver | forward\ compatibility\ was\ attempted
+    | from\ cudaGetDeviceCount | CUDA\ unknown\ error | unspecified\ launch\ failure
+    | uncorrectable\ (ECC|NVLink)\ error | [Nn]o\ CUDA\ GPUs\ are\ available
+    | no\ CUDA-capable\ device | is/are\ busy\ or\ unavailable | devices\ are\ busy
+    | CUDA\ error:\ (initialization\ error|system\ not\ yet\ initialized)
+    | NCCL\ error | \bNVMLError\w*: | \bDist(Backend|Network|Store)Error:
+    | Failed\ to\ infer\ device\ type"""
+)
+_NETWORK = re.compile(
+    r"\b(\w*Connect\w*Error|\w*Timeout(Error|Exception)?|ReadError|(Remote)?ProtocolError):"
+    r"|\b(5\d\d Server|429 Client) Error|(Server|Client) error '(5\d\d|429) "
+    r"|\b429 Too Many Requests"
+)
+
+
+def _error_number(*numbers: int) -> str:
+    """As Python and as Rust print it."""
+    return rf"(\[Errno|\(os error) ({'|'.join(map(str, numbers))})[])]"
+
+
+_RULES: list[tuple[str | re.Pattern[str], type[StartupError], str]] = [
     (r"trust.remote.code", ModelError, TRUST_REMEDY),
-    (r"No space left|Disk quota", HostError, "Give the container more disk."),
-    (r"Input/output error|Stale file handle", HostError, "Check the volume."),
-    (r"cudaGetDeviceCount|CUDA unknown error|launch failure", HostError, _ANOTHER_HOST),
-    (r"Free memory on device|Available memory on node", HostError, "Other processes hold it."),
     (
-        r"driver|ECC error|Xid|no CUDA GPUs|busy or unavailable|initialization error|NCCL|NVML",
+        _error_number(errno.ENOSPC, errno.EDQUOT) + "|No space left on device|Disk quota exceeded",
         HostError,
-        _ANOTHER_HOST,
+        "Give the container more disk.",
     ),
-    (r"Failed to infer device type", HostError, _ANOTHER_HOST),
-    (r"ConnectError|ConnectionError|Timeout(Error)?:|5\d\d Server Error", HostError, "Try again."),
+    (
+        _error_number(errno.EIO, errno.ESTALE) + "|Input/output error|Stale file handle",
+        HostError,
+        "Check the volume.",
+    ),
+    (r"Free memory on device|Available memory on node", HostError, "Other processes hold it."),
+    (r"PTX was compiled with an unsupported", HostError, "Use a host with a newer driver."),
+    (r"[Nn]o kernel image is available", HostError, "Use a GPU that this build of vLLM supports."),
+    (_BROKEN_GPU, HostError, _ANOTHER_HOST),
+    (_NETWORK, HostError, "Try again."),
+    (r"available Mamba cache blocks", ModelError, "Lower MAX_NUM_SEQS to that number of blocks."),
+    (r"No available memory for the cache blocks|Cannot auto-fit", ModelError, _MORE_GPU),
     (r"KV cache|cache blocks", ModelError, "Unset or lower MAX_MODEL_LEN, or use a larger GPU."),
     (r"out of memory|OutOfMemory|can't allocate memory", ModelError, _SMALLER),
     (
@@ -59,7 +95,7 @@ def explain(error: BaseException, since: float) -> StartupError:
     cause = " ".join(cause.split())[:1500]
     kind, remedy = next(
         ((kind, remedy) for pattern, kind, remedy in _RULES if re.search(pattern, cause)),
-        (ModelError, ""),
+        (HostError, "Try again.") if may_pass(error) else (ModelError, ""),
     )
     free = re.search(r"Free memory on device.*?\(([\d.]+)/([\d.]+) GiB\)", cause)
     if free and float(free[1]) > 0.9 * float(free[2]):  # No host would have more.
