@@ -115,19 +115,19 @@ def _speculate(raw: str) -> dict[str, object]:
     return {"speculative_config": config} if count else {}
 
 
-def _task(raw: str) -> dict[str, object]:
-    tasks: dict[str, dict[str, object]] = {
-        "auto": {},
-        "generate": {"runner": "generate"},
-        "text-generation": {"runner": "generate"},
-        "embed": {"runner": "pooling", "convert": "embed"},
-        "text-embedding": {"runner": "pooling", "convert": "embed"},
-        "feature-extraction": {"runner": "pooling", "convert": "embed"},
-        "classify": {"runner": "pooling", "convert": "classify"},
-    }
-    if (task := raw.lower().replace("_", "-")) not in tasks:
-        raise ValueError(f"one of {', '.join(tasks)}")
-    return tasks[task]
+_TASKS: dict[str, dict[str, object]] = {
+    "auto": {},
+    "generate": {"runner": "generate"},
+    "text-generation": {"runner": "generate"},
+    "embed": {"runner": "pooling", "convert": "embed"},
+    "text-embedding": {"runner": "pooling", "convert": "embed"},
+    "feature-extraction": {"runner": "pooling", "convert": "embed"},
+    "classify": {"runner": "pooling", "convert": "classify"},
+}
+
+
+def is_known_task(raw: str) -> bool:
+    return raw.lower().replace("_", "-") in _TASKS
 
 
 # Names whose value needs more than a new name.
@@ -141,7 +141,7 @@ CONVERTED: dict[str, Callable[[str], dict[str, object]]] = {
     "CUDA_MEMORY_FRACTION": _memory_fraction,
     "LORA_ADAPTERS": _lora_adapters,
     "SPECULATE": _speculate,
-    "OPTION_TASK": _task,
+    "OPTION_TASK": lambda raw: _TASKS[raw.lower().replace("_", "-")],
 }
 
 # Other spellings of a value, by setting. None means unset.

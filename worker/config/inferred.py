@@ -1,24 +1,66 @@
 """Values that follow from the platform, or from the server that a deployment was made for."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from worker.config import aliases, layers, values
+from worker.config import aliases, layers, model_data, values
+from worker.config.names import Value
+from worker.config.sources import Given
+
+_SAGEMAKER_PORT = 8080
+_SET_ON_SAGEMAKER = """SAGEMAKER_BIND_TO_PORT SAGEMAKER_SAFE_PORT_RANGE SAGEMAKER_BATCH
+    SAGEMAKER_REGION""".split()
+_SAGEMAKER_MOUNT = Path("/opt/ml")
 
 
 def on_runpod(environ: Mapping[str, str]) -> bool:
     return bool(environ.get("RUNPOD_ENDPOINT_ID") or environ.get("RUNPOD_POD_ID"))
 
 
+def on_sagemaker(environ: Mapping[str, str]) -> bool:
+    """Sure when true. SageMaker promises no variable that every endpoint has."""
+    return any(environ.get(name) for name in _SET_ON_SAGEMAKER)
+
+
+def looks_like_sagemaker(environ: Mapping[str, str]) -> bool:
+    """Its mount is there, or a variable that only its deployments use."""
+    ours = "SAGEMAKER_CONTAINER_LOG_LEVEL"  # The worker sets it for vLLM.
+    named = any(name.startswith(("SM_", "SAGEMAKER_")) for name in environ if name != ours)
+    return (named or _SAGEMAKER_MOUNT.is_dir()) and not on_runpod(environ)
+
+
+def may_be_sagemaker(environ: Mapping[str, str]) -> bool:
+    """TGI's and LMI's ways to name a model are SageMaker's, and are also used elsewhere."""
+    named = "HF_MODEL_ID" in environ or "OPTION_MODEL_ID" in environ
+    return looks_like_sagemaker(environ) or (named and not on_runpod(environ))
+
+
+def _choose_port(fields: dict[str, Any], stack: layers.Stack, environ: Mapping[str, str]) -> None:
+    """SageMaker calls its own port whatever PORT says, and TGI's deployments often carry 80."""
+    if "PORT" in stack.flags:
+        return
+    given, name, warnings = stack.origins.get("port"), "SAGEMAKER_BIND_TO_PORT", stack.warnings
+    if on_sagemaker(environ):
+        fields["port"] = values.clean(environ.get(name, "")) or _SAGEMAKER_PORT
+        stack.origins.pop("port", None)
+        if fields["port"] != _SAGEMAKER_PORT:
+            stack.origins["port"] = Value("port", fields["port"], Given(name, environ[name], name))
+        if given and str(given.value) != str(fields["port"]):
+            warnings.append(f"{given} has no effect: SageMaker calls port {fields['port']}.")
+    elif given and given.value != _SAGEMAKER_PORT and "port_health" not in fields:
+        is_tgis = given.value == 80 and may_be_sagemaker(environ)
+        if is_tgis or _SAGEMAKER_MOUNT.is_dir():
+            fields["port_health"] = _SAGEMAKER_PORT  # The second port serves every route.
+            warnings.append(f"{given} is not the port that SageMaker calls; serving 8080 too.")
+
+
 def from_platform(
     fields: dict[str, Any], stack: layers.Stack, environ: Mapping[str, str], tgi_launch: bool
 ) -> None:
     """Fill in the defaults that depend on the platform, or on the server that we replace."""
-    if (bind := values.clean(environ.get("SAGEMAKER_BIND_TO_PORT", ""))) and (
-        "PORT" not in stack.flags
-    ):
-        fields["port"] = bind
-    elif tgi_launch or on_runpod(environ):
+    _choose_port(fields, stack, environ)
+    if tgi_launch or on_runpod(environ):
         fields.setdefault("port", 80)
     if (payload := environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB", "")).isdecimal():
         fields.setdefault("max_body_bytes", max(int(payload), 32) * 2**20)
@@ -26,16 +68,17 @@ def from_platform(
         fields.setdefault("inputs_dialect", "lmi")
 
     model_dir = stack.model_dir
+    as_given = str(Path(fields.get("model_dir", _SAGEMAKER_MOUNT / "model")))  # The served name.
     named_by = stack.origins["model"].given.name if "model" in stack.origins else None
     if not named_by and model_dir.is_dir() and any(model_dir.iterdir()):
-        fields["model"] = str(model_dir)
+        fields["model"] = as_given
     elif (
         named_by == "HF_MODEL_ID"
         and any(name.startswith("SM_VLLM_") for name in stack.names)
-        and layers.holds_model(model_dir)
+        and model_data.holds_model(model_dir)
     ):  # AWS's vLLM image prefers the model data to HF_MODEL_ID; TGI and LMI do not.
         fields.setdefault("served_model_name", (fields["model"],))
-        fields["model"] = str(model_dir)
+        fields["model"] = as_given
 
 
 def complete_speculation(engine: dict[str, Any], warnings: list[str]) -> None:

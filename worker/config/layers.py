@@ -3,9 +3,10 @@
 `ORDER` lists them from strongest to weakest. Only two names in the same layer can conflict.
 """
 
+import contextlib
 import copy
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,20 +15,14 @@ from pydantic import SecretStr
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
-from worker.config import aliases, sources, values
+from worker.config import aliases, model_data, sources, values
+from worker.config.model_data import holds_model
 from worker.config.names import Names, Value
 from worker.config.sources import Given
 from worker.errors import SettingsError
 
 BAKED_FILE = "baked.json"
 BAKED_FORMAT = 1
-# Options that make vLLM import code. A file that came with the weights may not set them.
-_RUNS_CODE = frozenset(
-    """trust_remote_code middleware tool_parser_plugin reasoning_parser_plugin logits_processors
-    worker_cls worker_extension_cls scheduler_cls io_processor_plugin model_class_overrides
-    distributed_executor_backend log_config_file logging_config compilation_config
-    speculative_config kv_transfer_config ec_transfer_config""".split()
-)
 
 
 @dataclass
@@ -36,7 +31,8 @@ class Stack:
     origins: dict[str, Value] = field(default_factory=dict)  # By path.
     names: set[str] = field(default_factory=set)  # Every name given, with an effect or without.
     flags: set[str] = field(default_factory=set)  # Those of them given as container arguments.
-    model_dir: Path = Path()
+    model_dir: Path = Path()  # Without a lone folder around its files.
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -50,6 +46,9 @@ class Reading:
     keywords: Mapping[str, Any] = field(default_factory=dict)
     stack: Stack = field(default_factory=Stack)
     layers: list[list[Value]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.stack.warnings = self.names.warnings
 
     def parse(self, given: list[Given], *, ambient: bool = False) -> list[Value]:
         self.stack.names.update(item.name for item in given if item.raw != "")
@@ -116,6 +115,7 @@ class Environment(Layer):
         variables.pop("VLLM_EXTRA_ARGS", None)
         file = variables.pop("VLLM_CONFIG_FILE", None)
         layer = reading.parse(list(variables.values()), ambient=True)
+        layer = _without_weaker_gpu_count(layer, reading.names.warnings)
         return layer + reading.parse([Given("CONFIG", file.raw, file.origin)] if file else [])
 
 
@@ -127,12 +127,21 @@ class ConfigFile(Layer):
 
 class ServingProperties(Layer):
     def read(self, reading: Reading) -> list[Value]:
-        folder = reading.stack.model_dir = Path(reading.so_far("model_dir"))
+        folder, warnings = Path(reading.so_far("model_dir")), reading.names.warnings
+        with contextlib.suppress(OSError):  # Only SageMaker has one.
+            folder = model_data.unwrapped(folder)
+        reading.stack.model_dir = folder
         if not (file := folder / "serving.properties").is_file():
             return []
         layer = reading.parse(sources.from_properties(file))
-        untrusted = holds_model(folder) and not reading.so_far("trust_remote_code")
-        return _without_code(layer, reading.names.warnings) if untrusted else layer
+        if model_data.came_with_model(folder, layer):
+            trusted = reading.so_far("trust_remote_code")
+            layer = model_data.permitted(layer, folder, trusted, warnings)
+        for value in layer:
+            winner = reading.stack.origins.get(value.path)
+            if winner and winner.value != value.value and _is_lmi_default(winner.given.name):
+                warnings.append(f"{winner} wins over {value}. LMI would take the file's value.")
+        return layer
 
 
 class Baked(Layer):
@@ -160,31 +169,32 @@ def stack(
     return reading.stack
 
 
-def holds_model(folder: Path) -> bool:
-    marks = ("config.json", "adapter_config.json", "params.json")
-    return any((folder / name).is_file() for name in marks)
+def _is_lmi_default(name: str) -> bool:
+    """LMI uses these variables only for what its serving.properties leaves out."""
+    return name.startswith("OPTION_") or name in ("TENSOR_PARALLEL_DEGREE", "SM_NUM_GPUS")
 
 
-def _without_code(layer: Iterable[Value], warnings: list[str]) -> list[Value]:
-    kept = []
-    for value in layer:
-        if value.setting in _RUNS_CODE and value.value:
-            warnings.append(
-                f"{value.given.origin} has no effect: a file that comes with the weights cannot "
-                "allow code to run. Set TRUST_REMOTE_CODE=1 on the endpoint."
-            )
-        else:
-            kept.append(value)
-    return kept
+def _without_weaker_gpu_count(layer: list[Value], warnings: list[str]) -> list[Value]:
+    """SM_NUM_GPUS often just counts the instance's GPUs, so any other name wins, as in LMI."""
+    counts = {one.given.name: one for one in layer if one.path == "tensor_parallel_size"}
+    weaker = counts.pop("SM_NUM_GPUS", None)
+    if not (weaker and counts):
+        return layer
+    if (stronger := next(iter(counts.values()))).value != weaker.value:
+        warnings.append(f"{weaker} has no effect: {stronger} wins.")
+    return [value for value in layer if value is not weaker]
 
 
 def _baked(path: Path) -> list[Given]:
     if not path.is_file():
         return []
-    content = json.loads(path.read_text())
-    if content["format"] != BAKED_FORMAT:
-        raise SettingsError(f"{path} was written by a newer llm-worker.", "Rebuild the image.")
-    return [Given(name, raw, f"{name} in {path}") for name, raw in content["settings"].items()]
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] != BAKED_FORMAT:
+            raise SettingsError(f"{path} was written by a newer llm-worker.", "Rebuild the image.")
+        return [Given(name, raw, f"{name} in {path}") for name, raw in content["settings"].items()]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise SettingsError(f"{path} is damaged.", "Rebuild the image.") from None
 
 
 def _apply(layer: list[Value], result: Stack) -> None:

@@ -63,17 +63,21 @@ class Names:
 
     def read(self, given: Given, *, ambient: bool = False) -> list[Value]:
         """`ambient` is for the environment, where an unknown name may be another program's."""
-        raw = values.clean(given.raw) if isinstance(given.raw, str) else given.raw
         if ambient and given.name in aliases.NOT_READ_BARE:
             return []
         prefix = next((prefix for prefix in _PREFIXES if given.name.startswith(prefix)), "")
         name = given.name.removeprefix(prefix)
         target = self._target(name, prefix)
+        clean = values.clean_template if target == "chat_template" else values.clean
+        raw = clean(given.raw) if isinstance(given.raw, str) else given.raw
         if raw == "" and prefix == "SM_VLLM_" and self._is_bare_flag(target):
             raw = True
+        if target == "api_key":
+            self._warn_of_doubtful_key(given, raw)
         if raw is None or raw == "":
             return []
-        if reason := aliases.NO_EFFECT.get(given.name) or aliases.NO_EFFECT.get(name):
+        reason = aliases.NO_EFFECT.get(given.name) or aliases.NO_EFFECT.get(name)
+        if reason and (given.name != "OPTION_TASK" or not aliases.is_known_task(str(raw))):
             self.warnings.append(f"{given.origin} has no effect: {reason}.")
             return []
         convert = aliases.CONVERTED.get(given.name) or aliases.CONVERTED.get(name)
@@ -83,7 +87,8 @@ class Names:
             self._unknown(given, prefix, ambient)
             return []
         try:
-            found = convert(str(raw)) if convert else {str(target): raw}
+            text = json.dumps(raw, default=str) if isinstance(raw, list) else str(raw)
+            found = convert(text) if convert else {str(target): raw}
             parsed = {path: self._parse(path, value) for path, value in found.items()}
         except ValueError as error:
             raise SettingsError(
@@ -105,19 +110,28 @@ class Names:
         is_flag = option is not None and option.kind in ("boolean", "switch")
         return is_flag and target != "trust_remote_code"
 
+    def _warn_of_doubtful_key(self, given: Given, raw: object) -> None:
+        if raw is None or raw == "":
+            self.warnings.append(f"{given.origin} is empty, so it sets no key.")
+        elif _is_none(raw):
+            self.warnings.append(
+                f"{given.origin} is the word {raw}, and requests must send that as their key. "
+                "Remove it to serve without a key."
+            )
+
     def _parse(self, path: str, raw: Any) -> Any:
         setting, _, keys = path.partition(".")
         option = self.options[setting]
         if path in aliases.ZERO_IS_UNSET and str(raw) == "0":
             return None
-        if _is_none(raw) and str(raw).lower() not in option.choices:
+        if _is_none(raw) and str(raw).lower() not in option.choices and setting != "api_key":
             return None
         if keys:
             if not option.kind.startswith("json"):
                 raise ValueError("a plain value; only JSON options have keys")
             if log.SECRET_NAME.search(keys):
                 log.hide(str(raw))
-            return _json_key_value(raw)
+            return raw if values.TEXT_KEY.search(keys) else _json_key_value(raw)
         if raw is True and option.kind not in ("boolean", "switch"):
             if setting == "hf_token":  # vLLM's way to say "use the stored token", the default.
                 return None
@@ -127,6 +141,8 @@ class Names:
             if raw is None:
                 return None
         value = _PARSERS[option.kind](raw)
+        if setting == "api_key" and not value:
+            raise ValueError("one key or more; remove it to serve without a key")
         if setting in SECRETS:
             for secret in [value] if isinstance(value, str) else value:
                 log.hide(secret)

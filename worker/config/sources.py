@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -39,11 +40,12 @@ def split_arguments(line: str, where: str) -> list[str]:
 def from_arguments(arguments: Sequence[str], where: str) -> list[Given]:
     """Read `vllm serve`'s and TGI's flags. A first argument that is no flag names the model."""
     groups: list[list[str]] = []
-    for argument in filter(None, (argument.strip() for argument in arguments)):
+    # The spaces around a template are part of it.
+    for argument in filter(None, (word if "{" in word else word.strip() for word in arguments)):
         if level := re.fullmatch(r"-O=?([0-9])?", argument):
             groups.append(["--optimization-level", *filter(None, [level[1]])])
-        elif re.match(r"--?[A-Za-z]", argument):
-            groups.append(argument.split("=", 1))
+        elif re.match(r"\s*--?[A-Za-z]", argument):
+            groups.append(argument.lstrip().split("=", 1))
         elif groups:
             groups[-1].append(argument)
         else:
@@ -73,13 +75,49 @@ def from_arguments(arguments: Sequence[str], where: str) -> list[Given]:
     return list(given.values())
 
 
+class _OptionLoader(yaml.SafeLoader):
+    """Leaves values as they were typed, where YAML would make 1.10 a float and 0012 an octal.
+
+    Only the insides of JSON settings get YAML's types, since we know none for them.
+    """
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        options = table.load().options
+        if isinstance(node, yaml.MappingNode):
+            self.flatten_mapping(node)
+            for key, value in node.value:
+                name = variable_name(str(key.value)).partition(".")[0].lower()
+                is_json = name in options and options[name].kind.startswith("json")
+                is_text = not is_json and name != "rope_scaling"
+                _keep_as_typed(value, is_text or _is_text_key(key), set())
+        return super().construct_document(node)
+
+
+def _is_text_key(key: yaml.Node) -> bool:
+    return bool(values.TEXT_KEY.search(str(key.value)))
+
+
+def _keep_as_typed(node: yaml.Node, is_text: bool, seen: set[yaml.Node]) -> None:
+    if node in seen:  # An anchor can be used many times, and inside itself.
+        return
+    seen.add(node)
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            _keep_as_typed(value, is_text or _is_text_key(key), seen)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _keep_as_typed(item, is_text, seen)
+    elif is_text and node.value.lower() != "true" and not node.tag.endswith(":null"):
+        node.tag = "tag:yaml.org,2002:str"  # `true` stands for the bare flag, as in vLLM.
+
+
 def from_yaml(path: Path, origin: str) -> list[Given]:
     """Read the file that `vllm serve --config` takes."""
     try:
-        content = yaml.safe_load(_read(path, origin))
+        content = yaml.load(_read(path, origin), _OptionLoader)
     except yaml.reader.ReaderError:
         raise SettingsError(f"{origin}: {path} is not UTF-8.", "Save it as UTF-8.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         # The error's own text quotes the line, which may hold a token.
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
@@ -91,8 +129,8 @@ def from_yaml(path: Path, origin: str) -> list[Given]:
     given = []
     for key, value in (content or {}).items():
         name = variable_name(str(key))
-        if name.startswith("NO_") and isinstance(value, bool):
-            name, value = name.removeprefix("NO_"), not value
+        if name.startswith("NO_") and str(value).lower() in values.BOOLEAN_WORDS:
+            name, value = name.removeprefix("NO_"), not values.boolean(value)
         given.append(Given(name, value, f"{key} in {path}"))
     return given
 
@@ -109,7 +147,7 @@ def from_properties(path: Path) -> list[Given]:
     for key, value in pairs.items():
         name = re.sub(r"[.-]", "_", key).upper()
         name = name if name.startswith("OPTION_") else f"SERVING_{name}"
-        given[name] = Given(name, values.clean(value), f"{key} in {path}")
+        given[name] = Given(name, value, f"{key} in {path}")
     return list(given.values())
 
 

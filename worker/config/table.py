@@ -56,7 +56,11 @@ def versions() -> dict[str, str | None]:
 def load() -> Table:
     data = json.loads(SHIPPED.read_text())
     if vllm_version() and data["versions"] != versions():
-        data = json.loads(_generated().read_text())
+        try:
+            data = json.loads(_generated().read_text())
+        except ValueError:  # Cut short.
+            _generated().unlink()
+            data = json.loads(_generated().read_text())
     options = {
         name: Option(spec["kind"], tuple(spec.get("choices", ())), tuple(spec.get("spellings", ())))
         for name, spec in data["options"].items()

@@ -7,7 +7,7 @@ accepted forms.
 import json
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -17,6 +17,8 @@ _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 BOOLEAN_WORDS = _TRUE + _FALSE
 _NUMBER = TypeAdapter[float](FiniteFloat)
+# Keys inside a JSON setting whose values are text, even if they look like numbers.
+TEXT_KEY = re.compile(r"(\A|[._-])(revision|model|name|key|key_id|secret|password)\Z", re.I)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,15 @@ def clean(text: str) -> str:
     return text
 
 
+def clean_template(text: str) -> str:
+    """Like `clean`, but the spaces around an inline template stay: they are part of the prompt."""
+    if "{" not in text:  # A path.
+        return clean(text)
+    text = text.lstrip("\ufeff").removesuffix("\r")
+    is_quoted = clean(text) != text.strip()
+    return text.strip()[1:-1] if is_quoted else text
+
+
 def boolean(raw: object) -> bool:
     word = str(raw).lower()  # Not pydantic's bool, which takes a stray `t` or `y` for true.
     if word not in BOOLEAN_WORDS:
@@ -45,9 +56,13 @@ def boolean(raw: object) -> bool:
 
 
 def integer(raw: object) -> int:
-    if not re.fullmatch(r"[+-]?[0-9]{1,30}(\.0)?", str(raw)):
+    if not re.fullmatch(r"[+-]?[0-9]{1,30}(\.0)?", digits := _ungrouped(raw)):
         raise ValueError("a whole number, such as 4")
-    return int(str(raw).removesuffix(".0"))
+    return int(digits.removesuffix(".0"))
+
+
+def _ungrouped(raw: object) -> str:
+    return re.sub(r"(?<=[0-9])_(?=[0-9])", "", str(raw))  # As Python and YAML read 32_768.
 
 
 def number(raw: object) -> float:
@@ -59,7 +74,7 @@ def number(raw: object) -> float:
 
 def size(raw: object) -> int:
     """A count in vLLM's notation: 1k is 1,000 and 1K is 1,024."""
-    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,9})?)([kmgtKMGT]?)", str(raw))
+    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,9})?)([kmgtKMGT]?)", _ungrouped(raw))
     if not match or (not match[2] and not float(match[1]).is_integer()):
         raise ValueError("a whole number, or one with a suffix: 32k is 32,000 and 32K is 32,768")
     base = 1024 if match[2].isupper() else 1000
@@ -139,7 +154,8 @@ def _lora_modules(raw: object) -> list[LoraModule]:
         if "name" not in raw and "path" not in raw:
             return [LoraModule(name, path) for name, path in raw.items()]
         module = LoraModule(**{key: raw[key] for key in raw if key != "base_model_name"})
-        return [LoraModule(**{**vars(module), "name": text(module.name)})]
+        is_3d = boolean(module.is_3d_lora_weight or False)
+        return [replace(module, name=text(module.name), is_3d_lora_weight=is_3d)]
     rest = text(raw).strip()
     if rest.startswith(("{", "[")):
         value, end = json.JSONDecoder().raw_decode(rest)
