@@ -100,6 +100,7 @@ def plan(tmp_path, monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        env.setdefault("DOWNLOAD_RETRY_WINDOW", 0)
         return Plan(Settings(environ={name: str(value) for name, value in env.items()}))
 
     return make

@@ -89,6 +89,9 @@ class Settings(BaseSettings):
     hf_hub_cache: Path | None = _field(None, "The Hub cache.")
     hf_home: Path | None = _field(None, "The folder whose `hub` is the Hub cache.")
     model_dir: Path = _field(Path("/opt/ml/model"), "Where SageMaker puts the model data.")
+    download_retry_window: float = _field(
+        30, "Seconds for which a request to the Hub or S3 is retried while it gets nowhere.", ge=0
+    )
     baked_dir: Path = _field(Path("/opt/llm-worker"), "Where `prepare --bake` keeps a model.")
 
     # Requests

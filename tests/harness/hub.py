@@ -14,7 +14,7 @@ COMMIT = "1" * 40
 
 
 @functools.cache
-def _etag(path):
+def _etag(path, _version):
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -22,11 +22,13 @@ def _etag(path):
 class Hub(LoopbackServer):
     def __init__(self, repos, *, bytes_per_second=None):
         self.repos = {name: Path(folder) for name, folder in repos.items()}
+        self.commit = COMMIT
+        self.serves_parts = True
         self.gated = {}  # Repository to the token that opens it.
         self.outage = None  # A status, or "hang".
         self.requests = []
-        self.downloads = []
-        self.bytes_per_second = bytes_per_second
+        self.downloads = []  # The files that were asked for whole.
+        self.bytes_per_second = bytes_per_second  # For each connection.
         super().__init__()
 
     async def handle(self, request):
@@ -40,7 +42,7 @@ class Hub(LoopbackServer):
         if not match or match[1] not in self.repos:
             return web.Response(status=401, headers={"x-error-code": "RepoNotFound"})
         repo, revision, name = match.groups()
-        if revision not in ("main", "v1", COMMIT):
+        if revision not in ("main", "v1", "refs/pr/1", self.commit):
             return web.Response(status=404, headers={"x-error-code": "RevisionNotFound"})
         folder = self.repos[repo]
         if info:
@@ -49,25 +51,28 @@ class Hub(LoopbackServer):
                 for path in folder.rglob("*")
                 if path.is_file()
             ]
-            return web.json_response({"id": repo, "sha": COMMIT, "siblings": siblings})
+            return web.json_response({"id": repo, "sha": self.commit, "siblings": siblings})
         token = self.gated.get(repo)
         if token and request.headers.get("authorization") != f"Bearer {token}":
             return web.Response(status=401, headers={"x-error-code": "GatedRepo"})
         return await self._send(request, folder / name)
 
     async def _send(self, request, path):
-        if (part := request.http_range).stop:
-            with path.open("rb") as file:
-                file.seek(part.start)
-                return web.Response(status=206, body=file.read(part.stop - part.start))
-        response = web.StreamResponse(headers={"x-repo-commit": COMMIT, "etag": _etag(path)})
-        response.content_length = path.stat().st_size
-        await response.prepare(request)
-        if request.method == "GET":
+        stat, part = path.stat(), request.http_range
+        headers = {"x-repo-commit": self.commit, "etag": _etag(path, stat.st_mtime_ns)}
+        response, start, end = web.StreamResponse(headers=headers), 0, stat.st_size
+        if part.start is not None and self.serves_parts:
+            start, end = part.start, min(part.stop or end, end)
+            response.set_status(206)
+            response.headers["content-range"] = f"bytes {start}-{end - 1}/{stat.st_size}"
+        elif request.method == "GET":
             self.downloads.append(path.name)
-            with path.open("rb") as file:
-                while block := file.read(2**20):
-                    await response.write(block)
-                    if self.bytes_per_second:
-                        await asyncio.sleep(len(block) / self.bytes_per_second)
+        response.content_length = end - start
+        await response.prepare(request)
+        with path.open("rb") as file:
+            file.seek(start)
+            while request.method == "GET" and (block := file.read(min(end - file.tell(), 2**20))):
+                await response.write(block)
+                if self.bytes_per_second:
+                    await asyncio.sleep(len(block) / self.bytes_per_second)
         return response

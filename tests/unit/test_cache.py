@@ -3,13 +3,19 @@
 import errno
 import multiprocessing
 import os
+import re
+import shutil
 import signal
+import time
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import pytest
 
+from tests.harness.stores import leftovers
 from worker.errors import HostError
+from worker.host import environment
 from worker.model import cache
 from worker.model.resolve import Model
 from worker.settings import Settings
@@ -105,3 +111,94 @@ def test_vllms_cache_travels_by_the_volume_and_a_damaged_one_is_ignored(settings
     assert on_host("third").contents() == {"modelinfos/llama.json"}
     first.publish(before=set())
     assert on_host("fourth").contents() == made
+
+
+def _stop_halfway(number):
+    def build(folder):
+        (folder / "first").write_text("theirs")
+        os.kill(os.getpid(), number)
+        folder.mkdir(exist_ok=True)  # As libraries do before they save.
+        (folder / "second").write_text("theirs")
+
+    return build
+
+
+def test_a_killed_builder_that_nobody_has_collected_is_cleaned_up(settings):
+    cache.build_once(settings, "merged/other", write)
+    build = _stop_halfway(signal.SIGKILL)
+    (child := fork.Process(target=cache.build_once, args=(settings, "merged/a", build))).start()
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    assert leftovers(settings.base_path)
+    cache.build_once(settings, "merged/other", pytest.fail)
+    assert leftovers(settings.base_path) == []
+    child.join()
+
+
+def test_a_frozen_builder_holds_up_nobody_and_publishes_no_half(settings, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setattr("worker.model.partials._STALLED_SECONDS", 0)
+    build = _stop_halfway(signal.SIGSTOP)
+    frozen = fork.Process(target=cache.build_once, args=(settings, "merged/a", build), daemon=True)
+    frozen.start()
+    try:
+        os.waitid(os.P_PID, frozen.pid, os.WSTOPPED)
+        for path in leftovers(settings.base_path):
+            os.utime(path, (0, 0))
+        folder = cache.build_once(settings, "merged/a", write)
+        assert (folder / "weights").read_text() == "whole"
+        assert re.search(r"Waiting for another process(.|\n)*has stalled", caplog.text)
+        assert leftovers(settings.base_path) == []
+        shutil.rmtree(folder)
+    finally:
+        os.kill(frozen.pid, signal.SIGCONT)
+    frozen.join()
+    assert (cache.find(settings, "merged/a"), leftovers(settings.base_path)) == (None, [])
+
+
+def test_a_builder_that_is_alive_is_waited_for(settings, monkeypatch):
+    monkeypatch.setattr("worker.model.partials._STALLED_SECONDS", 3)
+    inside = fork.Event()
+
+    def slowly(folder):
+        inside.set()
+        time.sleep(5.5)
+        write(folder)
+
+    (builder := fork.Process(target=cache.build_once, args=(settings, "m/a", slowly))).start()
+    assert inside.wait(60)
+    assert (cache.build_once(settings, "m/a", pytest.fail) / "weights").read_text() == "whole"
+    builder.join()
+
+
+def test_another_hosts_leftovers_go_once_their_pulse_has_stopped(settings):
+    (parent := settings.base_path / "llm-worker/v1/archives").mkdir(parents=True)
+    for name, age in ((".partial-far-1-dead", 200), (".partial-far-1-busy", 0)):
+        (parent / name).mkdir()
+        (parent / f"{name}.alive").touch()
+        os.utime(parent / f"{name}.alive", (time.time() - age,) * 2)
+    cache.build_once(settings, "merged/a", write)
+    assert {path.name for path in parent.iterdir()} == {name, f"{name}.alive"}
+
+
+@pytest.mark.parametrize("sign", ["SAGEMAKER_SAFE_PORT_RANGE", "SM_NUM_GPUS"])
+def test_on_sagemaker_caches_go_to_the_large_volume_unless_named(settings, tmp_path, sign):
+    (registry := tmp_path / "home/.cache/vllm/modelinfos").mkdir(parents=True)
+    (registry / "baked.json").touch()
+    (large := tmp_path / "large").mkdir()
+
+    def folders(**environ):
+        os.environ.pop("VLLM_CACHE_ROOT", None)
+        settings = Settings(environ={name: str(value) for name, value in environ.items()})
+        with mock.patch("tempfile.tempdir", str(large)):
+            engine = environment.export(settings)
+            return cache.writable_place(settings, "a"), Path(os.environ["HF_HUB_CACHE"]), engine
+
+    assert all(folder.is_relative_to(tmp_path / "home") for folder in folders())
+    assert all(folder.is_relative_to(large) for folder in folders(**{sign: 1}))
+    assert (folders(**{sign: 1})[2] / "modelinfos/baked.json").exists()
+    named = {
+        "CACHE_DIR": tmp_path / "a",
+        "HF_HOME": tmp_path / "a",
+        "VLLM_CACHE_ROOT": tmp_path / "a",
+    }
+    assert all(folder.is_relative_to(tmp_path / "a") for folder in folders(**named, **{sign: 1}))

@@ -42,7 +42,8 @@ def test_a_fault_of_the_moment_takes_no_job():
     with Hub({}) as hub, Queue() as queue:
         hub.outage = 504
         job = queue.submit(SHORT)
-        with worker({"MODEL_NAME": "org/model", "HF_ENDPOINT": hub.url} | queue.env) as process:
+        env = {"MODEL_NAME": "org/model", "HF_ENDPOINT": hub.url, "DOWNLOAD_RETRY_WINDOW": 1}
+        with worker(env | queue.env) as process:
             assert process.wait(60) == 1
             assert "HTTP 504" in process.lines[-1]
         assert not queue.polling.is_set()
@@ -77,3 +78,10 @@ def test_local_jobs_that_cannot_be_read(tmp_path):
     with worker({}, cwd=tmp_path) as process:
         assert process.wait() == 1
         assert "No model is set" in json.loads(process.stdout)["error"]
+
+
+@pytest.mark.parametrize("variable", ["SAGEMAKER_BIND_TO_PORT", "PORT_HEALTH"])
+def test_a_busy_port_is_blamed_on_the_variable_that_named_it(variable):
+    with Hub({}) as busy:
+        status, _, log = run_command({"PORT": free_port(), variable: busy.port}, "serve")
+    assert (status, log.endswith(f"Set HOST or {variable}.\n")) == (1, True)

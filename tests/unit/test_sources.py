@@ -14,7 +14,7 @@ import pytest
 from tests.harness.hub import COMMIT, Hub
 from tests.harness.models import edit_json
 from tests.harness.server import free_port
-from worker.errors import HostError, ModelError
+from worker.errors import HostError, ModelError, SettingsError
 from worker.model import files, resolve
 
 NAME = "Org/Model"
@@ -275,3 +275,61 @@ def test_nothing_unpacks_outside_its_folder(plan, tmp_path, kind):
     with pytest.raises(ModelError, match="cannot be unpacked"):
         plan(MODEL_NAME=tmp_path / "model.tar.gz")
     assert list(tmp_path.rglob("escaped")) == []
+
+
+@pytest.mark.parametrize(
+    ("address", "revision"),
+    [
+        (f"https://huggingface.co/{NAME}/", "main"),
+        (f"https://huggingface.co/{NAME}/tree/v1", "v1"),
+        (f"https://www.huggingface.co/{NAME}/tree/refs%2Fpr%2F1/?library=vllm", "refs/pr/1"),
+        (f"huggingface.co/{NAME}/commit/{COMMIT}", COMMIT),
+        (f"hf.co/{NAME}", "main"),
+        (f"https://hf.co/{NAME}.git", "main"),
+        (f"hf://{NAME}", "main"),
+        (f"hf://models/{NAME}@refs/pr/1", "refs/pr/1"),
+    ],
+)
+def test_a_hub_address_is_served_at_its_revision(plan, hub, address, revision):
+    assert plan(hub, MODEL_NAME=address).fetch().name == address
+    assert hub.requests[0] == f"/api/models/{NAME}/revision/{revision}"
+
+
+def test_a_hub_address_that_is_ambiguous_is_refused(plan):
+    with pytest.raises(SettingsError, match=r"revision v1, and its revision is set to v2"):
+        plan(MODEL_NAME=f"hf.co/{NAME}/tree/v1", MODEL_REVISION="v2")
+    with pytest.raises(SettingsError, match="names checkpoint-5 inside a repository"):
+        plan(MODEL_NAME=f"hf.co/{NAME}/tree/main/checkpoint-5")
+
+
+@pytest.mark.parametrize("below", ["", "run/"])
+def test_the_hint_names_the_newest_checkpoint(plan, s3, below):
+    for step in (1, 10, 2):
+        s3.put_object(Bucket="models", Key=f"m/{below}checkpoint-{step}/config.json", Body=b"{}")
+    with pytest.raises(ModelError, match=rf"Did you mean s3://models/m/{below}checkpoint-10\?"):
+        plan(MODEL_NAME="s3://models/m")
+
+
+def test_a_relative_model_id_is_found_inside_a_lone_folder(plan, folder, tmp_path):
+    (lone := tmp_path / "data" / "lone").mkdir(parents=True)
+    (lone / "serving.properties").write_text("option.model_id=weights")
+    inside = folder.rename(lone / "weights")
+    assert plan(MODEL_DIR=lone.parent).model.folder == inside
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("adapter_config.json", "r", None),
+        ("adapter_config.json", "rank_pattern", {"q_proj": "8"}),
+        ("adapter_config.json", "base_model_name_or_path", 7),
+        ("config.json", "architectures", "LlamaForCausalLM"),
+        ("config.json", "quantization_config", "awq"),
+        ("tokenizer_config.json", "auto_map", 1),
+    ],
+)
+def test_a_key_of_the_wrong_type_is_named_with_its_file(plan, folder, file, key, value):
+    (folder / file).write_text(json.dumps(CONFIG | {key: value}))
+    (folder / "adapter_model.safetensors").write_bytes(WEIGHTS)
+    with pytest.raises(ModelError, match=f'"{key}" in .*/{file} (is|holds) '):
+        plan(MODEL_NAME=folder, BASE_MODEL=folder)

@@ -141,6 +141,8 @@ class Names:
             if raw is None:
                 return None
         value = _PARSERS[option.kind](raw)
+        if setting == "hf_overrides" and not isinstance(value, dict):
+            raise ValueError('a JSON object, such as {"key": "value"}')
         if setting == "api_key" and not value:
             raise ValueError("one key or more; remove it to serve without a key")
         if setting in SECRETS:

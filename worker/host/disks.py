@@ -8,11 +8,41 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from worker.errors import HostError, ModelError, gib
-from worker.log import logger
+import psutil
+
+from worker.config import inferred
+from worker.errors import HostError, ModelError, StartupError, gib
+from worker.log import causes, logger
 from worker.settings import Settings
 
 _MORE_DISK = "Give the container or the volume more disk, or set CACHE_DIR and DOWNLOAD_DIR."
+
+
+def default_caches(settings: Settings, name: str) -> list[Path]:
+    """Where a cache goes if no folder is named for it, in order of preference.
+
+    SageMaker mounts an instance's large volume at /tmp, and the home folder is on a small one.
+    """
+    home, environ = Path.home() / ".cache" / name, settings.environ
+    on_volume = inferred.looks_like_sagemaker(environ) or (
+        inferred.may_be_sagemaker(environ) and _temporary_disk_is_larger()
+    )
+    return [_temporary() / name, home] if on_volume else [home]
+
+
+def _temporary() -> Path:
+    return Path(tempfile.gettempdir(), f"llm-worker-{os.getuid()}")
+
+
+def _temporary_disk_is_larger() -> bool:
+    folder = Path(tempfile.gettempdir())
+    homes = (Path.home() / ".cache/huggingface", Path.home() / ".cache", Path.home(), Path("/"))
+    home = next(filter(Path.is_dir, homes))
+    in_memory = any(
+        mount.fstype == "tmpfs" and mount.mountpoint == str(folder)
+        for mount in psutil.disk_partitions(all=True)
+    )
+    return not in_memory and shutil.disk_usage(folder).total > shutil.disk_usage(home).total
 
 
 def hub_caches(settings: Settings) -> list[Path]:
@@ -24,7 +54,7 @@ def hub_caches(settings: Settings) -> list[Path]:
         settings.hf_home and settings.hf_home / "hub",
         volume if settings.base_path.is_dir() else None,
         Path("/data/hub") if settings.tgi_launch and Path("/data").is_dir() else None,
-        Path.home() / ".cache" / "huggingface" / "hub",
+        *default_caches(settings, "huggingface/hub"),
     ]
     return [root for root in roots if root]
 
@@ -40,7 +70,7 @@ def is_writable(folder: Path) -> bool:
 
 def first_writable(candidates: Sequence[Path], purpose: str) -> Path:
     """The first folder that can be written to, the temporary directory as a last resort."""
-    for folder in (*candidates, Path(tempfile.gettempdir(), f"llm-worker-{os.getuid()}", purpose)):
+    for folder in (*candidates, _temporary() / purpose):
         if is_writable(folder):
             if folder != candidates[0]:
                 logger.warning("%s is not writable; using %s instead.", candidates[0], folder)
@@ -63,9 +93,17 @@ def require_space(folder: Path, needed: int, what: str) -> None:
 def disk_errors(folder: Path) -> Iterator[None]:
     try:
         yield
+    except StartupError:
+        raise
     except Exception as error:
-        # Libraries written in Rust pass on the message but not the number.
-        full = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-        if any(message in str(error) for message in full):
+        if any(map(_is_disk_full, causes(error))):
             raise HostError(f"The disk filled up while writing {folder}.", _MORE_DISK) from None
         raise
+
+
+def _is_disk_full(error: BaseException) -> bool:
+    numbers = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if isinstance(error, OSError) and error.errno:
+        return error.errno in numbers
+    # Libraries written in Rust or C++ pass on only the system's text for the number.
+    return any(os.strerror(number) in str(error) for number in numbers)

@@ -1,6 +1,8 @@
 """Write the variables that our libraries read. Only `process.enter` writes any others."""
 
+import contextlib
 import os
+import shutil
 from pathlib import Path
 
 import psutil
@@ -26,8 +28,7 @@ def export(settings: Settings) -> Path:
         os.environ.pop(name, None)
 
     home = Path.home() / ".cache"
-    wanted = Path(os.environ.get("VLLM_CACHE_ROOT", home / "vllm"))
-    engine_cache = disks.first_writable([wanted], "vllm")
+    engine_cache = _engine_cache(settings)
     forced = {
         # vLLM's SageMaker layer runs this file from the model's folder, trusted or not.
         "CUSTOM_SCRIPT_FILENAME": f"{os.devnull}/none.py",
@@ -77,6 +78,17 @@ def export(settings: Settings) -> Path:
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     return engine_cache
+
+
+def _engine_cache(settings: Settings) -> Path:
+    if named := os.environ.get("VLLM_CACHE_ROOT"):
+        return disks.first_writable([Path(named)], "vllm")
+    *_, usual = candidates = disks.default_caches(settings, "vllm")
+    chosen = disks.first_writable(candidates, "vllm")
+    if chosen != usual:
+        with contextlib.suppress(OSError):  # The image's model registry, unless it is there.
+            shutil.copytree(usual / "modelinfos", chosen / "modelinfos")
+    return chosen
 
 
 def use_no_gpu() -> None:

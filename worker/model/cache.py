@@ -4,28 +4,18 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
-import socket
-import time
-import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import filelock
-import psutil
-
-from worker.errors import ModelError
+from worker.host import disks
 from worker.host.disks import disk_errors, first_writable
-from worker.model import files
+from worker.model import files, partials
+from worker.model.partials import digest as digest
 from worker.settings import Settings
 
 FORMAT = "v1"
 _MANIFEST = ".complete.json"
-_ABANDONED_SECONDS = 3600
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
 def lasting_roots(settings: Settings) -> list[Path]:
@@ -35,7 +25,7 @@ def lasting_roots(settings: Settings) -> list[Path]:
 
 
 def _roots(settings: Settings) -> list[Path]:
-    return [*lasting_roots(settings), Path.home() / ".cache" / "llm-worker"]
+    return [*lasting_roots(settings), *disks.default_caches(settings, "llm-worker")]
 
 
 def places(settings: Settings, entry: str) -> list[Path]:
@@ -47,40 +37,56 @@ def writable_place(settings: Settings, entry: str) -> Path:
     return first_writable(_roots(settings), "cache") / FORMAT / entry
 
 
-def find(settings: Settings, entry: str) -> Path | None:
-    return next(filter(_is_whole, places(settings, entry)), None)
+def find(settings: Settings, entry: str, stamp: str = "") -> Path | None:
+    return next((place for place in places(settings, entry) if _is_whole(place, stamp)), None)
 
 
-def build_once(settings: Settings, entry: str, build: Callable[[Path], None]) -> Path:
+def build_once(
+    settings: Settings, entry: str, build: Callable[[Path], None], *, stamp: str = ""
+) -> Path:
     """Return the entry's folder, having `build` fill it first if nobody has yet.
 
-    The lock only saves work. Safety comes from building under a private name and renaming, with a
-    manifest that is checked on every use, so it also holds on volumes without locks.
+    Safety comes from building under a private name and renaming, with a manifest that is checked
+    on every use, so it also holds on volumes without locks. An entry that was built with another
+    `stamp` is built again.
     """
-    if found := find(settings, entry):
+    if found := find(settings, entry, stamp):
+        partials.sweep(found.parent)
         return found
     target = writable_place(settings, entry)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with disk_errors(target), contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):
-            stack.enter_context(filelock.FileLock(f"{target}.lock"))
-        if _is_whole(target):
+    with disk_errors(target), partials.turn(target, lambda: _is_whole(target, stamp)):
+        if _is_whole(target, stamp):
             return target
-        _sweep(target.parent)
-        partial = _private_name(target)
-        stack.callback(shutil.rmtree, partial, ignore_errors=True)
-        partial.mkdir()
-        build(partial)
-        _seal(partial)
-        if target.exists() and not _is_whole(target):
-            damaged = target.rename(_private_name(target))
-            shutil.rmtree(damaged, ignore_errors=True)
-        try:
-            partial.rename(target)
-        except OSError:
-            if not _is_whole(target):  # Otherwise another worker got there first.
-                raise
+        with partials.private_folder(target) as partial:
+            sweep(settings)
+            build(partial)
+            _seal(partial, stamp)
+            partials.require_kept(partial)
+            try:
+                if target.exists() and not _is_whole(target, stamp):
+                    with contextlib.suppress(FileNotFoundError):
+                        partials.remove(target)
+                partial.rename(target)
+            except OSError:
+                if not _is_whole(target, stamp):  # Otherwise another worker got there first.
+                    raise
     return target
+
+
+def identity(folder: Path) -> str:
+    """Changes whenever an entry's content does."""
+    stamp = _manifest(folder).get("stamp")
+    return digest(folder.name, stamp) if stamp else folder.name
+
+
+def sweep(settings: Settings) -> None:
+    """Free the room that killed workers took, whatever model they were working on."""
+    folders = [(root / FORMAT, kind) for root in _roots(settings) for kind in ("*/", "s3/*/")]
+    folders += [(root, "*/llm-worker") for root in disks.hub_caches(settings)]
+    for root, pattern in folders:
+        with contextlib.suppress(OSError):
+            for folder in root.glob(pattern):
+                partials.sweep(folder)
 
 
 def overlay(settings: Settings, contents: dict[str, bytes]) -> Path:
@@ -97,39 +103,34 @@ def overlay(settings: Settings, contents: dict[str, bytes]) -> Path:
 
 def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = _private_name(path)
-    partial.write_text(text)
-    partial.replace(path)
+    partial = partials.private_name(path)
+    try:
+        partial.write_text(text)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
-def _private_name(target: Path) -> Path:
-    owner = f"{digest(socket.gethostname())}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
-    return target.with_name(f".partial-{owner}")
-
-
-def _sweep(parent: Path) -> None:
-    """Remove what killed builders left behind."""
-    for partial in parent.glob(".partial-*"):
-        _, host, pid, _ = partial.name.split("-")
-        with contextlib.suppress(OSError):
-            touched = max(path.stat().st_mtime for path in (partial, *partial.rglob("*")))
-            dead = host == digest(socket.gethostname()) and not psutil.pid_exists(int(pid))
-            if dead or time.time() - touched > _ABANDONED_SECONDS:
-                shutil.rmtree(partial)
-
-
-def _seal(folder: Path) -> None:
+def _seal(folder: Path, stamp: str) -> None:
     sizes = {}
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
         sizes[str(path.relative_to(folder))] = path.stat().st_size
-    (folder / _MANIFEST).write_text(json.dumps({"files": sizes}))
+    sizes.pop(_MANIFEST, None)  # An archive that was packed from a cache entry has one.
+    manifest = {"files": sizes} | ({"stamp": stamp} if stamp else {})
+    (folder / _MANIFEST).write_text(json.dumps(manifest))
 
 
-def _is_whole(folder: Path) -> bool:
+def _manifest(folder: Path) -> Any:
+    return json.loads((folder / _MANIFEST).read_bytes())
+
+
+def _is_whole(folder: Path, stamp: str) -> bool:
     try:
-        sizes = files.read_json(folder / _MANIFEST)["files"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, KeyError, ModelError):
+        manifest = _manifest(folder)
+        sizes = manifest["files"].items()
+        is_current = not stamp or manifest.get("stamp", stamp) == stamp
+        return is_current and all(files.size_of(folder / name) == size for name, size in sizes)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return False

@@ -2,6 +2,8 @@
 
 import ast
 import importlib.util
+import re
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,7 @@ def model_config(source: Source, settings: Settings) -> dict[str, Any]:
     if not config:
         raise not_a_model(source)
     if isinstance(overrides := settings.engine.get("hf_overrides"), dict):
-        config = config | overrides
+        config = overridden(config, overrides)
 
     known = table.load()
     model_type = config.get("model_type")
@@ -50,6 +52,16 @@ def model_config(source: Source, settings: Settings) -> dict[str, Any]:
             "Install vllm-bnb-plugin, or use an AWQ, GPTQ or FP8 checkpoint.",
         )
     return config
+
+
+def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """As vLLM applies HF_OVERRIDES: the language model's config is updated, not replaced."""
+    inner = {
+        key: config[key] | overrides[key]
+        for key in ("text_config", "llm_config")
+        if isinstance(config.get(key), dict) and isinstance(overrides.get(key), dict)
+    }
+    return {**config, **overrides, **inner}
 
 
 def quantization_of(config: dict[str, Any]) -> str | None:
@@ -173,9 +185,16 @@ def _gguf(source: Source) -> ModelError | None:
 
 def not_a_model(source: Source) -> ModelError:
     marks = ("/config.json", "/adapter_config.json")
-    inner = [name.partition("/")[0] for name in source.listing if name.endswith(marks)]
-    hint = f"Did you mean {source.name.rstrip('/')}/{inner[0]}?" if inner else ""
+    inner = [name.rpartition("/")[0] for name in source.listing if name.endswith(marks)]
+    best = min(inner, key=_least_deep_then_newest, default=None)
+    hint = f"Did you mean {source.name.rstrip('/')}/{best}?" if best else ""
     return _gguf(source) or ModelError(
         f"{source.name} ({source.variable}) has neither config.json nor adapter_config.json.",
         hint or "Give a model saved by transformers, or an adapter saved by peft.",
     )
+
+
+def _least_deep_then_newest(folder: str) -> tuple[int, bool, list[int], str]:
+    """A finished model goes before a trainer's checkpoints, and checkpoint-10 before 9."""
+    steps = [-int(number) for number in re.findall(r"[0-9]+", folder)]
+    return folder.count("/"), "checkpoint-" in folder, steps, folder

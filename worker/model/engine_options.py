@@ -7,6 +7,7 @@ from typing import Any
 from worker.config import table
 from worker.errors import SettingsError
 from worker.host import hardware, memory
+from worker.model import checks
 from worker.model.resolve import Model
 from worker.model.sizing import shape, this_machine
 from worker.settings import Settings
@@ -35,7 +36,7 @@ def options(settings: Settings, model: Model) -> dict[str, Any]:
     if "log_level" in settings.origins:
         chosen["log_level"] = settings.log_level
     if overrides := rope(settings, model.config):
-        chosen["hf_overrides"] = overrides | chosen.get("hf_overrides", {})
+        chosen["hf_overrides"] = checks.overridden(chosen.get("hf_overrides", {}), overrides)
     if model.adapters or settings.allow_adapter_routes:
         chosen |= _lora(settings, model, chosen)
     chosen |= this_machine.options(settings, model, chosen)
@@ -141,8 +142,13 @@ def rope(settings: Settings, model_config: Mapping[str, Any]) -> dict[str, Any]:
     rope: dict[str, Any] = dict(given) if isinstance(given, dict) else {"rope_type": given.lower()}
     if "type" in rope:
         rope["rope_type"] = rope.pop("type")
-    rope.setdefault("factor", settings.rope_factor or 1.0)
-    if theta := (config.get("rope_parameters") or config).get("rope_theta"):
-        rope.setdefault("rope_theta", theta)
+    if settings.rope_factor:
+        rope.setdefault("factor", settings.rope_factor)
+    overrides = shape.text_config(settings.engine.get("hf_overrides", {}))
+    overridden = overrides.get("rope_parameters") or overrides.get("rope_scaling") or {}
+    rope = {"factor": 1.0} | overridden | rope
+    for place in (overrides, config.get("rope_parameters") or {}, config):
+        if theta := place.get("rope_theta"):
+            rope.setdefault("rope_theta", theta)
     override = {"rope_parameters": rope}
     return {"text_config": override} if "text_config" in model_config else override

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from worker.config.model_data import unwrapped as unwrapped
 from worker.errors import ModelError
+from worker.model import json_types
 
 Listing = Mapping[str, int]  # Relative path to size in bytes.
 
@@ -36,10 +38,11 @@ def listing(folder: Path) -> dict[str, int]:
     return {str(path.relative_to(folder)): path.stat().st_size for path in paths if path.is_file()}
 
 
-def unwrapped(folder: Path) -> Path:
-    """Archives are often packed with the model's folder around the files."""
-    entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
+def size_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
 
 
 def small(files: Listing) -> list[str]:
@@ -124,6 +127,7 @@ def read_json(path: Path) -> dict[str, Any]:
         ) from None
     if not isinstance(content, dict):
         raise ModelError(f"{path} is not a JSON object.", "Fetch it again.")
+    json_types.check(path, content)
     return content
 
 

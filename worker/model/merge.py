@@ -3,6 +3,7 @@
 This imports torch, so it runs only in the preparing child process.
 """
 
+import filecmp
 import hashlib
 import re
 import shutil
@@ -11,13 +12,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from worker.errors import ModelError, StartupError
+from worker.errors import HostError, ModelError, StartupError, may_pass
 from worker.host import disks, trust
 from worker.log import logger
 from worker.model import cache, checks, files, sizing
 from worker.model.sources.source import Source
 from worker.settings import Settings
 
+_INDEX = ".index.json"
 _DTYPES = {"half": "float16", "float": "float32"}
 _TOKENIZER_CONFIG = re.compile(
     r"tokenizer_config\.json|added_tokens\.json|special_tokens_map\.json"
@@ -33,7 +35,24 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
     """The merged model's folder. The base's weights are fetched only if it has to be made."""
     dtype = _DTYPES.get(dtype, dtype)
     base_weights = files.weights(base.folder, base.listing, "hf")
-    key = cache.digest(_base_identity(base, base_weights), _content(adapter), dtype)
+    inputs = _local_files(adapter, files.adapter_weights(adapter.listing))
+    inputs += _local_files(base, base_weights)
+    versions = _versions(inputs)
+    content = _content(adapter, files.adapter_weights(adapter.listing))
+    key = cache.digest(_base_identity(base, base_weights), content, dtype)
+    if not base.revision:  # A folder's small files can change, and they are copied.
+        earlier = cache.find(settings, f"merged/{key}")  # The first release's key lacks them.
+        if earlier and _has_present_small_files(adapter, base, earlier):
+            logger.info("Serving the merged model in %s.", earlier)
+            return earlier
+        key = cache.digest(key, _content(base, []))
+
+    def require_unchanged() -> None:
+        if _versions(inputs) != versions:
+            raise HostError(
+                f"{adapter.name} or its base was saved again during the merge.",
+                "Start again once it is saved.",
+            )
 
     def build(folder: Path) -> None:
         base.fetch(base_weights)
@@ -51,11 +70,13 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
         except StartupError:
             raise
         except Exception as error:
+            require_unchanged()
             logger.exception("The merge failed.")
-            raise ModelError(
+            raise (HostError if may_pass(error) else ModelError)(
                 f"peft could not merge {adapter.name} into {base.name}: {str(error)[:500]}",
                 "If it was trained on another model, set BASE_MODEL.",
             ) from None
+        require_unchanged()
         logger.info("Merged in %.1f s.", time.monotonic() - started)
 
     folder = cache.build_once(settings, f"merged/{key}", build)
@@ -72,15 +93,47 @@ def _base_identity(base: Source, weights: list[str]) -> object:
     return base.folder.resolve(), sizes
 
 
-def _content(adapter: Source) -> dict[str, str]:
+def _content(source: Source, weights: list[str]) -> dict[str, str]:
     hashes = {}
-    for name in [*files.small(adapter.listing), *files.adapter_weights(adapter.listing)]:
-        with (adapter.folder / name).open("rb") as file:
+    for name in [*files.small(source.listing), *weights]:
+        with (source.folder / name).open("rb") as file:
             hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return hashes
 
 
+def _local_files(source: Source, weights: list[str]) -> list[Path]:
+    """The files of a folder that its owner may write to at any time."""
+    paths = [source.folder / name for name in (*files.small(source.listing), *weights)]
+    return [] if source.revision else list(filter(Path.is_file, paths))
+
+
+def _versions(paths: list[Path]) -> list[object]:
+    stats = (path.stat() for path in paths if path.exists())
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+
+
+def _has_present_small_files(adapter: Source, base: Source, folder: Path) -> bool:
+    paths = _small_files(adapter, base)
+    copies = {name for name in files.small(files.listing(folder)) if not name.endswith(_INDEX)}
+    if "generation_config.json" not in paths and _is_derived(folder / "generation_config.json"):
+        copies.discard("generation_config.json")
+    written_anew = {"config.json"}
+    return copies - written_anew == paths.keys() - written_anew and all(
+        filecmp.cmp(paths[name], folder / name, shallow=False) for name in copies - written_anew
+    )
+
+
+def _is_derived(generation_config: Path) -> bool:
+    return bool(files.read_json(generation_config).get("_from_model_config"))
+
+
 def _copy_small_files(adapter: Source, base: Source, folder: Path) -> None:
+    for name, path in _small_files(adapter, base).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
+
+
+def _small_files(adapter: Source, base: Source) -> dict[str, Path]:
     """Processor configs and code come from the base; the adapter's own files replace its."""
     paths = {name: base.folder / name for name in files.small(base.listing)}
     if files.has_tokenizer(adapter.listing):
@@ -90,10 +143,11 @@ def _copy_small_files(adapter: Source, base: Source, folder: Path) -> None:
             if not files.VOCABULARY.fullmatch(name) and not _TOKENIZER_CONFIG.fullmatch(name)
         }
     paths |= {name: adapter.folder / name for name in files.small(adapter.listing)}
-    for name, path in paths.items():
-        if name not in ("adapter_config.json", "params.json") and not name.endswith(".index.json"):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / name)
+    return {
+        name: path
+        for name, path in paths.items()
+        if name not in ("adapter_config.json", "params.json") and not name.endswith(_INDEX)
+    }
 
 
 def _merge(settings: Settings, adapter: Source, base: Source, dtype: str, folder: Path) -> None:

@@ -12,7 +12,7 @@ from worker.host import hardware
 from worker.log import logger
 from worker.model import adapter, cache, chat_template, checks, files, merge
 from worker.model.adapter import Adapter
-from worker.model.sources import archive, hub, s3
+from worker.model.sources import archive, hub, hub_address, s3
 from worker.model.sources.source import Source
 from worker.model.tensors import review, verdict
 from worker.model.tensors.review import Question
@@ -53,17 +53,18 @@ def locate(
     path = Path(name).expanduser()
     if name.startswith("s3://"):
         return s3.Location(settings, name, variable).open()
-    if not path.exists() and (settings.model_dir / path).is_dir():  # As LMI reads `model_id`.
-        path = settings.model_dir / path
+    if not path.exists() and settings.model_dir.is_dir():  # As LMI reads `model_id`.
+        inside = (
+            folder / path for folder in (files.unwrapped(settings.model_dir), settings.model_dir)
+        )
+        path = next(filter(Path.exists, inside), path)
     if path.is_dir():
         path = files.unwrapped(path.absolute())
         return Source(name, variable, path, files.listing(path))
     if path.is_file() and name.endswith(archive.SUFFIXES):
-        version = f"{path.stat().st_size}-{int(path.stat().st_mtime)}"
-        return archive.unpack(settings, name, variable, version, lambda: path.open("rb"))
-    repo = name.removeprefix("https://huggingface.co/").rstrip("/")
-    if hub.REPO_ID.fullmatch(repo) and not path.exists():
-        return hub.Repository(settings, repo, revision, variable).open(**hub_options)
+        return archive.from_file(settings, name, variable, path)
+    if not path.exists() and (address := hub_address.parse(name, revision, variable)):
+        return hub.Repository(settings, *address, variable).open(**hub_options)
     problem = "is a file" if path.is_file() else "is not a folder in this container"
     raise ModelError(
         f"{name} ({variable}) {problem}.",

@@ -10,7 +10,7 @@ import os
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from worker.errors import HostError, ModelError, StartupError
+from worker.errors import HostError, ModelError, StartupError, may_pass
 from worker.host import process
 from worker.log import logger
 from worker.model.engine_options import fits_in_page_cache
@@ -87,9 +87,7 @@ class Preparation:
 def _report(error: Exception, pipe: Connection) -> None:
     if not isinstance(error, StartupError):
         logger.exception("Preparing the model failed.")
-        kind = (
-            ModelError if isinstance(error, PermissionError | KeyError | TypeError) else HostError
-        )
+        kind = HostError if may_pass(error) else ModelError
         error = kind(f"Preparing the model failed: {type(error).__name__}: {error}")
     pipe.send(error)
 

@@ -193,8 +193,8 @@ def announce(settings: Settings) -> None:
         logger.info("Setting %s", line)
     for warning in settings.warnings:
         logger.warning("%s", warning)
-    if (settings.model_dir / "model.py").is_file():
-        logger.warning("The handlers in %s are not run.", settings.model_dir / "model.py")
+    for script in (*settings.model_dir.glob("model.py"), *settings.model_dir.glob("*/model.py")):
+        logger.warning("The handlers in %s are not run.", script)
     if release := re.match(r"(\d+)\.(\d+)", table.vllm_version() or ""):
         oldest, newest = table.SUPPORTED_VLLM
         if not oldest <= (int(release[1]), int(release[2])) <= newest:

@@ -1,38 +1,29 @@
-"""Hugging Face Hub repositories, cache first.
-
-Downloads use the Hub's own cache layout, so they are shared with RunPod's cached models and with
-worker-vllm's volumes. Beside a snapshot we keep the repository's file list, which tells a later
-start that nothing is missing without asking the Hub.
-"""
+"""Hugging Face Hub repositories, cache first."""
 
 import contextlib
-import io
-import json
+import functools
 import re
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from worker.errors import HostError, ModelError, StartupError
+from worker.errors import HostError, StartupError
 from worker.host import disks
 from worker.log import logger
 from worker.model import cache, files
-from worker.model.sources.source import Source, download_all
+from worker.model.sources import hub_cache
+from worker.model.sources.hub_address import REPO_ID as REPO_ID
+from worker.model.sources.hub_client import TIMEOUT_SECONDS, Client, NoSuchRevision
+from worker.model.sources.source import Source, download_all, lacking, require_inside
+from worker.model.sources.transfer import Retries, Transfer
 from worker.settings import Settings
 
-REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_CONFIG = re.compile(r"(adapter_)?config\.json|params\.json|[^/]*\.index\.json")
-_ABANDONED_SECONDS = 300
-_TIMEOUT_SECONDS = 10
 _SHORT_TIMEOUT_SECONDS = 2  # When the cache can do without an answer.
+_CONFIGS = re.compile(r"((adapter_)?config|params|[^/]*\.index)\.json")
 
 
-def _search_roots(settings: Settings) -> list[Path]:
-    roots = [settings.baked_dir / "hub", *disks.hub_caches(settings)]
-    # worker-vllm points HF_HOME at the cache itself, and older TGI images keep theirs in /data.
-    roots += [*(root / "hub" for root in roots), *filter(None, [settings.hf_home])]
-    return roots + ([Path("/data")] if settings.tgi_launch else [])
+class _CommitIsGone(HostError):
+    pass
 
 
 class Repository:
@@ -41,58 +32,70 @@ class Repository:
         self.name = name
         self.revision = revision or "main"
         self.variable = variable
+        self._client = Client(settings, name, variable)
+        self._tokenizer_only = self._config_only = False
 
     def open(
         self, *, refresh: bool = False, tokenizer_only: bool = False, config_only: bool = False
     ) -> Source:
         """`refresh` asks the Hub which commit the revision means now, if it can be reached.
 
-        `config_only` spares the download of the tokenizer and of the other small files.
+        With `config_only`, of the small files only the model's configs and indexes are fetched.
         """
+        self._tokenizer_only, self._config_only = tokenizer_only, config_only
         usable = None
-        for source, recorded in sorted(self._cached(), key=self._preference):
-            if recorded or self._looks_whole(source, tokenizer_only):
-                if (recorded or tokenizer_only or _lacks_nothing(source)) and not refresh:
-                    logger.info("Using %s from %s.", self.name, source.folder)
-                    return source
+        for source in self._cached():
+            if source.download and not refresh:  # Its files are on record.
+                with contextlib.suppress(_CommitIsGone):
+                    source.folder = source.download(self._first_files(source.listing))
+                    return self._announced(source)
+            elif source.download:
+                intact = not lacking(source.folder, source.listing, files.small(source.listing))
+                usable = usable or (source if intact else None)
+            elif self._is_whole(source):
+                if (tokenizer_only or _lacks_nothing(source)) and not refresh:
+                    return self._announced(source)
                 usable = usable or source
         try:
-            return self._from_hub(
-                _SHORT_TIMEOUT_SECONDS if usable else _TIMEOUT_SECONDS, config_only
-            )
+            return self._from_hub(patient=not usable)
         except StartupError as error:
             if not usable:
                 raise
             logger.warning("%s Using the copy in %s.", error.cause, usable.folder)
             return usable
 
-    def _cached(self) -> Iterator[tuple[Source, bool]]:
-        """Each snapshot of this revision, and whether its file list was recorded."""
-        wanted = _folder_name(self.name).lower()
-        for root in dict.fromkeys(_search_roots(self.settings)):
+    def _announced(self, source: Source) -> Source:
+        logger.info("Using %s from %s.", self.name, source.folder)
+        return source
+
+    def _first_files(self, listing: files.Listing) -> list[str]:
+        small = files.small(listing)
+        return list(filter(_CONFIGS.fullmatch, small)) if self._config_only else small
+
+    def _cached(self) -> list[Source]:
+        """Each snapshot of this revision: the image's own first, then the whole ones."""
+        found = []
+        for repo in hub_cache.repositories(self.settings, self.name):
             with contextlib.suppress(OSError):
-                for repo in sorted(root.iterdir()):
-                    if repo.name.lower() == wanted and (snapshot := self._snapshot(repo)):
-                        yield self._source(snapshot)
+                hub_cache.sweep(repo)
+                if snapshot := hub_cache.snapshot_of(repo, self.revision):
+                    found.append(self._source(snapshot))
+                elif self.revision == "main" and not (repo / "refs" / "main").exists():
+                    unnamed = map(self._source, hub_cache.unnamed_snapshots(repo))
+                    whole = list(filter(self._is_whole, unnamed))
+                    found += whole if len(whole) == 1 else []
 
-    def _snapshot(self, repo: Path) -> Path | None:
-        ref = repo / "refs" / self.revision
-        commit = ref.read_text().strip() if ref.is_file() else self.revision
-        if not re.fullmatch(r"[0-9a-f]{7,40}", commit):
-            return None
-        return next((repo / "snapshots").glob(f"{commit}*"), None)
+        def preference(source: Source) -> tuple[bool, bool]:
+            baked = source.folder.is_relative_to(self.settings.baked_dir)
+            return not baked, not self._is_whole(source)
 
-    def _source(self, snapshot: Path) -> tuple[Source, bool]:
-        present = files.listing(snapshot)
-        try:
-            record = files.read_json(_record_path(snapshot))
-        except ModelError:
-            record = {}
-        if not record or not all((snapshot / n).is_file() for n in files.small(record["files"])):
-            return Source(self.name, self.variable, snapshot, present, snapshot.name), False
-        return self._recorded(snapshot, record), True
+        return sorted(found, key=preference) if len(found) > 1 else found
 
-    def _recorded(self, snapshot: Path, record: dict[str, Any]) -> Source:
+    def _source(self, snapshot: Path, record: dict[str, Any] | None = None) -> Source:
+        if not (record := record or hub_cache.read_record(snapshot)):
+            return Source(
+                self.name, self.variable, snapshot, files.listing(snapshot), snapshot.name
+            )
         return Source(
             self.name,
             self.variable,
@@ -100,157 +103,118 @@ class Repository:
             record["files"],
             snapshot.name,
             record.get("pipeline_tag"),
-            lambda names: self._download(snapshot.name, record, names),
-            lambda *part: self._read_range(snapshot.name, *part),
+            functools.partial(self._complete, snapshot, record),
+            functools.partial(self._read_range, snapshot.name, record["files"]),
         )
 
-    def _read_range(self, commit: str, name: str, start: int, length: int) -> bytes:
-        from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status, utils
-
-        url = hf_hub_url(self.name, name, revision=commit)
-        headers = utils.build_hf_headers(token=self.settings.token)  # type: ignore[attr-defined]
-        headers["range"] = f"bytes={start}-{start + length - 1}"
-        options: dict[str, Any] = {"timeout": _TIMEOUT_SECONDS, "follow_redirects": True}
-        session = get_session()
-        with self._explained(), session.stream("GET", url, headers=headers, **options) as answer:
-            hf_raise_for_status(answer)
-            if answer.status_code != 206 and start:
-                raise HostError(f"The Hub does not deliver parts of {name}.")
-            return bytes(next(answer.iter_bytes(length), b""))
-
-    def _preference(self, candidate: tuple[Source, bool]) -> tuple[bool, bool]:
-        source, _ = candidate
-        baked = source.folder.is_relative_to(self.settings.baked_dir)
-        return not baked, not self._looks_whole(source, tokenizer_only=False)
-
-    def _looks_whole(self, source: Source, tokenizer_only: bool) -> bool:
-        present = files.listing(source.folder)
-        if tokenizer_only:
+    def _is_whole(self, source: Source) -> bool:
+        """Whether this snapshot could be served without the Hub."""
+        present, load_format = source.listing, self.settings.engine.get("load_format", "auto")
+        if self._tokenizer_only:
+            load_format = None
+        if source.download:
+            return source.is_whole(load_format)
+        if any(hub_cache.seems_damaged(source.folder / name) for name in files.small(present)):
+            return False
+        if any(path.is_symlink() and not path.exists() for path in source.folder.iterdir()):
+            return False
+        if self._tokenizer_only:
             return files.has_tokenizer(present)
         if "adapter_config.json" in present:
-            return bool(files.adapter_weights(present))
-        load_format = self.settings.engine.get("load_format", "auto")
-        weights = files.weights(source.folder, present, load_format)
-        return (
-            ("config.json" in present or "params.json" in present)
-            and bool(weights)
-            and all(name in present for name in weights)
-            and (files.has_tokenizer(present) or bool(self.settings.tokenizer))
-        )
-
-    def _from_hub(self, timeout: float, config_only: bool) -> Source:
-        from huggingface_hub import HfApi
-        from huggingface_hub.hf_api import RepoFile
-
-        api = HfApi(token=self.settings.token)
-        with self._explained():
-            info = api.model_info(
-                self.name, revision=self.revision, timeout=timeout, files_metadata=True
+            weights, described = files.adapter_weights(present), True
+        else:
+            weights = files.weights(source.folder, present, load_format)
+            described = ("config.json" in present or "params.json" in present) and (
+                files.has_tokenizer(present) or bool(self.settings.tokenizer)
             )
-            commit = str(info.sha)
-            sizes = {file.rfilename: file.size for file in info.siblings or ()}
-            if None in sizes.values():  # Mirrors may leave the sizes out.
-                tree = api.list_repo_tree(self.name, revision=commit, recursive=True)
-                sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
-        record: dict[str, Any] = {"format": 1, "files": sizes, "pipeline_tag": info.pipeline_tag}
-        names = files.small(record["files"])
-        names = list(filter(_CONFIG.fullmatch, names)) if config_only else names
-        snapshot = self._download(commit, record, names)
-        return self._recorded(snapshot, record)
+        damaged = any(hub_cache.seems_damaged(source.folder / name) for name in weights)
+        return described and bool(weights) and not damaged
 
-    def _download(self, commit: str, record: dict[str, Any], names: Sequence[str]) -> Path:
-        # Not `snapshot_download`: it asks for the file list again, and when the Hub refuses that,
-        # it returns whatever is cached, so a gated or missing file would lose its cause.
-        from huggingface_hub import hf_hub_download
-        from tqdm import tqdm
+    def _from_hub(self, *, patient: bool) -> Source:
+        timeout = TIMEOUT_SECONDS if patient else _SHORT_TIMEOUT_SECONDS
+        retries = Retries(self.settings.download_retry_window if patient else 0)
+        info, sizes = retries.call(lambda: self._client.describe(self.revision, timeout))
+        require_inside(self.name, sizes)
+        record = {"format": 1, "files": sizes, "pipeline_tag": info.pipeline_tag}
+        record["revision"] = self.revision
+        snapshot = self._writable_snapshot(info.sha)
+        with disks.disk_errors(snapshot):
+            hub_cache.write_record(snapshot, record)
+            for file in info.siblings or ():  # Weights that an earlier commit had too.
+                etag = file.lfs.sha256 if file.lfs and file.lfs.sha256.isalnum() else None
+                if etag and files.size_of(hub_cache.blob(snapshot, etag)) == file.size:
+                    hub_cache.link(snapshot, file.rfilename, etag)
+        self._download(snapshot, record, self._first_files(sizes))
+        return self._source(snapshot, record)
 
+    def _writable_snapshot(self, commit: str) -> Path:
         root = disks.first_writable(disks.hub_caches(self.settings), "hub")
-        repo = root / _folder_name(self.name)
-        snapshot = repo / "snapshots" / commit
+        repos = [root / hub_cache.folder_name(self.name)]
+        repos += [r for r in hub_cache.repositories(self.settings, self.name) if r.parent == root]
+        snapshots = [repo / "snapshots" / commit for repo in repos]
+        return next(filter(Path.is_dir, snapshots), snapshots[0])
 
-        def download(name: str, advance: Callable[[int], None]) -> None:
-            class Bar(tqdm):  # type: ignore[misc]
-                def __init__(self, *args: Any, **kwargs: Any) -> None:
-                    super().__init__(file=io.StringIO(), disable=True)
-
-                def update(self, n: float | None = 1) -> None:
-                    advance(int(n or 0))
-
-                # With these, a Xet download does not make a second bar that counts the same bytes.
-                def update_transfer(self, *args: Any, **kwargs: Any) -> None:
-                    pass
-
-                set_transfer_postfix_str = update_transfer
-
-            hf_hub_download(
-                self.name,
-                name,
-                revision=commit,
-                cache_dir=root,
-                token=self.settings.token,
-                tqdm_class=Bar,
-            )
-
-        with self._explained(), disks.disk_errors(snapshot):
-            sizes = {name: record["files"][name] for name in names}
-            _remove_abandoned_parts(repo)
-            download_all(self.name, snapshot, sizes, download)
-            _remove_abandoned_parts(repo)  # Those that were too recent, as no download may follow.
-            cache.write_atomically(_record_path(snapshot), json.dumps(record))
-            if not commit.startswith(self.revision):
-                cache.write_atomically(repo / "refs" / self.revision, commit)
+    def _complete(self, snapshot: Path, record: dict[str, Any], names: Sequence[str]) -> Path:
+        """A snapshot of this commit that has these files, and none that is cut."""
+        sizes = record["files"]
+        if not lacking(snapshot, sizes, names):
+            return snapshot
+        snapshot = self._writable_snapshot(snapshot.name)
+        try:
+            self._download(snapshot, record, names)
+        except NoSuchRevision:
+            if snapshot.name.startswith(self.revision):
+                raise
+            (snapshot.parents[1] / "refs" / self.revision).unlink(missing_ok=True)
+            raise _CommitIsGone(
+                f"The Hub no longer has the commit {snapshot.name} of {self.name}.",
+                f"The next start takes what {self.revision} is now.",
+            ) from None
         return snapshot
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        from huggingface_hub import errors
+    def _download(self, snapshot: Path, record: dict[str, Any], names: Sequence[str]) -> None:
+        commit, sizes = snapshot.name, record["files"]
 
-        what = f"{self.name} ({self.variable})"
-        token = "HF_TOKEN has no access" if self.settings.token else "HF_TOKEN is not set"
-        try:
-            yield
-        except StartupError:
-            raise
-        except errors.GatedRepoError:
-            raise ModelError(
-                f"{what} is gated, and {token}.",
-                f"Accept its terms at https://huggingface.co/{self.name} and set HF_TOKEN to a "
-                "token of that account.",
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise ModelError(
-                f"{what} has no revision {self.revision!r}.",
-                "Set its revision (MODEL_REVISION for the model) to a branch, tag or commit.",
-            ) from None
-        except errors.OfflineModeIsEnabled:
-            raise ModelError(
-                f"{what} is not in the cache, and HF_HUB_OFFLINE is set.",
-                "Run `llm-worker prepare` first, or unset HF_HUB_OFFLINE.",
-            ) from None
-        except Exception as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-                raise ModelError(
-                    f"{what} was not found on the Hub, or it is private and {token}.",
-                    "Check the spelling (owner/name), or set HF_TOKEN.",
-                ) from None
-            reason = f"HTTP {status}" if status else type(error).__name__
-            raise HostError(
-                f"The Hub did not deliver {what}: {reason}.",
-                "Try again, or put the model on the volume or in the image with "
-                "`llm-worker prepare`.",
-            ) from error
+        def download(name: str, transfer: Transfer) -> None:
+            retries = Retries(self.settings.download_retry_window, transfer.stopped)
+            metadata = retries.call(lambda: self._client.metadata(commit, name))
+            if metadata.size is not None:  # A mirror's list can be wrong.
+                sizes[name] = metadata.size
+            blob = hub_cache.blob(snapshot, metadata.etag)
+            if files.size_of(blob) != sizes[name]:
+                blob.parent.mkdir(exist_ok=True)
+                path = self._client.download(commit, name, metadata, sizes[name], transfer, retries)
+                path.replace(blob)
+            hub_cache.link(snapshot, name, metadata.etag)
 
+        with disks.disk_errors(snapshot):
+            # The record comes first, so that half a download never passes for another tool's whole.
+            hub_cache.write_record(snapshot, record)
+            cache.sweep(self.settings)
+            beside = hub_cache.record_path(snapshot).with_suffix("")
+            download_all(self.name, snapshot, sizes, download, names=names, beside=beside)
+            hub_cache.write_record(snapshot, record)
+            self._move_ref(snapshot)
 
-def _remove_abandoned_parts(repo: Path) -> None:
-    """A download that is killed leaves its partial files, and the Hub's client never resumes them.
+    def _move_ref(self, snapshot: Path) -> None:
+        """A whole copy keeps serving until the newer one is whole too."""
+        repo = snapshot.parents[1]
+        if (old := hub_cache.snapshot_of(repo, self.revision)) == snapshot:
+            return
+        if not (old and self._is_whole(self._source(old))) or self._is_whole(
+            self._source(snapshot)
+        ):
+            cache.write_atomically(repo / "refs" / self.revision, snapshot.name)
 
-    A recent one may be another worker's.
-    """
-    for part in repo.glob("blobs/*.incomplete"):
-        with contextlib.suppress(OSError):
-            if time.time() - part.stat().st_mtime > _ABANDONED_SECONDS:
-                part.unlink()
+    def _read_range(
+        self, commit: str, sizes: files.Listing, name: str, start: int, length: int
+    ) -> bytes:
+        reader = functools.partial(self._client.read, commit, name, sizes[name])
+        retries, end = (
+            Retries(self.settings.download_retry_window),
+            min(start + length, sizes[name]),
+        )
+        return b"".join(retries.read(reader, start, end, f"{name} of {self.name}"))
 
 
 def _lacks_nothing(source: Source) -> bool:
@@ -271,11 +235,3 @@ def _lacks_nothing(source: Source) -> bool:
         return files.has_tokenizer(source.listing)
     architectures = source.json("config.json").get("architectures") or ()
     return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
-
-
-def _folder_name(name: str) -> str:
-    return "models--" + name.replace("/", "--")
-
-
-def _record_path(snapshot: Path) -> Path:
-    return snapshot.parents[1] / "llm-worker" / f"{snapshot.name}.json"

@@ -1,21 +1,28 @@
-"""A model under an `s3://` prefix, or in a `.tar.gz` there."""
+"""A model under an `s3://` prefix, or in a `.tar.gz` there.
+
+Each version of the objects has a folder of its own. `objects.json` lists the newest version that
+is whole here, which serves when S3 is down.
+"""
 
 import contextlib
+import functools
+import io
 import json
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from pathlib import Path, PurePosixPath
+import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from worker.errors import HostError, ModelError
+from worker.host import disks
 from worker.log import logger
-from worker.model import cache, files
+from worker.model import cache, files, partials
 from worker.model.sources import archive
-from worker.model.sources.source import Source, download_all
+from worker.model.sources.s3_client import Client, Replaced, TokenRefused
+from worker.model.sources.s3_client import Objects as Objects
+from worker.model.sources.source import Source, download_all, lacking, require_inside
+from worker.model.sources.transfer import Blocks, Retries, Transfer
 from worker.settings import Settings
-
-_PERMANENT = ("AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "403")
-Objects = dict[str, list[Any]]  # Relative key to [size, ETag].
 
 
 class Location:
@@ -27,112 +34,154 @@ class Location:
         self.is_archive = key.endswith(archive.SUFFIXES)
         self.key = key if self.is_archive or not key else key.rstrip("/") + "/"
         self.entry = f"s3/{cache.digest(self.bucket, self.key)}"
+        self._client = Client(self.bucket, f"{name} ({variable})")
+        self._retries = Retries(settings.download_retry_window)
 
     def open(self) -> Source:
         """Objects can be replaced, so S3 is asked first, unless the copy is the image's own."""
         baked, *others = cache.places(self.settings, f"{self.entry}/objects.json")
-        if baked.is_file():
-            return self._source(files.read_json(baked))
+        if objects := _read_record(baked):
+            return self._source(objects)
+        for record in others:
+            _sweep(record.parent)
+        known = next(filter(None, map(_read_record, others)), None)
         try:
-            objects = self._list()
-        except HostError as error:
-            if not (record := next(filter(Path.is_file, others), None)):
+            return self._open_newest(known)
+        except Replaced as error:
+            logger.warning("%s Listing it again.", error.cause)
+            return self._open_newest(known)
+
+    def _open_newest(self, known: Objects | None) -> Source:
+        has_whole_copy = known and self._is_whole(known)
+        try:
+            objects = self._list() if has_whole_copy else self._retries.call(self._list)
+        except (HostError, TokenRefused) as error:
+            if not (known and self._is_whole(known, weights=False)):
                 raise
             logger.warning("%s Using the cached copy.", error.cause)
-            return self._source(files.read_json(record))
+            return self._source(known)
+        if known and known != objects and not self.is_archive:
+            self._link_unchanged(known, objects)
         source = self._source(objects)
-        record = cache.writable_place(self.settings, f"{self.entry}/objects.json")
-        cache.write_atomically(record, json.dumps(objects))
+        self._record(objects)
         return source
 
-    @cached_property
-    def _client(self) -> Any:
-        import boto3
-        from botocore.config import Config
-
-        config = Config(connect_timeout=5, retries={"max_attempts": 2}, max_pool_connections=80)
-        return boto3.client("s3", config=config)
-
     def _list(self) -> Objects:
-        with self._explained():
-            if self.is_archive:
-                head = self._client.head_object(Bucket=self.bucket, Key=self.key)
-                return {"": [head["ContentLength"], head["ETag"]]}
-            pages = self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self.bucket, Prefix=self.key
-            )
-            objects = {
-                item["Key"].removeprefix(self.key): [item["Size"], item["ETag"]]
-                for page in pages
-                for item in page.get("Contents", ())
-                if not item["Key"].endswith("/")  # The console's "folders".
-            }
+        objects = self._client.head(self.key) if self.is_archive else self._client.list(self.key)
         if not objects:
             raise ModelError(f"{self.name} ({self.variable}) is empty.", "Check the prefix.")
-        for name in objects:
-            if name.startswith("/") or ".." in PurePosixPath(name).parts:
-                raise ModelError(
-                    f"The key {name!r} under {self.name} lies outside its folder.", "Remove it."
-                )
+        require_inside(self.name, objects)
         return objects
 
-    def _source(self, objects: Objects) -> Source:
-        version = cache.digest(objects)
+    def _record(self, objects: Objects) -> None:
+        path = cache.writable_place(self.settings, f"{self.entry}/objects.json")
+        old = _read_record(path)
+        if old != objects and (self._is_whole(objects) or not (old and self._is_whole(old))):
+            with disks.disk_errors(path.parent):
+                cache.write_atomically(path, json.dumps(objects))
+
+    def _folders(self, objects: Objects) -> list[Path]:
+        places = cache.places(self.settings, f"{self.entry}/{cache.digest(objects)}")
+        return list(filter(Path.is_dir, places))
+
+    def _is_whole(self, objects: Objects, *, weights: bool = True) -> bool:
         if self.is_archive:
-            with self._explained():
-                return archive.unpack(
-                    self.settings,
-                    self.name,
-                    self.variable,
-                    version,
-                    lambda: self._client.get_object(Bucket=self.bucket, Key=self.key)["Body"],
-                )
-        sizes = {name: size for name, (size, _) in objects.items()}
-        entry = f"{self.entry}/{version}"
+            return bool(cache.find(self.settings, archive.entry(self.name, cache.digest(objects))))
+        load_format = self.settings.engine.get("load_format", "auto") if weights else None
+        copies = (Source(self.name, "", path, _sizes(objects)) for path in self._folders(objects))
+        return any(copy.is_whole(load_format) for copy in copies)
 
-        def download(names: Sequence[str]) -> Path:
-            for folder in cache.places(self.settings, entry):
-                if folder.is_dir() and all((folder / name).is_file() for name in names):
-                    return folder
-            folder = cache.writable_place(self.settings, entry)
+    def _link_unchanged(self, old: Objects, new: Objects) -> None:
+        """So that a new README costs no second copy of the weights."""
+        folder = cache.writable_place(self.settings, f"{self.entry}/{cache.digest(new)}")
+        for source in self._folders(old):
+            for name in new:
+                if old.get(name) == new[name] and files.size_of(source / name) == new[name][0]:
+                    with contextlib.suppress(OSError):  # It is there, or will be downloaded.
+                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                        (folder / name).hardlink_to(source / name)
 
-            def one(name: str, advance: Callable[[int], None]) -> None:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                # boto3 writes under another name and renames, so a file is whole or absent.
-                self._client.download_file(
-                    self.bucket, self.key + name, str(folder / name), Callback=advance
-                )
-
-            with self._explained():
-                download_all(self.name, folder, {name: sizes[name] for name in names}, one)
-            return folder
+    def _source(self, objects: Objects) -> Source:
+        version, sizes = cache.digest(objects), _sizes(objects)
+        if self.is_archive:
+            return archive.unpack(
+                self.settings,
+                self.name,
+                self.variable,
+                version,
+                lambda: io.BufferedReader(_Stream(self._read(objects, "", 0, sizes[""]))),
+            )
 
         def read_range(name: str, start: int, length: int) -> bytes:
-            part = {"Key": self.key + name, "Range": f"bytes={start}-{start + length - 1}"}
-            with self._explained():
-                return bytes(self._client.get_object(Bucket=self.bucket, **part)["Body"].read())
+            return b"".join(self._read(objects, name, start, min(start + length, sizes[name])))
 
+        download = functools.partial(self._download, objects)
         folder = download(files.small(sizes))
         return Source(self.name, self.variable, folder, sizes, version, None, download, read_range)
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        from botocore import exceptions
+    def _read(self, objects: Objects, name: str, start: int, end: int) -> Blocks:
+        reader = functools.partial(self._client.read, self.key + name, objects[name][1])
+        return self._retries.read(reader, start, end, f"s3://{self.bucket}/{self.key}{name}")
 
-        what = f"{self.name} ({self.variable})"
-        access = "Give the role s3:ListBucket and s3:GetObject, or set AWS_ACCESS_KEY_ID."
-        try:
-            yield
-        except exceptions.ClientError as error:
-            code = error.response["Error"]["Code"]
-            if code in ("NoSuchBucket", "NoSuchKey", "404"):
-                raise ModelError(f"{what} does not exist.", "Check the bucket and key.") from None
-            if code in _PERMANENT:
-                raise ModelError(f"S3 refused {what}: {code}.", access) from None
-            raise HostError(f"S3 did not deliver {what}: {code}.", "Try again.") from None
-        except exceptions.NoCredentialsError:
-            raise ModelError(f"There are no AWS credentials to read {what}.", access) from None
-        except exceptions.ParamValidationError:
-            raise ModelError(f"{what} is not an S3 address.", "Write s3://bucket/key.") from None
-        except exceptions.BotoCoreError as error:
-            raise HostError(f"S3 did not deliver {what}: {error}.", "Try again.") from None
+    def _download(self, objects: Objects, names: Sequence[str]) -> Path:
+        sizes = _sizes(objects)
+        for folder in self._folders(objects):
+            if not lacking(folder, sizes, names):
+                return folder
+        folder = cache.writable_place(self.settings, f"{self.entry}/{cache.digest(objects)}")
+
+        def download(name: str, transfer: Transfer) -> None:
+            reader = functools.partial(self._client.read, self.key + name, objects[name][1])
+            retries = Retries(self.settings.download_retry_window, transfer.stopped)
+            path = transfer.fetch(reader, sizes[name], f"{name} of {self.name}", retries)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(folder / name)
+
+        cache.sweep(self.settings)
+        self._client.connect()
+        download_all(self.name, folder, sizes, download, names=names)
+        self._record(objects)
+        return folder
+
+
+class _Stream(io.RawIOBase):
+    """Blocks of bytes as a file to read."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = self._rest or memoryview(next(self._blocks, b""))
+        count = min(len(buffer), len(block))
+        buffer[:count], self._rest = block[:count], block[count:]
+        return count
+
+    def close(self) -> None:
+        self._blocks.close()
+        super().close()
+
+
+def _sizes(objects: Objects) -> dict[str, int]:
+    return {name: size for name, (size, _) in objects.items()}
+
+
+def _read_record(path: Path) -> Objects | None:
+    """None also for a damaged one."""
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
+        objects: Objects = json.loads(path.read_bytes())
+        return objects if _sizes(objects) else None
+    return None
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what killed downloads left: ours, and those of the release that used boto3's."""
+    partials.sweep(folder)
+    for path in folder.glob("*/*"):
+        with contextlib.suppress(OSError):
+            is_boto3s = re.search(r"\.(safetensors|bin|json|pt)\.[0-9a-fA-F]{8}$", path.name)
+            if is_boto3s and partials.seconds_unchanged(path) > partials.ABANDONED_SECONDS:
+                path.unlink()

@@ -2,18 +2,16 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from worker.errors import gib
+from worker.errors import ModelError, gib
 from worker.host import disks
 from worker.log import logger
-from worker.model import files
-
-_PROGRESS_SECONDS = 5
+from worker.model import files, partials
+from worker.model.sources.transfer import Transfer
 
 
 @dataclass
@@ -34,40 +32,84 @@ class Source:
 
     def fetch(self, names: Sequence[str]) -> None:
         """Make these files local. The folder moves if the present one is read-only."""
-        if self.download and not all((self.folder / name).is_file() for name in names):
+        if self.download and lacking(self.folder, self.listing, names):
             self.folder = self.download([*files.small(self.listing), *names])
+
+    def is_whole(self, load_format: str | None) -> bool:
+        """Whether the small files are here in their listed sizes, and this format's weights."""
+        if lacking(self.folder, self.listing, files.small(self.listing)):
+            return False
+        if load_format is None:
+            return True
+        if "adapter_config.json" in self.listing and "config.json" not in self.listing:
+            return not lacking(self.folder, self.listing, files.adapter_weights(self.listing))
+        weights = files.weights(self.folder, self.listing, load_format)
+        return all(files.size_of(self.folder / n) == self.listing.get(n, -1) for n in weights)
+
+
+def lacking(folder: Path, sizes: files.Listing, names: Iterable[str]) -> list[str]:
+    """Those of `names` that `folder` does not have, and any file there that is not its size."""
+    present = files.listing(folder)
+    cut = [name for name, size in present.items() if sizes.get(name, size) != size]
+    others = (name for name in names if name not in present)
+    return cut + [name for name in others if files.size_of(folder / name) != sizes.get(name, -1)]
+
+
+def require_inside(what: str, names: Iterable[str]) -> None:
+    for name in names:
+        if name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise ModelError(f"The name {name!r} in {what} lies outside its folder.", "Remove it.")
 
 
 def download_all(
     what: str,
     folder: Path,
     sizes: files.Listing,
-    download: Callable[[str, Callable[[int], None]], object],
+    download: Callable[[str, Transfer], object],
+    *,
+    names: Sequence[str] | None = None,
+    beside: Path | None = None,
 ) -> None:
-    """Download the files that `folder` lacks, several at once, with progress in the log."""
-    missing = {name: size for name, size in sizes.items() if not (folder / name).is_file()}
-    if not missing:
-        return
-    total = sum(missing.values())
-    folder.mkdir(parents=True, exist_ok=True)
-    disks.require_space(folder, total, what)
-    logger.info("Downloading %d files of %s (%s).", len(missing), what, gib(total))
-    lock = threading.Lock()
-    started = reported = time.monotonic()
-    done = 0
+    """Download the files that `folder` lacks, or those of them in `names`, several at once.
+
+    The lock and the unfinished files are kept next to `folder`, or next to `beside`.
+    """
+    wanted, target = dict.fromkeys(sizes if names is None else names), beside or folder
+
+    def is_done() -> bool:
+        return not lacking(folder, sizes, wanted)
+
+    with disks.disk_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_done():
+            return
+        with partials.turn(target, is_done), partials.private_folder(target) as private:
+            _remove_cut_files(folder, sizes)
+            if not (missing := [name for name in lacking(folder, sizes, wanted) if name in wanted]):
+                return
+            total, started = sum(sizes[name] for name in missing), time.monotonic()
+            disks.require_space(folder, total, what)
+            logger.info("Downloading %d files of %s (%s).", len(missing), what, gib(total))
+            transfer = Transfer(private, total, _progress(what, total))
+            transfer.run(lambda name: download(name, transfer), missing)
+    logger.info("Downloaded %s in %.1f s.", what, time.monotonic() - started)
+
+
+def _remove_cut_files(folder: Path, sizes: files.Listing) -> None:
+    for name in lacking(folder, sizes, ()):
+        logger.warning("%s is not the size that is on record; fetching it again.", folder / name)
+        (folder / name).unlink(missing_ok=True)
+
+
+def _progress(what: str, total: int) -> Callable[[int], None]:
+    lock, reported, done = threading.Lock(), time.monotonic(), 0
 
     def advance(count: int) -> None:
         nonlocal done, reported
         with lock:
             done += count
-            if time.monotonic() - reported >= _PROGRESS_SECONDS:
+            if time.monotonic() - reported >= 5:
                 reported = time.monotonic()
                 logger.info("Downloading %s: %s of %s.", what, gib(done), gib(total))
 
-    pool = ThreadPoolExecutor(8)
-    try:
-        with disks.disk_errors(folder):
-            list(pool.map(lambda name: download(name, advance), missing))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    logger.info("Downloaded %s in %.1f s.", what, time.monotonic() - started)
+    return advance
