@@ -35,6 +35,10 @@ class ModelError(StartupError):
     pass
 
 
+class MissingPackageError(ModelError):
+    """A package that the model needs is not installed here."""
+
+
 class HostError(StartupError):
     permanent = False
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from worker.config import table
-from worker.errors import ModelError
+from worker.errors import MissingPackageError, ModelError
 from worker.log import logger
 from worker.model import files
 from worker.model.sources.source import Source
@@ -47,7 +47,7 @@ def model_config(source: Source, settings: Settings) -> dict[str, Any]:
     quantization = settings.engine.get("quantization") or quantization_of(config)
     wants_bnb = "bitsandbytes" in (quantization, settings.engine.get("load_format"))
     if wants_bnb and "bitsandbytes" not in known.quantizations and _BNB_PLUGIN not in _plugins():
-        raise ModelError(
+        raise MissingPackageError(
             f"{source.name} needs bitsandbytes, and its vLLM plugin is not installed.",
             "Install vllm-bnb-plugin, or use an AWQ, GPTQ or FP8 checkpoint.",
         )
@@ -145,7 +145,7 @@ def _require_code(source: Source, reference: str, what: str, settings: Settings)
     if not module.is_file():
         raise ModelError(f"{source.name} names {reference} but lacks {module.name}.", "Add it.")
     if missing := [name for name in _imports(module) if not importlib.util.find_spec(name)]:
-        raise ModelError(
+        raise MissingPackageError(
             f"{module.name} of {source.name} needs the package {', '.join(missing)}, which is "
             "not installed.",
             "Add it to the image with `pip install`.",
