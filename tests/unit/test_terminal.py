@@ -7,7 +7,8 @@ import sys
 from tests.harness.pseudo_terminal import on_terminal
 
 SCRIPT = """
-from worker import log, terminal
+from worker import log
+from worker.host import terminal
 log.configure()
 log.hide("hf_secret")
 terminal._SECONDS_BETWEEN_LINES = 0
