@@ -134,6 +134,9 @@ class Engine:
             return None
         checked = Tokenizer.from_settings(*self._made_from, self.model_config())
         self.args.chat_template = checked.template or self.args.chat_template
+        model = self._made_from[1]
+        if model.has_weights or not model.merged_for:  # A merge adds the adapter's files.
+            vllm_config.require_processor(self.model_config())
         return checked
 
     def model_config(self) -> Any:

@@ -1,5 +1,6 @@
 """Do to a saved model or adapter what training and copying really do."""
 
+import json
 import shutil
 
 from tests.harness.models import edit_json
@@ -57,3 +58,27 @@ def copy(source, folder):
 
 def contents(folder):
     return {path.name: (path.stat().st_size, path.stat().st_mtime_ns) for path in folder.iterdir()}
+
+
+def with_wrong_end(folder):
+    """Every config names <|endoftext|>, while the template ends turns with <|im_end|>."""
+    for name in ("config.json", "generation_config.json"):
+        edit_json(folder / name, eos_token_id=0)
+    for path in folder.glob("*token*_*.json"):
+        edit_json(path, eos_token="<|endoftext|>")
+    return folder
+
+
+def closing_prompts(folder):
+    """The tokenizer as it was set up for training: a start and an end token around every text."""
+    from tokenizers import Tokenizer, processors
+
+    end = json.loads((folder / "tokenizer_config.json").read_text())["eos_token"]
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    special = [(token, tokenizer.token_to_id(token)) for token in ("<|im_start|>", end)]
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"<|im_start|> $A {end}", special_tokens=special
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True, add_eos_token=True)
+    return folder

@@ -62,6 +62,7 @@ def _boot(settings, meanwhile):
         request_fields=lambda: FIELDS,
         wait_for_failure=lambda _: asyncio.Event().wait(),
         extend_messages_defaults=lambda _: None,
+        model_config=lambda: None,
         stop=lambda: None,
     )
     model = Model("tiny", Path(), Path(), {}, {}, None, None)

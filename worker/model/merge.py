@@ -159,7 +159,7 @@ def _merge(settings: Settings, adapter: Source, base: Source, dtype: str, folder
     shapes = {name: tuple(tensor.shape) for name, tensor in saved.items()}
     del saved
     model = _load_base(settings, adapter, base, dtype, shapes)
-    _resize_embeddings(model, shapes)
+    resize_embeddings(model, shapes)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         adapted = peft.PeftModel.from_pretrained(model, str(adapter.folder), torch_device="cpu")
@@ -206,13 +206,18 @@ def _load_base(
     else:
         loader = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
-    for name, shape in shapes.items():
-        if task in _AUTO_CLASSES and re.search(r"\.(score|classifier(\.out_proj)?)\.weight$", name):
-            options["num_labels"] = shape[0]
+    options |= head_options(shapes) if task in _AUTO_CLASSES else {}
     return loader.from_pretrained(base.folder, **options)
 
 
-def _resize_embeddings(model: Any, shapes: dict[str, Any]) -> None:
+def head_options(shapes: dict[str, Any]) -> dict[str, int]:
+    """What transformers must know to build the classifier that an adapter has saved."""
+    head = re.compile(r"\.(score|classifier(\.out_proj)?)\.weight$")
+    labels = [shape[0] for name, shape in shapes.items() if head.search(name)]
+    return {"num_labels": labels[-1]} if labels else {}
+
+
+def resize_embeddings(model: Any, shapes: dict[str, Any]) -> None:
     """Give the base as many rows as the adapter was trained with."""
     embedding = model.get_input_embeddings()
     layers = (embedding, model.get_output_embeddings())

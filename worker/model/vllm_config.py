@@ -5,9 +5,10 @@ import gc
 import importlib
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
-from worker.errors import SettingsError
+from worker.errors import ModelError, SettingsError
 from worker.host import environment, hardware, trust
 from worker.settings import Settings
 
@@ -71,6 +72,27 @@ def serve_parser() -> argparse.ArgumentParser:
     parser: Any = _cli_args().make_arg_parser(FlexibleArgumentParser())
     parser.error = refuse
     return parser  # type: ignore[no-any-return]
+
+
+def require_processor(model_config: Any) -> None:
+    """Fine-tunes of vision and speech models are often saved without their processor."""
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+
+    folder = Path(model_config.model)
+    own_ways = (
+        getattr(model_config.hf_config, "auto_map", None) or (folder / "params.json").exists()
+    )
+    if own_ways or any(folder.glob("*processor_config.json")):
+        return
+    try:
+        if model_config.supports_multimodal_inputs:
+            MULTIMODAL_REGISTRY.create_processor(model_config).info.get_hf_processor()
+    except OSError:
+        raise ModelError(
+            f"{folder} is a multimodal model, and has no preprocessor_config.json.",
+            "Copy the processor's files from the model that it was trained from, or set "
+            "LANGUAGE_MODEL_ONLY=1 to serve text alone.",
+        ) from None
 
 
 def registered_names() -> dict[str, Iterable[str]]:

@@ -42,6 +42,7 @@ class Service:
         self._engine = engine = booted.engine
         self.model = model = booted.model
         self.loop = booted.loop
+        self.model_config = engine.model_config
         served = Served(
             names=settings.served_model_name or (settings.model,),
             max_model_len=engine.max_model_len,

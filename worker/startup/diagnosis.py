@@ -8,6 +8,7 @@ from worker.config import table
 from worker.errors import HostError, ModelError, SettingsError, StartupError, may_pass
 from worker.host import process
 from worker.model.checks import TRUST_REMEDY
+from worker.model.tensors.dry_load import CANNOT_LOAD
 
 FORK_BROKE_CUDA = re.compile(
     r"re-initialize CUDA in forked|CUDA driver initialization failed|CUDA.*initialization error"
@@ -73,6 +74,11 @@ _RULES: list[tuple[str | re.Pattern[str], type[StartupError], str]] = [
         r"architectures? .*(not supported|not recognize)|does not recognize this architecture",
         ModelError,
         "Build the image with a newer VLLM_VERSION, or choose another model.",
+    ),
+    (
+        r"no module or parameter named|not initialized from checkpoint|does not dispatch through",
+        ModelError,
+        CANNOT_LOAD,
     ),
     (r"No module named|requires the following packages", ModelError, "Add it to the image."),
 ]

@@ -71,6 +71,8 @@ def settle(settings: Settings, model: Model, *, starts: bool) -> None:
             raise NeedsMergeError(cause)
         return review.refuse(settings, cause, "Serve it as MODEL_NAME, where it is merged.")
     result = Verdict()
+    if answer.doubt and not question.doubt and not starts:
+        logger.warning("Cannot tell whether vLLM will load %s: %s.", model.name, answer.doubt)
     if question.doubt and (why := answer.doubt or answer.failure):
         result.doubt = f"{question.doubt}, and {why}. {question.fault}".strip()
     review.tell_of_doubt(model.name, result)
@@ -112,7 +114,10 @@ def ask(options: dict[str, Any], question: Question) -> Answer:
     from vllm.config import set_current_vllm_config
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
     from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.platforms import current_platform
 
+    if current_platform.is_cpu():  # Nothing will run, and a CUDA build lacks the CPU's libraries.
+        type(current_platform).check_and_update_config = staticmethod(lambda _: None)
     _, engine_args = vllm_config.parse(engine_options.arguments(options | {"enforce_eager": True}))
     config = engine_args.create_engine_config()
     torch.set_default_dtype(config.model_config.dtype)
