@@ -35,6 +35,13 @@ def test_the_root_cause_in_the_engines_child_reaches_the_job(model):
     assert "KV cache is needed" in log.splitlines()[-1]
 
 
+def test_a_load_that_hangs_ends_at_the_startup_timeout(model):
+    env = {"SCHEDULER_CLS": "tests.harness.faults.FaultyScheduler", "PYTHONPATH": ROOT}
+    result, log = run_job(model | env | {"HANG_AT_START": 1, "STARTUP_TIMEOUT": 3}, SHORT)
+    assert "after 3 s. Raise STARTUP_TIMEOUT" in json.loads(result["error"])["message"]
+    assert "vLLM was still loading" in log.splitlines()[-1]
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "no progress")]
 )

@@ -1,6 +1,7 @@
 """A scheduler that breaks inside the engine's own process. vLLM loads it through SCHEDULER_CLS."""
 
 import os
+import signal
 import sys
 
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -12,6 +13,8 @@ class FaultyScheduler(Scheduler):
     def __init__(self, *args, **kwargs):
         if os.environ.get("FAIL_IF_FORKED") and "--multiprocessing-fork" not in sys.orig_argv:
             raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+        if os.environ.get("HANG_AT_START"):
+            signal.pause()
         super().__init__(*args, **kwargs)
 
     def update_from_output(self, *args, **kwargs):

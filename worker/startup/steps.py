@@ -5,6 +5,7 @@ that built it, and RunPod's SDK makes and closes loops of its own on the main th
 """
 
 import asyncio
+import concurrent.futures
 import functools
 import os
 import re
@@ -16,7 +17,8 @@ from typing import Literal
 
 from worker.config import table
 from worker.engine import Engine, import_app
-from worker.host import environment, hardware
+from worker.errors import HostError
+from worker.host import environment, hardware, process
 from worker.log import logger
 from worker.model import engine_options, vllm_config
 from worker.model.resolve import NO_LORA_LAYERS, Model
@@ -29,6 +31,7 @@ from worker.startup.preparation import Preparation
 from worker.tokenizer import Tokenizer
 
 Purpose = Literal["serve", "check", "prepare"]
+_STARTUP_SECONDS = 3600
 
 
 class Start:
@@ -147,6 +150,7 @@ class Start:
 
     def _load_engine(self) -> None:
         """This thread idles until the engine's process exists, so it holds no lock at the fork."""
+        self._deadline = time.monotonic() + self._timeout
         engine, forked = self.engine, threading.Event()
         if not engine.forks:
             forked.set()
@@ -156,7 +160,8 @@ class Start:
             self._release_memory()
         loading = asyncio.run_coroutine_threadsafe(engine.load(), self.loop)
         loading.add_done_callback(lambda _: forked.set())
-        forked.wait()
+        if not forked.wait(self._timeout):
+            self._await(loading, "starting its processes")
         self._release_memory()
         if not (loading.done() and loading.exception()):
             import_app()
@@ -165,10 +170,26 @@ class Start:
                 engine.rehearse_app()
                 if self.tokenizer:
                     self.tokenizer.warm_up()
-        loading.result()
+        self._await(loading, "loading, compiling or warming up the model")
 
     def _build_app(self) -> None:
-        asyncio.run_coroutine_threadsafe(self.engine.build_app(), self.loop).result()
+        building = asyncio.run_coroutine_threadsafe(self.engine.build_app(), self.loop)
+        self._await(building, "building its app")
+
+    @property
+    def _timeout(self) -> int:
+        return self.settings.startup_timeout or _STARTUP_SECONDS
+
+    def _await(self, work: concurrent.futures.Future[None], doing: str) -> None:
+        """vLLM itself waits for its engine without a limit, so a hung load would bill for ever."""
+        if concurrent.futures.wait([work], self._deadline - time.monotonic()).not_done:
+            process.stop_children()
+            name = self.settings.variable("startup_timeout")
+            raise HostError(
+                f"vLLM was still {doing} after {self._timeout} s.",
+                f"Raise {name} if the model needs longer; else another host may work.",
+            )
+        work.result()
 
 
 @dataclass(frozen=True)
