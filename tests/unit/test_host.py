@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+import tomllib
 
 import pytest
 
@@ -71,3 +73,22 @@ def test_free_memory_is_the_containers(tmp_path, monkeypatch, own, folder, files
     assert memory.available() == 105
     (tmp_path / folder / next(iter(files))).write_text("max\n")
     assert memory.available() > 2**20
+
+
+def test_a_childs_error_is_reported_by_a_python_without_memfd_create():
+    script = """import logging, os
+del os.memfd_create
+from worker.host import process
+process.enter()
+if not os.fork():
+    logging.getLogger("vllm").error("Failed.", exc_info=ValueError("the cause"))
+    os._exit(0)
+os.wait()
+print(process.first_child_error(0))"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert "the cause" in printed
+
+
+def test_the_image_takes_no_cuda_12_package_through_ray():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert "ray" in project["optional-dependencies"]["image"]  # Its extra `cgraph` brings one.

@@ -37,7 +37,7 @@ def enter() -> None:
     os.set_inheritable(0, True)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     log.configure()
-    os.environ[_REPORTS] = f"/proc/{os.getpid()}/fd/{os.memfd_create('llm-worker-reports')}"
+    os.environ[_REPORTS] = f"/proc/{os.getpid()}/fd/{_nameless_file()}"
     _follow_forks()
 
 
@@ -127,6 +127,15 @@ def leave(status: int, last_words: str = "") -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(status)  # Tearing down torch takes seconds, and other threads may be stuck.
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):  # It needs no writable folder, but uv's older Pythons lack it.
+        return os.memfd_create("llm-worker-reports")
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def _follow_forks() -> None:
