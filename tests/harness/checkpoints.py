@@ -38,6 +38,9 @@ def _experts(count, active, width=None, name="num_local_experts"):
 
 # fmt: off
 CONFIGS = {
+    "small": _config(
+        "llama", 2, 16, 8, 1024, 2048, 49152, 8192, architectures=["LlamaForCausalLM"], **_TIED
+    ),
     "llama-3.1-8b": _config("llama", 32, 32, 8, 4096, 14336, 128256),
     "llama-3.2-3b": _config("llama", 28, 24, 8, 3072, 8192, 128256, **_TIED),
     "llama-3.3-70b": _config("llama", 80, 64, 8, 8192, 28672, 128256),
@@ -81,7 +84,11 @@ QUANTIZATIONS = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True},
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True},
     "mxfp4": {"quant_method": "mxfp4"},
-    "bitsandbytes": {"quant_method": "bitsandbytes", "load_in_4bit": True},
+    "bitsandbytes": {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+    },
 }
 
 
@@ -93,15 +100,19 @@ def write(folder, name, quantization=None, *, dtype="BF16", extra=None, **change
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     tensors = dict(_tensors(CONFIGS[name], quantization, dtype)) | (extra or {})
+    write_tensors(folder / "model.safetensors", tensors)
+    return folder
+
+
+def write_tensors(path, tensors):
     header, end = {}, 0
     for tensor, (kind, shape) in tensors.items():
         start, end = end, end + math.prod(shape) * _WIDTHS[kind]
         header[tensor] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
+    with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(8 + len(text) + end)
-    return folder
 
 
 def _tensors(config, quantization, dtype):

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness import checkpoints
 from worker.config import table
 from worker.errors import HostError, ModelError, SettingsError
-from worker.host import hardware
+from worker.host import hardware, memory
 from worker.model import engine_options
 from worker.model.adapter import Adapter
-from worker.model.resolve import Model
+from worker.model.resolve import Model, Plan
 from worker.settings import Settings
 from worker.startup import diagnosis
 
@@ -19,10 +20,34 @@ LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "rope_theta": 5000
 MODEL = Model("a/b", Path("/m"), Path("/t"), LLAMA, {"model.safetensors": 16 * 2**30}, None, None)
 
 
+def groups(weights):
+    return {"quantization_config": {"config_groups": {"group_0": {"weights": weights}}}}
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Gives the options with which a well-known model passes the checks of a start."""
+
+    def run(settings, name, *more, **changes):
+        folder = checkpoints.write(tmp_path, name, *more, **changes)
+        (folder / "tokenizer.json").write_text("{}")
+        settings = settings.model_copy(update={"model": str(folder)})
+        model = Plan(settings).model
+        engine_options.require_fit(settings, model)
+        return engine_options.options(settings, model)
+
+    return run
+
+
 @pytest.fixture
 def machine(monkeypatch):
-    def make(gpus, driver=13, **env):
-        found = [hardware.Gpu("L4", f"GPU-{index}abc", 24 * 2**30) for index in range(gpus)]
+    def make(gpus, driver=13, card=("L4", 24, 8.9), shared=2**31, **env):
+        name, size, capability = card
+        found = [
+            hardware.Gpu(name, f"GPU-{index}abc", int(size * 2**30), 0, capability)
+            for index in range(gpus)
+        ]
+        monkeypatch.setattr(memory, "free_shared", lambda: shared)
         monkeypatch.setattr(hardware, "_query_driver", lambda: (found, driver))
         monkeypatch.setattr(hardware, "_torch_cuda_major", lambda: 13)
         monkeypatch.setattr(table, "vllm_version", lambda: "0.32.0")
@@ -42,6 +67,12 @@ def machine(monkeypatch):
             {},
             4,
         ),
+        (8, LLAMA | {"intermediate_size": 13824} | groups({"group_size": 128}), {}, 4),
+        (8, LLAMA | {"intermediate_size": 13824} | groups({"block_structure": [128, 128]}), {}, 4),
+        (8, LLAMA | {"hidden_size": 2560} | groups({"group_size": 128}), {}, 4),
+        (8, LLAMA | {"intermediate_size": 13824} | groups({"group_size": -1}), {}, 8),
+        (2, LLAMA | {"quantization_config": {"load_in_4bit": True}}, {}, 1),
+        (2, LLAMA, {"QUANTIZATION": "bitsandbytes"}, 2),
         (6, LLAMA, {}, 4),
         (8, {"num_attention_heads": 28, "num_key_value_heads": 4}, {}, 4),
         (4, {"text_config": {"num_attention_heads": 9, "num_key_value_heads": 3}}, {}, 3),
@@ -106,12 +137,91 @@ def test_what_cannot_fit_is_refused_from_the_numbers(machine):
         engine_options.require_fit(machine(4, TENSOR_PARALLEL_SIZE=3), MODEL)
 
 
+@pytest.mark.parametrize(
+    ("card", "env", "model", "part"),
+    [
+        (("H200", 140.4, 9), {}, ["llama-3.3-70b"], r"131.4\d GiB.*129.17 GiB of the 140.40"),
+        (("L4", 24, 8.9), {"QUANTIZATION": "awq"}, ["llama-3.3-70b", "awq"], "weights take 36"),
+        (("L4", 24, 8.9), {"QUANTIZATION": "fp8"}, ["qwen3-32b"], "weights take 31"),
+        (("L4", 24, 8.9), {"CPU_OFFLOAD_GB": 1}, ["qwen3-32b"], "weights take 60"),
+        (("L4", 24, 8.9), {"ENABLE_EXPERT_PARALLEL": 1}, ["mixtral-8x7b"], "weights take 86"),
+        (("L4", 24, 8.9), {"DTYPE": "float32"}, ["llama-3.1-8b"], "weights take 29"),
+        (("L4", 24, 8.9), {"GPU_MEMORY_UTILIZATION": 0.5}, ["llama-3.1-8b"], "may use 12.00"),
+        (("L4", 24, 8.9), {"MAX_MODEL_LEN": 131072}, ["llama-3.1-8b"], "131,072 tokens"),
+        (("L4", 24, 8.9), {"KV_CACHE_MEMORY_BYTES": "10G"}, ["llama-3.1-8b"], "KV_CACHE_MEMORY"),
+    ],
+)
+def test_a_start_that_surely_cannot_fit_is_refused(machine, start, card, env, model, part):
+    with pytest.raises(ModelError, match=part):
+        start(machine(1, card=card, **env), *model)
+
+
+def test_a_start_that_may_fit_is_not_refused(machine, start, caplog, monkeypatch):
+    start(machine(1), "llama-3.1-8b", extra={"talker.weight": ("BF16", [2**33])})
+    start(machine(1), "llama-3.1-8b", dtype="F32", torch_dtype=None)
+    start(machine(1, CPU_OFFLOAD_GB=50), "qwen3-32b")
+    start(machine(1, card=("H100 MIG", 0, 9)), "llama-3.3-70b")
+    start(machine(1, CUDA_VISIBLE_DEVICES="MIG-1"), "llama-3.1-8b")
+    assert caplog.text == ""
+    start(machine(1, MAX_MODEL_LEN=56000), "llama-3.1-8b")
+    assert "may not fit on 1 x L4" in caplog.text
+    settings = machine(1, card=("H200", 140.4, 9))
+    monkeypatch.setattr(table, "vllm_version", lambda: "0.35.0")  # It may use the whole GPU.
+    start(settings, "llama-3.3-70b")
+
+
+def test_a_pipeline_is_chosen_only_where_the_model_needs_it(machine, start):
+    def split(*arguments):
+        chosen = start(*arguments)
+        return chosen["tensor_parallel_size"], chosen.get("pipeline_parallel_size")
+
+    assert split(machine(3), "llama-3.1-8b") == (2, None)
+    assert split(machine(3, card=("L4", 26, 8.9)), "qwen3-32b") == (1, 3)
+    assert split(machine(6, card=("V", 28, 8.9)), "llama-3.3-70b") == (2, 3)
+
+
+def test_a_bitsandbytes_checkpoint_is_never_split_within_its_layers(machine, start, monkeypatch):
+    monkeypatch.setattr("worker.model.checks._plugins", lambda: {"vllm-bnb-plugin"})
+    assert "pipeline_parallel_size" not in start(machine(2), "llama-3.1-8b", "bitsandbytes")
+    assert start(machine(2), "llama-3.3-70b", "bitsandbytes")["pipeline_parallel_size"] == 2
+    with pytest.raises(SettingsError, match="PIPELINE_PARALLEL_SIZE=2"):
+        start(machine(2, TENSOR_PARALLEL_SIZE=2), "llama-3.1-8b", "bitsandbytes")
+
+
+def test_dockers_small_shared_memory_gives_one_gpu_or_its_remedy(machine, start, caplog):
+    assert start(machine(2, shared=2**26), "llama-3.1-8b")["tensor_parallel_size"] == 1
+    assert "only one GPU is used" in caplog.text
+    for model, env in ("deepseek-v2-lite", {}), ("llama-3.1-8b", {"TENSOR_PARALLEL_SIZE": 2}):
+        with pytest.raises(SettingsError, match=r"64 MiB free.*--shm-size"):
+            start(machine(2, shared=2**26, **env), model)
+
+
+def test_a_hybrid_model_gets_no_more_sequences_than_it_has_blocks_for(machine, start):
+    def limit(size, **env):
+        settings = machine(1, card=("H100", size, 9), **env)
+        return start(settings, "qwen3-next-80b", "awq").get("max_num_seqs")
+
+    assert 100 < limit(47) < 256
+    assert limit(47, MAX_NUM_SEQS=300) == 300
+    assert limit(47, ENFORCE_EAGER=1) is limit(140) is None
+
+
+def test_weights_above_the_containers_limit_are_not_read_ahead(monkeypatch):
+    monkeypatch.setattr(memory, "_left_in_cgroups", lambda: [2**20])
+    assert not engine_options.fits_in_page_cache(dataclasses.replace(MODEL, weights={"a": 2**20}))
+
+
 def test_a_missing_gpu_or_an_old_driver_is_the_hosts_fault(machine):
     with pytest.raises(HostError, match="none is visible"):
         hardware.require_device(machine(0))
     with pytest.raises(HostError, match=r"supports CUDA 12.*InferenceAmiVersion"):
         hardware.require_device(machine(1, driver=12))
     hardware.require_device(machine(1, driver=12, LD_LIBRARY_PATH="/usr/local/cuda/compat"))
+    with pytest.raises(HostError, match="supports CUDA 12"):
+        geforce = ("NVIDIA GeForce RTX 4090", 24, 8.9)
+        hardware.require_device(machine(1, 12, geforce, LD_LIBRARY_PATH="/usr/local/cuda/compat"))
+    with pytest.raises(HostError, match="does not run on the V100"):
+        hardware.require_device(machine(1, card=("V100", 16, 7.0)))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from worker.host import hardware
 from worker.log import logger
 from worker.model import adapter, cache, chat_template, checks, files, merge
 from worker.model.adapter import Adapter
+from worker.model.sizing.shape import Shape
+from worker.model.sizing.weights import Weights
 from worker.model.sources import archive, hub, hub_address, s3
 from worker.model.sources.source import Source
 from worker.model.tensors import review, verdict
@@ -36,6 +39,7 @@ class Model:
     chat_template: Path | None = None  # The adapter's, when it has no tokenizer to hold it.
     has_weights: bool = False
     question: Question | None = None  # What `Plan.review` has left for vLLM's model to answer.
+    sizes: Weights | None = None  # From the headers; read only where there is a GPU to fit.
 
     @property
     def stored_dtype(self) -> str | None:
@@ -219,6 +223,12 @@ class Plan:
         folder = cache.overlay(settings, contents)
         return Source(self.adapter.name, self.adapter.variable, folder, files.listing(folder))
 
+    @functools.cached_property
+    def _sizes(self) -> Weights | None:
+        if not hardware.gpus(self.settings):
+            return None
+        return Weights.read(self.base, self.weights, Shape(self.config))
+
     def _describe(self) -> Model:
         adapters, reasons, template = [], [], None
         names = self.settings.served_model_name or (self.settings.model,)
@@ -259,4 +269,5 @@ class Plan:
             merged_for=tuple(reasons),
             adapters=tuple(adapters),
             chat_template=template,
+            sizes=self._sizes,
         )

@@ -54,7 +54,7 @@ class Load:
         dtype = engine.get("dtype", "auto")
         widened = dtype == "auto" and 0 < card.capability < 8 and shape.family in _NO_FLOAT16
         self._width = 4 if dtype in ("float32", "float") or widened else 2
-        tokens, sequences = _batch_defaults(card)
+        tokens, sequences = batch_defaults(card)
         self._tokens: int = engine.get("max_num_batched_tokens") or tokens
         self._sequences: int = min(engine.get("max_num_seqs") or sequences, self._tokens)
         self._asked: int = max(engine.get("max_model_len") or 0, 0)
@@ -210,7 +210,7 @@ class Load:
         return ""
 
 
-def _batch_defaults(card: Card) -> tuple[int, int]:
+def batch_defaults(card: Card) -> tuple[int, int]:
     """vLLM's limits on the tokens and the sequences in one step."""
     if card.memory >= 160 * GIB:
         return 16384, 1024

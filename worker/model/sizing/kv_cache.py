@@ -23,7 +23,6 @@ class KvCache:
             layers = [Layer("full", one.size) if one.kind in local else one for one in layers]
         self.has_states = any(layer.kind == "state" for layer in layers)
         self._in_flight = batched_tokens * (stages + engine.get("async_scheduling", True))
-        self._state_blocks = 2 if engine.get("enable_prefix_caching", True) else 1
 
         token = max((layer.size for layer in layers if layer.kind != "state"), default=0)
         state = max((layer.size for layer in layers if layer.kind == "state"), default=0)
@@ -58,7 +57,7 @@ class KvCache:
 
     def _held(self, layer: Layer, length: int) -> int:
         if layer.kind == "state":
-            return int(self._state_blocks)
+            return layer.span
         # A layer with smaller tokens gets more of them on a page, if they fill it exactly.
         ratio, rest = divmod(self._page, self._block * layer.size)
         block = self._block if rest else self._block * ratio

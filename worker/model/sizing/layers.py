@@ -20,8 +20,8 @@ _WITHOUT_ATTENTION = ("mamba", "linear_attention", "conv", "mlp", "moe")
 @dataclass(frozen=True)
 class Layer:
     kind: Literal["full", "sliding", "chunked", "cross", "state"]
-    size: int  # Bytes for each token; for a state, bytes for each request.
-    span: int = 0  # The tokens of a window, a chunk, or the encoder's output.
+    size: int  # Bytes of one token, or of one state.
+    span: int = 0  # The tokens of a window, a chunk or the encoder's output; a request's states.
 
 
 def of(shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int) -> list[Layer]:
@@ -29,10 +29,14 @@ def of(shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int
     if not shape.generates:
         return []
     kinds = _kinds(shape)
+    caches_prefixes = engine.get("enable_prefix_caching", True)
     found = []
     for kind in kinds[: len(kinds) - shape["num_kv_shared_layers"]]:
         if kind in _WITH_STATE:
-            found.append(Layer("state", _state_bytes(shape, engine, width, tensor_parallel)))
+            size = _state_bytes(shape, engine, width, tensor_parallel)
+            # For the prefix cache a request keeps the state before too, and Mamba 2 one more.
+            cached = 3 if _mamba_groups(shape) else 2
+            found.append(Layer("state", size, cached if caches_prefixes else 1))
         if kind in _WITHOUT_ATTENTION:
             continue
         size = _token_bytes(shape, kind, _cache_width(shape, engine, width), tensor_parallel)
@@ -103,10 +107,6 @@ def _token_bytes(shape: Shape, kind: str, width: float, tensor_parallel: int) ->
 
 def _state_bytes(shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int) -> int:
     """A layer of Mamba or linear attention keeps its convolution's input, and a recurrent state."""
-
-    def first(names: str) -> int:
-        return next(filter(None, (shape[name] for name in names.split())), 0)
-
     text = shape.text
     asked = engine.get("mamba_ssm_cache_dtype", "auto")
     own = text.get("mamba_ssm_dtype") or text.get("mamba_ssm_cache_dtype")
@@ -121,11 +121,11 @@ def _state_bytes(shape: Shape, engine: Mapping[str, Any], width: int, tensor_par
     elif kernel := shape["conv_L_cache"]:
         channels, state = shape["conv_dim"] or shape.hidden, 0
     else:
-        kernel = first("mamba_d_conv conv_kernel")
-        size = first("mamba_d_state ssm_state_size state_size")
+        kernel = shape["mamba_d_conv"] or shape["conv_kernel"]
+        size = shape["mamba_d_state"] or shape["ssm_state_size"] or shape["state_size"]
         inner = shape["mamba_d_ssm"] or shape["mamba_num_heads"] * shape["mamba_head_dim"]
-        inner = inner or first("mamba_expand expand") * shape.hidden
-        groups = first("mamba_n_groups mamba_ngroups n_groups")  # The first Mamba has none.
+        inner = inner or (shape["mamba_expand"] or shape["expand"]) * shape.hidden
+        groups = _mamba_groups(shape)
         groups = tensor_parallel if groups % tensor_parallel else groups
         channels, state = inner + 2 * groups * size, inner * size
         own = own or ("float32" if shape.family == "nemotron_h" else None)
@@ -134,3 +134,8 @@ def _state_bytes(shape: Shape, engine: Mapping[str, Any], width: int, tensor_par
         str(own if asked == "auto" else asked), width
     )
     return int(channels * max(kernel - 1, 0) * width + state * state_width) // tensor_parallel
+
+
+def _mamba_groups(shape: Shape) -> int:
+    """Only Mamba 2 has any."""
+    return shape["mamba_n_groups"] or shape["mamba_ngroups"] or shape["n_groups"]

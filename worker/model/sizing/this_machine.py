@@ -93,7 +93,7 @@ def _card(gpus: list[hardware.Gpu]) -> Card:
 
 def _sizes(model: Model) -> tuple[Shape, Weights]:
     shape = Shape(model.config)
-    return shape, Weights.of_files(model.weights, shape)
+    return shape, model.sizes or Weights.of_files(model.weights, shape)
 
 
 def _lacks_shared_memory(settings: Settings) -> bool:
