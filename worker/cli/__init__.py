@@ -22,12 +22,21 @@ _COMMANDS = {
     "check": "say whether these settings and this model will work; loads no weights",
     "prepare": "download, merge and fill the caches ahead of time",
 }
+ENDPOINT_COMMANDS = {
+    "deploy": "create or update an endpoint on RunPod or SageMaker, and try it",
+    "invoke": "send a message to an endpoint",
+    "logs": "print the logs of an endpoint's workers",
+    "delete": "delete an endpoint, and all that `deploy` made for it",
+}
 SDK_OPTIONS = ("--rp_api_host", "--rp_api_port", "--rp_api_concurrency", "--rp_log_level")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv and argv[0] in ENDPOINT_COMMANDS:  # These start no worker, and so need no Linux.
+        importlib.import_module("worker.cli.endpoint").main(argv[0], argv[1:])
     process.enter()
-    command, options, rest = _parse(list(sys.argv[1:] if argv is None else argv))
+    command, options, rest = _parse(argv)
 
     def load_settings() -> "Settings":
         from worker.settings import Settings
@@ -43,6 +52,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         run: Callable[..., NoReturn] = importlib.import_module(f"worker.cli.{command}").run
         run(load_settings, options)
     except StartupError as error:
+        if not error.permanent:  # `deploy` reads this line.
+            logger.warning("This fault may pass: another host, or a later start, can succeed.")
         process.leave(1, f"Cannot start: {error}")
     except Exception as error:
         logger.exception("Unexpected error.")
@@ -62,6 +73,8 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in _COMMANDS.items()
     )
+    for name, text in ENDPOINT_COMMANDS.items():
+        commands.add_parser(name, help=text)
     runpod.add_argument(
         "--test_input", "--test-input", metavar="JSON", help="run this job and print its result"
     )

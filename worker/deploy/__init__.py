@@ -1,1 +1,1 @@
-"""What runs on the user's own machine and calls a platform's control API."""
+"""Create, call and delete endpoints from the user's machine. This needs only the base install."""

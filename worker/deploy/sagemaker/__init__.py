@@ -1,1 +1,1 @@
-"""Create, call and delete a SageMaker endpoint. The scripts in `sagemaker/` run these."""
+"""A SageMaker endpoint. The scripts in `sagemaker/` run the same code as the commands."""

@@ -1,137 +1,191 @@
-"""From deploy.py's options to validated API requests. Nothing here calls AWS."""
+"""From `deploy sagemaker`'s options to validated API requests. Nothing here calls AWS."""
 
 import argparse
-import io
-import json
+import functools
 import re
-import sys
 import uuid
-from pathlib import Path
 from typing import Any
 
 import botocore.session
 from botocore.validate import ParamValidator
 
-from worker.deploy.sagemaker.resources import VARIANT, ScriptError, owner_tag
+from worker.deploy import preflight
+from worker.deploy import variables as endpoint_variables
+from worker.deploy.command import DeployError
+from worker.deploy.sagemaker import options as deploy_options
+from worker.deploy.sagemaker import scaling
+from worker.deploy.sagemaker.options import AMI_BY_CUDA as AMI_BY_CUDA
+from worker.deploy.sagemaker.resources import VARIANT, Json, owner_tag
+from worker.deploy.variables import Variables
 from worker.errors import SettingsError
+from worker.host import terminal
+from worker.model.sizing import cards
+from worker.model.sources import archive
+from worker.settings import Settings
 
-AMI_BY_CUDA = {
-    13: "al2023-ami-sagemaker-inference-gpu-4-1",
-    12: "al2-ami-sagemaker-inference-gpu-3-1",
-}
 SECRET = re.compile(r".*(TOKEN|SECRET|PASSWORD|_KEY)")
-_LOCAL_FILES = ("VLLM_CONFIG_FILE", "SM_VLLM_CONFIG")  # They name files in the container.
+_PORT = 8080
+_ASYNC_REQUESTS_AT_ONCE = 128  # Unset, SageMaker may send too few for vLLM to batch.
+_RESERVED_MB = 1024  # It only places a copy; the GPUs already give each copy its own instance.
+_SERVICES = {
+    "RegisterScalableTarget": "application-autoscaling",
+    "PutScalingPolicy": "application-autoscaling",
+    "PutMetricAlarm": "cloudwatch",
+}
 
 
-def environment(options: argparse.Namespace) -> dict[str, str]:
-    entries = [*(_read_env_file(options.env_file) if options.env_file else ()), *options.env]
-    variables = {}
-    for number, entry in enumerate(entries, 1):
-        name, equals, value = (part.strip() for part in entry.partition("="))
-        if not equals or not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]{0,1023}", name):
-            raise ScriptError(f"Variable number {number} is not NAME=value with a valid name.")
-        if len(value.encode()) > 1024:
-            raise ScriptError(
-                f"{name} has {len(value.encode())} bytes, and SageMaker allows 1,024. Put it in a "
-                "file in the model data or the image, and give the path."
-            )
-        variables[name] = value
-    size = sum(len(f"{name}{value}".encode()) for name, value in variables.items())
-    if len(variables) > 100 or size > 32_000:
-        raise ScriptError("SageMaker allows 100 variables, and 32 KB in all.")
+def environment(options: argparse.Namespace) -> Variables:
+    variables = endpoint_variables.read(options)
+    _require_within_limits(variables)
     return variables
 
 
-def _read_env_file(path: Path) -> list[str]:
-    from dotenv import dotenv_values, parser
+def _require_within_limits(variables: Variables) -> None:
+    for name, value in variables.items():
+        if len(value.encode()) > 1024:
+            raise DeployError(
+                f"{name} has {len(value.encode())} bytes, and SageMaker allows 1,024. Put it in a "
+                "file in the model data or the image, and give the path."
+            )
+    size = sum(len(f"{name}{value}".encode()) for name, value in variables.items())
+    if len(variables) > 100 or size > 32_000:
+        raise DeployError("SageMaker allows 100 variables, and 32 KB in all.")
 
+
+def check_settings(variables: Variables, options: argparse.Namespace) -> Settings:
+    """Parse the variables as the container will, and refuse those that SageMaker defeats."""
     try:
-        text = (data := path.read_bytes()).decode(json.detect_encoding(data))
-    except (OSError, UnicodeError) as error:
-        raise ScriptError(f"Cannot read {path}: {error}") from None
-    for line in parser.parse_stream(io.StringIO(text)):  # `dotenv_values` would skip a bad one.
-        if line.error or (line.key and line.value is None):
-            raise ScriptError(f"Line {line.original.line} of {path} is not NAME=value.")
-    found = dotenv_values(stream=io.StringIO(text), interpolate=False)
-    return [f"{name}={value}" for name, value in found.items()]
-
-
-def check_settings(variables: dict[str, str], options: argparse.Namespace) -> None:
-    """Parse the variables as the container will."""
-    from worker.settings import Settings
-
-    try:
-        settings = Settings(environ={k: v for k, v in variables.items() if k not in _LOCAL_FILES})
+        settings = endpoint_variables.validated(variables)
     except SettingsError as error:
-        raise ScriptError(str(error)) from None
-    for warning in settings.warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
+        raise DeployError(str(error)) from None
+    if settings.api_key:
+        raise DeployError(
+            f"Remove {settings.variable('api_key')}: SageMaker passes no key on, so every call "
+            "would get 401. IAM checks the caller."
+        )
+    if "port" in settings.origins and settings.port != _PORT:
+        raise DeployError(f"Remove {settings.variable('port')}: SageMaker calls port {_PORT}.")
     if not settings.model and not options.model_data:
-        print("Warning: no HF_MODEL_ID or --model-data; the image must hold one.", file=sys.stderr)
+        terminal.say("Warning: no HF_MODEL_ID or --model-data; the image must hold one.")
     elif options.network_isolation and settings.model and not settings.model.startswith("/"):
-        print("Warning: under isolation the image must hold this model.", file=sys.stderr)
+        terminal.say("Warning: under isolation the image must hold this model.")
+    return settings
 
 
-def requests(options: argparse.Namespace, variables: dict[str, str]) -> dict[str, dict[str, Any]]:
-    """The parameters of CreateModel and CreateEndpointConfig."""
-    if not re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", options.name):
-        raise ScriptError("An endpoint's name has up to 63 letters, digits and inner hyphens.")
-    if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/.+", options.role):
-        raise ScriptError("--role must be an ARN: arn:aws:iam::ACCOUNT:role/NAME.")
-    if not 60 <= options.startup_timeout <= 3600:
-        raise ScriptError("--startup-timeout must be from 60 to 3600 seconds.")
-    if options.max_instances is not None and options.max_instances < options.instances:
-        raise ScriptError("--max-instances must not be below --instances.")
-
+def requests(options: argparse.Namespace, variables: Variables) -> dict[str, Any]:
+    """The parameters of each call for a new endpoint; a list for a call that can repeat."""
+    options = deploy_options.completed(options)
+    deploy_options.check(options)
+    _require_within_limits(variables)
     version = f"{options.name[:54].rstrip('-')}-{uuid.uuid4().hex[:8]}"
-    container: dict[str, Any] = {"Image": options.image, "Environment": variables}
+    tags = {"Tags": [owner_tag(options.name)]}
+    container: Json = {"Image": options.image, "Environment": variables}
     if options.model_data:
         container["ModelDataSource"] = {"S3DataSource": _model_data(options.model_data)}
-    variant = {
+    access = {"ExecutionRoleArn": options.role, "EnableNetworkIsolation": options.network_isolation}
+    variant = _variant(options)
+    config: Json = {"EndpointConfigName": version, "ProductionVariants": [variant], **tags}
+    calls: dict[str, Any] = {
+        "CreateModel": {"ModelName": version, "PrimaryContainer": container, **access, **tags},
+        "CreateEndpointConfig": config,
+        "CreateEndpoint": {"EndpointName": options.name, "EndpointConfigName": version, **tags},
+    }
+    seconds = options.startup_timeout or preflight.LEAST_START_SECONDS
+    timeouts = {
+        "ContainerStartupHealthCheckTimeoutInSeconds": seconds,
+        "ModelDataDownloadTimeoutInSeconds": seconds,
+    }
+    limits = deploy_options.limits(options)
+    if limits and deploy_options.uses_components(options):
+        config |= access
+        counts = {"MinInstanceCount": limits[0], "MaxInstanceCount": limits[1]}
+        variant["ManagedInstanceScaling"] = {"Status": "ENABLED", **counts}
+        calls["CreateInferenceComponent"] = [
+            component | tags for component in _components(options, version, variant, timeouts)
+        ]
+    else:
+        variant |= {"ModelName": version, **timeouts}
+    if folder := (options.async_folder or "").rstrip("/"):
+        config["AsyncInferenceConfig"] = {
+            "OutputConfig": {
+                "S3OutputPath": f"{folder}/output",
+                "S3FailurePath": f"{folder}/failure",
+            },
+            "ClientConfig": {"MaxConcurrentInvocationsPerInstance": _ASYNC_REQUESTS_AT_ONCE},
+        }
+    calls |= scaling.requests(options)
+    _validate(calls, variant["InstanceType"])
+    return calls
+
+
+def _variant(options: argparse.Namespace) -> Json:
+    variant: Json = {
         "VariantName": VARIANT,
-        "ModelName": version,
-        "InstanceType": options.instance_type,
-        "InitialInstanceCount": options.instances,
-        "ContainerStartupHealthCheckTimeoutInSeconds": options.startup_timeout,
-        "ModelDataDownloadTimeoutInSeconds": options.startup_timeout,
+        "InstanceType": options.instance_type or deploy_options.DEFAULT_INSTANCE_TYPE,
+        "InitialInstanceCount": options.instances or options.min_instances or 1,
         "RoutingConfig": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"},
     }
-    if re.match(r"ml\.[gp]\d", options.instance_type):
+    if re.match(r"ml\.[gp]\d", variant["InstanceType"]):
         # With the default driver the container can die before it logs anything.
         variant["InferenceAmiVersion"] = AMI_BY_CUDA[options.cuda]
-    tags = [owner_tag(options.name)]
-    result: dict[str, dict[str, Any]] = {
-        "CreateModel": {
-            "ModelName": version,
-            "ExecutionRoleArn": options.role,
-            "PrimaryContainer": container,
-            "EnableNetworkIsolation": options.network_isolation,
-            "Tags": tags,
-        },
-        "CreateEndpointConfig": {
-            "EndpointConfigName": version,
-            "ProductionVariants": [variant],
-            "Tags": tags,
+    return variant
+
+
+def _components(
+    options: argparse.Namespace, model: str, variant: Json, timeouts: Json
+) -> list[Json]:
+    """The model's own component, which has the endpoint's name, and then the adapters."""
+    if not (instance := cards.INSTANCES.get(variant["InstanceType"])):
+        raise DeployError(
+            f"A component must claim its GPUs, and those of {variant['InstanceType']} are not "
+            "known. `llm-worker plan` lists the types that are."
+        )
+    base = {
+        "InferenceComponentName": options.name,
+        "EndpointName": options.name,
+        "VariantName": VARIANT,
+        "RuntimeConfig": {"CopyCount": variant["InitialInstanceCount"]},
+        "Specification": {
+            "ModelName": model,
+            "StartupParameters": timeouts,
+            "ComputeResourceRequirements": {
+                "NumberOfAcceleratorDevicesRequired": instance.gpus,
+                "MinMemoryRequiredInMb": _RESERVED_MB,
+            },
         },
     }
-    _validate(result, options.instance_type)
-    return result
+    adapters = [
+        {
+            "InferenceComponentName": name,
+            "EndpointName": options.name,
+            "Specification": {
+                "BaseInferenceComponentName": options.name,
+                "Container": {"ArtifactUrl": uri},
+            },
+        }
+        for name, uri in deploy_options.adapters(options).items()
+    ]
+    return [base, *adapters]
 
 
 def _model_data(uri: str) -> dict[str, str]:
-    if not re.match(r"s3://[^/]+", uri):
-        raise ScriptError("--model-data must be an s3:// prefix or .tar.gz.")
-    if uri.endswith(".tar.gz"):
+    if uri.endswith(archive.SUFFIXES):
         return {"S3Uri": uri, "S3DataType": "S3Object", "CompressionType": "Gzip"}
     return {"S3Uri": uri.rstrip("/") + "/", "S3DataType": "S3Prefix", "CompressionType": "None"}
 
 
-def _validate(calls: dict[str, dict[str, Any]], instance_type: str) -> None:
-    service = botocore.session.get_session().get_service_model("sagemaker")
-    if instance_type not in service.shape_for("ProductionVariantInstanceType").enum:
-        raise ScriptError(f"boto3 knows no instance type {instance_type}; if it is new, upgrade.")
-    for operation, parameters in calls.items():
-        shape = service.operation_model(operation).input_shape
-        report = ParamValidator().validate(parameters, shape)
-        if report.has_errors():
-            raise ScriptError(f"{operation}: {report.generate_report()}")
+@functools.cache
+def _service(name: str) -> Any:
+    return botocore.session.get_session().get_service_model(name)
+
+
+def _validate(calls: dict[str, Any], instance_type: str) -> None:
+    if instance_type not in _service("sagemaker").shape_for("ProductionVariantInstanceType").enum:
+        raise DeployError(f"boto3 knows no instance type {instance_type}; if it is new, upgrade.")
+    for operation, given in calls.items():
+        shape = (
+            _service(_SERVICES.get(operation, "sagemaker")).operation_model(operation).input_shape
+        )
+        for parameters in given if isinstance(given, list) else [given]:
+            if (report := ParamValidator().validate(parameters, shape)).has_errors():
+                raise DeployError(f"{operation}: {report.generate_report()}")

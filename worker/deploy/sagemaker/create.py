@@ -1,149 +1,169 @@
-"""Create a SageMaker real-time endpoint for the llm-worker image, or update it."""
+"""Create a SageMaker endpoint for the llm-worker image, or update it."""
 
 import argparse
-import contextlib
 import json
-import sys
-import time
-from pathlib import Path
-from typing import Any
 
 from botocore.exceptions import ClientError
 
-from worker.deploy.sagemaker import api_requests, resources
-from worker.deploy.sagemaker.resources import ScriptError
+from worker.deploy import answers, command, preflight, snippets, variables
+from worker.deploy.command import DeployError
+from worker.deploy.sagemaker import api_requests, invoke, logs, present, resources, scaling
+from worker.deploy.sagemaker import options as deploy_options
+from worker.deploy.sagemaker.present import Present
+from worker.deploy.sagemaker.resources import Json
+from worker.deploy.sagemaker.rollout import deploy as deploy
+from worker.deploy.sagemaker.rollout import wait as wait
+from worker.deploy.variables import Variables
+from worker.host import terminal
+from worker.model.sizing import cards, rentals
+from worker.model.sizing.rentals import Option
+from worker.settings import Settings
 
-_POLL_SECONDS = 15
-_LOG_LINES = 30
+print_log = logs.say_last
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    resources.add_name(parser)
+    deploy_options.add_arguments(parser)
 
 
 def parse() -> argparse.Namespace:
+    """The script reads no model and sends no request, and so has a default instance type."""
     parser = resources.parser(__doc__)
-    add = parser.add_argument
-    add("--image", required=True, help="the image's URI in ECR")
-    add("--role", required=True, help="the ARN of SageMaker's execution role")
-    add("--instance-type", default="ml.g6.xlarge", help="default: %(default)s")
-    add("--instances", type=int, default=1, help="default: %(default)s")
-    add("-e", "--env", action="append", default=[], metavar="NAME=VALUE", help="a setting")
-    add("--env-file", type=Path, help="settings, one NAME=VALUE a line")
-    add("--model-data", metavar="S3_URI", help="a prefix or .tar.gz to put in /opt/ml/model")
-    add("--cuda", type=int, choices=api_requests.AMI_BY_CUDA, default=13, help="the image's CUDA")
-    add("--startup-timeout", type=int, default=1800, help="seconds; default: %(default)s")
-    add("--network-isolation", action="store_true", help="allow the container no network")
-    add("--max-instances", type=int, help="turn autoscaling on, up to this many")
-    add("--target-concurrency", type=float, default=32, help="requests per instance to scale at")
-    add("--skip-settings-check", action="store_true", help="for an image with a newer vLLM")
-    add("--dry-run", action="store_true", help="validate and print the requests; call nothing")
+    deploy_options.add_arguments(parser)
+    parser.set_defaults(skip_model_check=True, skip_request=True)
     return parser.parse_args()
 
 
 def main() -> None:
-    options = parse()
-    variables = api_requests.environment(options)
-    if not options.skip_settings_check:
-        api_requests.check_settings(variables, options)
-    if options.dry_run:
-        shown = {k: "***" if api_requests.SECRET.fullmatch(k) else v for k, v in variables.items()}
-        print(json.dumps(api_requests.requests(options, shown), indent=2))
-        return
-    requests = api_requests.requests(options, variables)
-    left: list[str] = []
-    try:
-        deploy(options, requests, left)
-    finally:
-        if left:
-            print(f"Left in your account: {', '.join(left)}.")
-            print(
-                f"To remove the endpoint and all of it: python sagemaker/delete.py {options.name}"
-            )
-
-
-def deploy(options: argparse.Namespace, requests: dict[str, Any], left: list[str]) -> None:
-    sagemaker = resources.client("sagemaker", options)
-    name, version = options.name, requests["CreateModel"]["ModelName"]
-    existing = resources.describe_endpoint(sagemaker, name)
-    if existing and existing["EndpointStatus"] != "InService":
-        raise ScriptError(
-            f"{name} is {existing['EndpointStatus']}, so it cannot be updated. Wait, or run "
-            f"sagemaker/delete.py {name}."
-        )
-    sagemaker.create_model(**requests["CreateModel"])
-    left.append(f"model {version}")
-    sagemaker.create_endpoint_config(**requests["CreateEndpointConfig"])
-    left.append(f"endpoint config {version}")
-    began = time.time()
-    if existing:
-        # SageMaker will not change the instance type of a variant that is being scaled.
-        scaling = resources.client("application-autoscaling", options)
-        if options.max_instances and resources.stop_autoscaling(scaling, name):
-            print("Autoscaling is off until this update succeeds.")
-        sagemaker.update_endpoint(EndpointName=name, EndpointConfigName=version)
-    else:
-        sagemaker.create_endpoint(EndpointName=name, EndpointConfigName=version)
-    left.append(f"endpoint {name} (billed while it is in service)")
-
-    endpoint = wait(sagemaker, name)
-    # A failed update rolls back, and is then in service with the old config.
-    if endpoint["EndpointStatus"] != "InService" or endpoint["EndpointConfigName"] != version:
-        print_log(options, began)
-        kept = " It still serves its previous version." if existing else ""
-        raise ScriptError(
-            f"{name} failed: {endpoint.get('FailureReason', 'no reason given')}{kept}"
-        )
-    if options.max_instances:
-        autoscale(options)
-        left.append(f"autoscaling from {options.instances} to {options.max_instances} instances")
-    resources.delete_versions(sagemaker, name, keep=version)
-    print(f"{name} is in service. Try: python sagemaker/invoke.py {name} 'Hello'")
-
-
-def wait(sagemaker: Any, name: str) -> dict[str, Any]:
-    began = time.monotonic()
-    while True:
-        endpoint: dict[str, Any] = sagemaker.describe_endpoint(EndpointName=name)
-        print(f"{time.monotonic() - began:5.0f} s  {endpoint['EndpointStatus']}", flush=True)
-        if endpoint["EndpointStatus"] not in ("Creating", "Updating", "RollingBack"):
-            return endpoint
-        time.sleep(_POLL_SECONDS)
-
-
-def print_log(options: argparse.Namespace, since: float) -> None:
-    logs = resources.client("logs", options)
-    group = f"/aws/sagemaker/Endpoints/{options.name}"
-    lines = []
-    with contextlib.suppress(ClientError):
-        streams = logs.describe_log_streams(
-            logGroupName=group, orderBy="LastEventTime", descending=True
-        )["logStreams"]
-        for stream in streams[:3]:  # During an update the old instances write too.
-            events = logs.get_log_events(
-                logGroupName=group,
-                logStreamName=stream["logStreamName"],
-                startTime=int(since * 1000),
-                limit=_LOG_LINES,
-            )["events"]
-            if events:
-                lines += [f"The last lines of {stream['logStreamName']}:"]
-                lines += [f"  {event['message']}" for event in events]
-    missing = f"{group} has no log. If the container never ran, check --cuda and the image."
-    print("\n".join(lines) or missing, file=sys.stderr)
+    execute(parse())
 
 
 def autoscale(options: argparse.Namespace) -> None:
-    scaling = resources.client("application-autoscaling", options)
-    target = resources.scaling_target(options.name)
-    scaling.register_scalable_target(
-        **target, MinCapacity=options.instances, MaxCapacity=options.max_instances
+    scaling.apply(deploy_options.completed(options))
+
+
+def execute(options: argparse.Namespace) -> None:
+    env = api_requests.environment(options)
+    settings = None if options.skip_settings_check else api_requests.check_settings(env, options)
+    api_requests.requests(options, env)  # Refuses bad options before anything slow.
+    before = None if options.dry_run else present.find(options)
+    if before and before.has_failed:
+        before = None
+    if before:
+        present.keep(options, before)
+    fit = _choose_instance(options, settings, before)
+    env = _with_additions(options, env, settings, fit, before)
+    requests = api_requests.requests(options, env)
+    if options.dry_run:
+        requests["CreateModel"]["PrimaryContainer"]["Environment"] = variables.masked(env)
+        print(json.dumps(requests, indent=2))
+        return
+    if secrets := [name for name, value in env.items() if variables.is_secret(name, value)]:
+        terminal.say(
+            f"Warning: SageMaker has no store for {', '.join(secrets)}; anyone who may describe "
+            "the model can read it."
+        )
+    with command.saying_what_is_left(resources.command_line("delete", options)) as left:
+        try:
+            deploy(options, requests, left)
+        except ClientError as error:
+            if resources.error_code(error) != "ResourceLimitExceeded":
+                raise
+            quota = f"{options.instance_type} for endpoint usage"
+            raise DeployError(f'{error} Ask for "{quota}" in Service Quotas.') from None
+        _prove_and_report(options, requests["CreateEndpointConfig"])
+
+
+def _choose_instance(
+    options: argparse.Namespace, settings: Settings | None, before: Present | None
+) -> Option | None:
+    """Fill in the instance type and the time to start. Gives the model's fit, if it was seen."""
+    here, has = None, before.variant.get("InstanceType") if before else None
+    if settings and not options.skip_model_check:
+        here = preflight.check_model(settings, options.model_data, reads_s3=not options.dry_run)
+    fit = _fit(here, options.instance_type, has) if here else None
+    options.instance_type = options.instance_type or (fit and fit.instance_type) or has
+    if not options.instance_type:
+        if not (options.is_script or options.dry_run):
+            raise DeployError("Give --instance-type: without the model's files none can be chosen.")
+        options.instance_type = deploy_options.DEFAULT_INSTANCE_TYPE
+    if not options.is_script:
+        terminal.say(f"Instance: {fit.label if fit else options.instance_type}.")
+    if fit and not options.startup_timeout:
+        needed, longest = (
+            preflight.start_seconds(fit.disk_bytes),
+            deploy_options.LONGEST_START_SECONDS,
+        )
+        options.startup_timeout = min(needed, longest)
+        if needed > longest and not options.model_data:
+            terminal.say(
+                "Warning: SageMaker allows an hour to start, which a slow download of this model "
+                "could pass. With --model-data the download has an hour of its own."
+            )
+    return fit
+
+
+def _fit(here: Settings, named: str | None, has: str | None) -> Option | None:
+    """On the type that the user named, else on the one that the endpoint has, else the smallest."""
+    if kind := named or has:
+        if kind not in cards.INSTANCES:
+            return None
+        found = rentals.options(here, platform="sagemaker", gpu=kind)
+        if named or found[0].fits:
+            return preflight.require_fit(found, "--instance-type")
+        terminal.say(f"The model does not fit on {has}, so the endpoint gets another type.")
+    return rentals.smallest(rentals.options(here, platform="sagemaker"))
+
+
+def _with_additions(
+    options: argparse.Namespace,
+    env: Variables,
+    settings: Settings | None,
+    fit: Option | None,
+    before: Present | None,
+) -> Variables:
+    has_adapters = options.adapter or (before and {*before.components} - {options.name})
+    if has_adapters and not (settings and settings.allow_adapter_routes):
+        if settings and "allow_adapter_routes" in settings.origins:
+            variable = settings.variable("allow_adapter_routes")
+            raise DeployError(f"Remove {variable}: SageMaker loads adapters through those routes.")
+        env = {"ALLOW_ADAPTER_ROUTES": "1"} | env
+    if not settings:
+        return env
+    # Without adapters /invocations serves any name, so the script has no need to add one.
+    takes_adapters = has_adapters or settings.lora_modules or settings.allow_adapter_routes
+    if takes_adapters or not options.is_script:
+        env = variables.with_served_name(env, settings, options.name)
+    if not options.is_script:
+        env = variables.with_reasoning_parser(env, settings, before.variables if before else None)
+    return preflight.variables_for(fit, settings, env) if fit else env
+
+
+def _prove_and_report(options: argparse.Namespace, config: Json) -> None:
+    client = invoke.Client(options, config)
+    asked = None
+    rows: list[tuple[str, str]] = []
+    if not options.skip_request:
+        asked, rows = answers.first_request(client.send)
+        for adapter in deploy_options.adapters(options):
+            _, (_, (_, answer)) = answers.first_request(
+                invoke.Client(options, config, adapter).send
+            )
+            rows.append((adapter, answer))
+    path = "async-invocations" if client.folder else "invocations"
+    least, most = deploy_options.limits(options) or (None, None)
+    scale = f", from {least} to {most}" if most else ""
+    about = [
+        ("Endpoint", f"{options.name} is in service"),
+        ("URL", f"{client.runtime.meta.endpoint_url}/endpoints/{options.name}/{path}"),
+        ("Instances", f"{options.instance_type}{scale}"),
+    ]
+    component = client.target.get("InferenceComponentName") if options.is_script else None
+    hint = resources.command_line("invoke", options) + " Hello"
+    terminal.table(
+        [*about, *rows, ("Try", f"{hint} --component {component}" if component else hint)]
     )
-    metric = "SageMakerVariantConcurrentRequestsPerModelHighResolution"
-    scaling.put_scaling_policy(
-        **target,
-        PolicyName="concurrent-requests",
-        PolicyType="TargetTrackingScaling",
-        TargetTrackingScalingPolicyConfiguration={
-            "TargetValue": options.target_concurrency,
-            "PredefinedMetricSpecification": {"PredefinedMetricType": metric},
-            "ScaleOutCooldown": 60,
-            "ScaleInCooldown": 600,
-        },
-    )
+    if asked:
+        region = client.runtime.meta.region_name
+        print(f"\n{snippets.sagemaker(region, client.target, client.folder, asked)}\n", flush=True)

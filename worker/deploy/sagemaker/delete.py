@@ -1,19 +1,78 @@
-"""Delete an endpoint, its autoscaling, and the configs and models that deploy.py made for it."""
+"""Delete an endpoint, with all that `deploy` made for it."""
 
-from worker.deploy.sagemaker import resources
+import argparse
+from typing import Any
+
+from worker.deploy.command import DeployError
+from worker.deploy.sagemaker import components, resources, scaling
+from worker.host import terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    resources.add_name(parser)
+    parser.add_argument("--adapter", metavar="NAME", help="delete only this adapter")
 
 
 def main() -> None:
-    options = resources.parser(__doc__).parse_args()
-    sagemaker = resources.client("sagemaker", options)
-    if resources.describe_endpoint(sagemaker, options.name):
-        sagemaker.delete_endpoint(EndpointName=options.name)
-        print(f"Deleted endpoint {options.name}.")
-    else:
-        print(f"There is no endpoint {options.name}.")
-    if resources.stop_autoscaling(
-        resources.client("application-autoscaling", options), options.name
-    ):
-        print("Deleted its autoscaling.")
-    resources.delete_versions(sagemaker, options.name)
-    print(f"Kept: the image, S3 data and the log group /aws/sagemaker/Endpoints/{options.name}.")
+    parser = resources.parser(__doc__)
+    parser.set_defaults(adapter=None)
+    execute(parser.parse_args())
+
+
+def execute(options: argparse.Namespace) -> None:
+    """The configs go last: they say what else there is, should this be interrupted."""
+    sagemaker, name = resources.client("sagemaker", options), options.name
+    if options.adapter:
+        _delete_adapter(sagemaker, name, f"{name}-{options.adapter}")
+        return
+    endpoint = resources.settled_endpoint(sagemaker, name)
+    if endpoint and not options.is_script:
+        config = resources.config_of(sagemaker, endpoint)
+        if not resources.is_our_endpoint(sagemaker, endpoint, config):
+            raise DeployError(f"llm-worker did not make {name}. Delete it in SageMaker's console.")
+    configs = [
+        sagemaker.describe_endpoint_config(EndpointConfigName=version)
+        for version in resources.own_versions(sagemaker, name, "EndpointConfig")
+    ]
+    has_components = any(map(resources.has_components, configs))
+    parts = _own_components(sagemaker, name) if has_components else []
+    if has_components or any("AsyncInferenceConfig" in config for config in configs):
+        scaling.delete_alarm(options)
+    if endpoint or configs:
+        scaling.remove(options, of_component=has_components)
+    for part in parts:
+        components.delete(sagemaker, part)
+    if not delete_endpoint(sagemaker, name):
+        terminal.say(f"There is no endpoint {name}.")
+    resources.delete_versions(sagemaker, name)
+    terminal.say("Kept: the image, S3 data and CloudWatch's logs.")
+
+
+def delete_endpoint(sagemaker: Any, name: str) -> bool:
+    """Returns whether there was one."""
+    if not resources.settled_endpoint(sagemaker, name):
+        return False
+    sagemaker.delete_endpoint(EndpointName=name)
+    if endpoint := resources.settled_endpoint(sagemaker, name):
+        reason = endpoint.get("FailureReason", "no reason given")
+        raise DeployError(f"SageMaker did not delete {name}, which is still billed: {reason}")
+    terminal.say(f"Deleted endpoint {name}.")
+    return True
+
+
+def _own_components(sagemaker: Any, name: str) -> list[str]:
+    found = components.listed(sagemaker, name)
+    for one in found:
+        if not resources.is_ours(sagemaker, one["InferenceComponentArn"], name):
+            raise DeployError(
+                f"llm-worker did not make the component {one['InferenceComponentName']} of {name}. "
+                "Delete that first; nothing was deleted."
+            )
+    return [one["InferenceComponentName"] for one in found]
+
+
+def _delete_adapter(sagemaker: Any, name: str, component: str) -> None:
+    found = components.describe(sagemaker, component)
+    if not found or not resources.is_ours(sagemaker, found["InferenceComponentArn"], name):
+        raise DeployError(f"llm-worker made no adapter {component} for {name}.")
+    components.delete(sagemaker, component)

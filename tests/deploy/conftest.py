@@ -1,0 +1,61 @@
+"""Every address that the commands use here is a loopback one."""
+
+import enum
+
+import botocore.session
+import pytest
+
+from tests.harness import checkpoints
+from tests.harness.hub import Hub
+from tests.harness.runpod_api import RunPod
+from tests.harness.sagemaker_api import SageMaker
+from tests.harness.tiny_worker import tiny_worker
+
+
+@pytest.fixture(scope="session")
+def _large_models(tmp_path_factory):
+    folders = {}
+    for name, kind in {"8b": "llama-3.1-8b", "70b": "llama-3.3-70b", "3b": "llama-3.2-3b"}.items():
+        folder = folders[f"org/{name}"] = checkpoints.write(tmp_path_factory.mktemp(name), kind)
+        (folder / "tokenizer.json").write_text("{}")
+    return folders
+
+
+@pytest.fixture
+def hub(_large_models, tmp_path, monkeypatch):
+    """Has org/3b, org/8b and org/70b, whose weights are sparse files."""
+    from huggingface_hub import constants
+
+    with Hub(_large_models) as hub:
+        monkeypatch.setenv("HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+        yield hub
+
+
+@pytest.fixture
+def runpod(monkeypatch):
+    with RunPod(tiny_worker) as runpod:
+        for name, value in runpod.env.items():
+            monkeypatch.setenv(name, value)
+        yield runpod
+
+
+@pytest.fixture
+def sagemaker(aws, monkeypatch):
+    from moto.applicationautoscaling import models, responses
+
+    # moto does not know the dimension of an inference component; botocore does.
+    service = botocore.session.get_session().get_service_model("application-autoscaling")
+    dimensions = enum.Enum(
+        "Dimensions", {one: one for one in service.shape_for("ScalableDimension").enum}
+    )
+    for module in (models, responses):
+        monkeypatch.setattr(module, "ScalableDimensionValueSet", dimensions)
+    with SageMaker() as sagemaker:
+        for name, value in sagemaker.env.items():
+            monkeypatch.setenv(name, value)
+        yield sagemaker

@@ -1,0 +1,31 @@
+"""`llm-worker deploy`, `invoke`, `logs` and `delete`: each runs one module of a platform."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from worker.cli import ENDPOINT_COMMANDS
+from worker.deploy.command import ending_in_one_line
+
+_PLATFORMS = ("runpod", "sagemaker")
+
+
+def main(command: str, argv: Sequence[str]) -> NoReturn:
+    program = f"llm-worker {command}"
+    parser = argparse.ArgumentParser(program, description=ENDPOINT_COMMANDS[command])
+    parser.add_argument("platform", choices=_PLATFORMS, help="put --help after it for its options")
+    platform = parser.parse_args(argv[:1]).platform
+
+    module_name = "create" if command == "deploy" else command
+    module = importlib.import_module(f"worker.deploy.{platform}.{module_name}")
+    parser = argparse.ArgumentParser(
+        f"{program} {platform}", description=module.__doc__, allow_abbrev=False
+    )
+    module.add_arguments(parser)
+    options = parser.parse_args(argv[1:])
+    errors = module.resources.ERRORS if platform == "sagemaker" else ()
+    with ending_in_one_line(*errors):
+        module.execute(options)
+    sys.exit(0)

@@ -1,0 +1,151 @@
+"""Ask an endpoint something and read its answer, whichever platform carries the request."""
+
+import argparse
+import itertools
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from worker.deploy.command import DeployError, whole_number
+from worker.host import terminal
+
+Body = dict[str, Any]
+# Takes a route, or None to let the body's keys decide, and gives the answer in parts.
+Send = Callable[[str | None, Body], Iterable[bytes]]
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
+_QUESTION = "What is the capital of France?"
+
+
+class Refused(DeployError):
+    """The worker's own error, out of whatever the platform wrapped it in."""
+
+    def __init__(self, text: str, status: int | None = None) -> None:
+        message = re.search(r'"(?:message|error)":\s*("(?:[^"\\]|\\.)*")', text)
+        code = re.search(r'"code":\s*(\d+)', text)
+        super().__init__(json.loads(message[1], strict=False) if message else text)
+        self.status = status or (int(code[1]) if code else None)
+
+
+class Answered(NamedTuple):
+    route: str | None
+    body: Body
+    parts: Iterable[bytes]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("text", help="a chat message, or a whole request as JSON")
+    add("--stream", action="store_true", help="print the text as it arrives")
+    add("--max-tokens", type=whole_number(1), default=256, help="default: %(default)s")
+    add("--route", help="for a request as JSON, such as /v1/rerank; default: by its keys")
+    add("--json", action="store_true", help="print the answer to a message as JSON")
+
+
+def invoke(send: Send, options: argparse.Namespace) -> None:
+    stream = {"stream": True} if options.stream else {}
+    as_json = options.text.lstrip().startswith("{")
+    if as_json:
+        try:
+            body = json.loads(options.text) | stream
+        except ValueError as error:
+            raise DeployError(f"The request is not valid JSON: {error}") from None
+        parts = send(options.route, body)
+    elif options.route:
+        raise DeployError("--route needs the request as JSON.")
+    else:
+        _, body, parts = ask(send, options.text, {"max_tokens": options.max_tokens} | stream)
+    if is_streamed(body):
+        _print_text(events(parts))
+    elif as_json or options.json or "max_tokens" not in body:
+        print(b"".join(parts).decode())
+    else:
+        _print_text([json.loads(b"".join(parts))])
+
+
+def is_streamed(body: Body) -> bool:
+    """A RunPod job has the request inside it."""
+    inner = (body.get(key) for key in ("input", "openai_input", "body"))
+    return bool(body.get("stream")) or any(isinstance(x, dict) and is_streamed(x) for x in inner)
+
+
+def ask(send: Send, text: str, sampling: Body) -> Answered:
+    """Send the text on the first route that this model has."""
+    refusals = []
+    for route, body in (
+        (CHAT, {"messages": [{"role": "user", "content": text}], **sampling}),
+        (COMPLETIONS, {"prompt": text, **sampling}),
+        (EMBEDDINGS, {"input": text}),
+        ("/classify", {"input": text}),
+        ("/pooling", {"input": text}),
+    ):
+        try:
+            parts = iter(send(route, body))
+            first = next(parts, b"")
+        except Refused as refusal:
+            if refusal.status != 404 and "has no chat template" not in str(refusal):
+                raise
+            refusals.append(refusal)
+        else:
+            if route == COMPLETIONS:
+                terminal.say("This model has no chat template, so the text was sent as a prompt.")
+            return Answered(route, body, itertools.chain([first], parts))
+    raise refusals[0]
+
+
+def first_request(send: Send) -> tuple[Answered, list[tuple[str, str]]]:
+    """Prove that the model answers. Also gives the rows that show it."""
+    answered = ask(send, _QUESTION, {"max_tokens": 32})
+    raw = b"".join(answered.parts).decode(errors="replace")
+    text = "".join(_reasoning_of(one) + text_of(one) for one in events([raw.encode()]))
+    shown = text.strip() or (f"{raw[:200]}..." if len(raw) > 200 else raw)
+    return answered, [("Asked", _QUESTION), ("Answer", shown)]
+
+
+def events(parts: Iterable[bytes]) -> Iterator[Body]:
+    """The objects of an SSE or JSON Lines stream, which may be cut anywhere."""
+    pending = b""
+    for part in itertools.chain(parts, [b"\n"]):
+        *lines, pending = (pending + part).split(b"\n")
+        try:
+            yield from (json.loads(line[line.index(b"{") :]) for line in lines if b"{" in line)
+        except ValueError:
+            raise DeployError("The answer is cut short, or is not JSON.") from None
+
+
+def text_of(event: Body) -> str:
+    if event.get("error") or event.get("failure"):
+        raise Refused(json.dumps(event))
+    if token := event.get("token"):
+        return "" if token.get("special") else str(token["text"])
+    if delta := event.get("delta"):  # Anthropic's events, and those of the Responses API.
+        return delta if isinstance(delta, str) else str(delta.get("text", ""))
+    choice = _choice(event)
+    return choice.get("text") or _message(event).get("content") or "".join(choice.get("tokens", ()))
+
+
+def _print_text(answer: Iterable[Body]) -> None:
+    cut = False
+    for event in answer:
+        print(_reasoning_of(event), end="", file=sys.stderr, flush=True)
+        print(text_of(event), end="", flush=True)
+        cut = cut or _choice(event).get("finish_reason") == "length"
+    print(flush=True)
+    if cut:
+        terminal.say("The answer ended at its limit of tokens (--max-tokens).")
+
+
+def _choice(event: Body) -> Body:
+    return dict((event.get("choices") or [{}])[0])
+
+
+def _message(event: Body) -> Body:
+    return _choice(event).get("message") or _choice(event).get("delta") or {}
+
+
+def _reasoning_of(event: Body) -> str:
+    return _message(event).get("reasoning") or ""

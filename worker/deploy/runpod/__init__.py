@@ -1,0 +1,1 @@
+"""A RunPod serverless endpoint, through REST v2."""

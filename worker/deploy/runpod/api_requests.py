@@ -1,0 +1,168 @@
+"""From `deploy runpod`'s options to the bodies of its requests. Nothing here calls RunPod."""
+
+import argparse
+import math
+import re
+import uuid
+
+from worker.deploy import preflight, variables
+from worker.deploy.command import DeployError, whole_number
+from worker.deploy.runpod import resources
+from worker.deploy.runpod.api import Json
+from worker.deploy.runpod.gpus import Choice
+from worker.deploy.runpod.invoke import START_TIMEOUT
+from worker.deploy.variables import Variables
+from worker.host import terminal
+from worker.settings import Settings
+
+MIN_CUDA = {13: "13.0", 12: "12.9"}
+_NEW_WORKERS = {"min": 0, "max": 3, "idleTimeout": 60}
+_TARGET_CONCURRENCY = 32
+_GB_BESIDE_THE_MODEL = 20  # Compiled code and temporary files.
+_GB_FOR_AN_UNSEEN_MODEL = 130
+_LONGEST_JOB_SECONDS = 7 * 24 * 3600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, positive = parser.add_argument, whole_number(1)
+    resources.add_name(parser)
+    add("--image", required=True, help="such as ghcr.io/OWNER/llm-worker:0.1.0")
+    add("--registry", metavar="ID", help="RunPod's stored login for a private image")
+    variables.add_arguments(parser)
+    add("--gpu", action="append", help="a card or a pool, or several; default: by the model")
+    add("--gpu-count", type=positive, metavar="N", help="for each worker; default: by the model")
+    add("--disk", type=positive, metavar="GB", help="default: by the model")
+    add("--cuda", type=int, choices=MIN_CUDA, default=13, help="the image's CUDA")
+    add("--startup-timeout", type=positive, metavar="SECONDS", help="default: by the model")
+    add("--min-workers", type=whole_number(0), metavar="N", help="always running; default: 0")
+    add("--max-workers", type=positive, metavar="N", help="default: 3")
+    add("--idle-timeout", type=whole_number(1, 3600), metavar="SECONDS", help="default: 60")
+    add("--load-balancer", action="store_true", help="plain HTTP in place of a queue")
+    add("--target-concurrency", type=positive, metavar="N", help="its requests per worker (32)")
+    volume = parser.add_mutually_exclusive_group().add_argument
+    volume("--volume", metavar="NAME_OR_ID", help="mount this network volume")
+    volume("--new-volume", metavar="DATA_CENTER", help="make one there, such as EU-RO-1")
+    add("--volume-size", type=whole_number(10, 4096), metavar="GB", help="default: by the model")
+    add("--plain-secrets", action="store_true", help="keep them out of RunPod's secret store")
+    preflight.add_arguments(parser)
+    add("--dry-run", action="store_true", help="print the requests; do not call RunPod")
+
+
+def check_options(options: argparse.Namespace, settings: Settings, existing: Json | None) -> None:
+    if not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_-]{0,62}", options.name):
+        raise DeployError("An endpoint's name has up to 63 letters, digits, - and _.")
+    if not re.fullmatch(r"\S+", options.image):
+        raise DeployError("--image must name an image, such as ghcr.io/OWNER/llm-worker:0.1.0.")
+    limits = (existing["workers"] if existing else _NEW_WORKERS) | _worker_limits(options)
+    if limits["min"] > limits["max"] or not limits["max"]:
+        raise DeployError(
+            f"The endpoint would have from {limits['min']} to {limits['max']} workers. Raise "
+            "--max-workers."
+        )
+    if existing and options.load_balancer and existing["type"] != "LOAD_BALANCER":
+        raise DeployError(
+            f"{options.name} is a queue, which RunPod cannot change. Delete it first."
+        )
+    if not _is_load_balancer(options, existing):
+        if options.target_concurrency:
+            raise DeployError(
+                "--target-concurrency needs --load-balancer; a queue scales by delay."
+            )
+    elif settings.api_key:
+        raise DeployError(
+            f"Remove {settings.variable('api_key')}: RunPod's load balancer needs RunPod's own key "
+            "in the same header."
+        )
+
+
+def secrets(options: argparse.Namespace, env: Variables) -> dict[str, Json]:
+    """By variable. Each deployment has its own, so that the previous one can come back."""
+    version = uuid.uuid4().hex[:8]
+    return {
+        name: {"name": resources.own_name(options.name, name[:100], version), "value": value}
+        for name, value in env.items()
+        if variables.is_secret(name, value)
+        and not resources.SECRET_REFERENCE.search(value)
+        and not options.plain_secrets
+    }
+
+
+def gigabytes(choice: Choice) -> int:
+    """What the model needs on the disk or the volume that holds it."""
+    model = math.ceil(choice.fit.disk_bytes * 1.1e-9) if choice.fit else _GB_FOR_AN_UNSEEN_MODEL
+    return model + _GB_BESIDE_THE_MODEL
+
+
+def require_room(choice: Choice, size: int, what: str) -> None:
+    if choice.fit and size * 10**9 < choice.fit.disk_bytes:
+        raise DeployError(f"{what} has {size} GB, and the model needs {gigabytes(choice)} GB.")
+
+
+def endpoint(
+    options: argparse.Namespace,
+    settings: Settings,
+    env: Variables,
+    choice: Choice,
+    existing: Json | None,
+    has_volume: bool,
+) -> Json:
+    """The body that creates the endpoint, or that changes `existing` and leaves its scale."""
+    start = preflight.start_seconds(choice.fit.disk_bytes if choice.fit else 0)
+    before = ((existing or {}).get("env") or {}).get(START_TIMEOUT)
+    env = {START_TIMEOUT: before if before and not choice.fit else str(start)} | env
+    env |= {START_TIMEOUT: str(options.startup_timeout)} if options.startup_timeout else {}
+    body: Json = {
+        "image": options.image,
+        "env": env | {resources.MARK: options.name},
+        "disk": _disk(options, choice, (existing or {}).get("disk") or 0, has_volume),
+        "gpu": choice.request | {"minCudaVersion": MIN_CUDA[options.cuda]},
+        # A minute more than our own limit, so that the caller gets our 504 with its reason.
+        "timeout": math.ceil(min(settings.request_timeout + 60, _LONGEST_JOB_SECONDS) * 1000),
+    }
+    body |= {"registry": options.registry} if options.registry else {}
+    scaling: Json = {"type": "QUEUE_DELAY", "queueDelay": 4}
+    if is_load_balancer := _is_load_balancer(options, existing):
+        port = settings.port if "port" in settings.origins else 80
+        ports = dict.fromkeys([port, settings.port_health or port])
+        body["env"]["PORT"] = str(port)
+        body |= {"args": "serve", "ports": [f"{one}/http" for one in ports]}
+        target = options.target_concurrency or _TARGET_CONCURRENCY
+        scaling = {"type": "REQUEST_COUNT", "requestCount": target}
+    elif settings.api_key:
+        terminal.say(f"Warning: {settings.variable('api_key')} has no effect on a queue.")
+    limits = _worker_limits(options)
+    if not existing:
+        kind = "LOAD_BALANCER" if is_load_balancer else "QUEUE"
+        body |= {"scaling": scaling, "workers": _NEW_WORKERS | limits, "flashboot": "FLASHBOOT"}
+        return {"name": options.name, "type": kind} | body
+    body["gpu"]["allowedCudaVersions"] = []  # RunPod refuses a floor beside a list.
+    body |= {"workers": limits} if limits else {}
+    return body | ({"scaling": scaling} if options.target_concurrency else {})
+
+
+def undoing(body: Json, existing: Json) -> Json:
+    """The body that brings back the container and the GPUs from before this update."""
+    keys = ("image", "env", "disk", "timeout", "registry", "args", "ports", "networkVolumes")
+    undo = {key: existing[key] for key in keys if key in body and key in existing}
+    return undo | {
+        "gpu": existing["gpu"] | {"minCudaVersion": existing["gpu"]["minCudaVersion"] or ""}
+    }
+
+
+def _disk(options: argparse.Namespace, choice: Choice, present: int, has_volume: bool) -> int:
+    if options.disk:
+        if not has_volume:
+            require_room(choice, options.disk, "--disk")
+        return int(options.disk)
+    if has_volume or (present and not choice.fit):
+        return max(present, _GB_BESIDE_THE_MODEL)
+    return max(present, gigabytes(choice))
+
+
+def _is_load_balancer(options: argparse.Namespace, existing: Json | None) -> bool:
+    return bool(existing["type"] == "LOAD_BALANCER" if existing else options.load_balancer)
+
+
+def _worker_limits(options: argparse.Namespace) -> dict[str, int]:
+    given = options.min_workers, options.max_workers, options.idle_timeout
+    return {key: n for key, n in zip(_NEW_WORKERS, given, strict=True) if n is not None}

@@ -1,0 +1,170 @@
+"""Send a chat message, or a request as JSON, to an endpoint."""
+
+import argparse
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import requests
+
+from worker.deploy import answers, worker_log
+from worker.deploy.answers import Body, Refused
+from worker.deploy.command import DeployError, polls
+from worker.deploy.runpod import logs, resources
+from worker.deploy.runpod.api import Api, Json
+from worker.host import terminal
+
+START_TIMEOUT = "RUNPOD_INIT_TIMEOUT"
+DEFAULT_START_SECONDS = 420  # RunPod's own.
+_PLACEMENT_SECONDS = 1200  # To find a host and pull the image, before the start's own time runs.
+_ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT")
+_SECONDS_BETWEEN_LOOKS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    resources.add_name(parser)
+    answers.add_arguments(parser)
+
+
+def execute(options: argparse.Namespace) -> None:
+    api = Api()
+    answers.invoke(Client(api, resources.require(api, options.name)).send, options)
+
+
+class Client:
+    """Sends requests, and meanwhile watches the workers, which may have to start first."""
+
+    def __init__(self, api: Api, endpoint: Json) -> None:
+        self._api = api
+        self._endpoint = endpoint
+        self._urls = endpoint["requestUrls"]
+        self._starts = worker_log.Starts()
+        given = (endpoint.get("env") or {}).get(START_TIMEOUT, "")
+        start = int(given) if given.isdecimal() else DEFAULT_START_SECONDS
+        self._patience = start + _PLACEMENT_SECONDS
+        if not endpoint["workers"]["max"]:
+            raise DeployError(
+                f"{endpoint['name']} may have no workers; RunPod sets that after a week without "
+                "requests. Deploy it again with --max-workers."
+            )
+
+    def send(self, route: str | None, body: Body) -> Iterator[bytes]:
+        if "base" in self._urls:
+            return self._through_load_balancer(route or "/invocations", body)
+        if route:
+            return self._as_job({"input": {"openai_route": route, "openai_input": body}})
+        if isinstance(body.get("input"), dict):  # A whole job.
+            stream = {"stream": True} if body.get("stream") else {}
+            job = {key: value for key, value in body.items() if key != "stream"}
+            return self._as_job(job | {"input": body["input"] | stream})
+        return self._as_job({"input": body})
+
+    def wait_for_release(self) -> None:
+        """Until no worker of an earlier version is left to answer in the new one's place."""
+        self._wait(
+            "Replacing the old workers",
+            lambda: not any(one["isStale"] for one in logs.workers_of(self._api, self._endpoint)),
+        )
+
+    def _as_job(self, job: Body) -> Iterator[bytes]:
+        # Should this program be killed, the job must not keep starting workers for a day.
+        lifetime = {"ttl": self._patience * 1000 + self._endpoint["timeout"]}
+        state = self._api.call("POST", self._urls["run"], {"policy": lifetime} | job)
+        urls = {key: url.replace("{job_id}", state["id"]) for key, url in self._urls.items()}
+
+        def has_begun() -> bool:
+            state.update(self._api.call("GET", urls["status"]))
+            return bool(state["status"] != "IN_QUEUE")
+
+        try:
+            self._wait("Waiting for a worker", has_begun)
+            streamed = answers.is_streamed(job)
+            for _ in polls(longest_pause=0.25 if streamed else 1):
+                if streamed and state["status"] != "FAILED":
+                    news = self._api.call("GET", urls["stream"])
+                    chunks = news.get("stream") or ()
+                    yield from (_as_text(chunk["output"]) for chunk in chunks)
+                    if chunks or news["status"] not in _ENDED:
+                        continue
+                state.update(self._api.call("GET", urls["status"]))
+                if state["status"] in _ENDED:
+                    break
+        finally:
+            if state["status"] not in _ENDED:
+                with contextlib.suppress(DeployError):
+                    self._api.call("POST", urls["cancel"])
+        if state["status"] != "COMPLETED":
+            raise Refused(state.get("error") or f"The job ended as {state['status']}.")
+        if not streamed:
+            yield from (json.dumps(output).encode() for output in state["output"])
+
+    def _through_load_balancer(self, route: str, body: Body) -> Iterator[bytes]:
+        session = self._api.session
+
+        def is_ready() -> bool:
+            try:  # The balancer holds this call, and starts a worker for it.
+                status = session.get(self._urls["health"], timeout=20).status_code
+            except requests.RequestException:
+                return False
+            if status in (401, 403):
+                raise DeployError(f"The endpoint answers {status}. Check RUNPOD_API_KEY.")
+            return status == 200
+
+        self._wait("Waiting for a worker", is_ready)
+        url = self._urls["base"] + route
+        try:
+            with session.post(url, json=body, stream=True, timeout=360) as response:
+                if not response.ok:
+                    raise Refused(response.text or response.reason, response.status_code)
+                yield from response.iter_content(None)
+        except requests.RequestException as error:
+            raise DeployError(f"The request to {url} broke off: {type(error).__name__}.") from None
+
+    def _wait(self, what: str, is_done: Callable[[], bool]) -> None:
+        """Raises the worker's own cause as soon as waiting is of no use."""
+        if is_done():
+            return
+        lines: list[worker_log.Line] = []
+        state, next_look = "no worker yet", time.monotonic() + 1
+        with terminal.waiting(what) as show:
+            for _ in polls(self._patience, longest_pause=2):
+                if is_done():
+                    return
+                if time.monotonic() < next_look:
+                    continue
+                workers = logs.workers_of(self._api, self._endpoint)
+                state = _summary(workers)
+                show(state)
+                new = [worker for worker in workers if not worker["isStale"]]
+                last = logs.last_lines(self._api, self._endpoint, new, worker_log.LAST_LINES)
+                lines = last or lines
+                self._starts.read(lines)
+                if new and all(worker["status"] == "UNHEALTHY" for worker in new):
+                    worker_log.say_last(lines)
+                    raise worker_log.FailedStart(
+                        "Every worker is unhealthy. If no container ran, check --image, --registry "
+                        "and --cuda; if the model was still loading, raise --startup-timeout."
+                    )
+                next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        worker_log.say_last(lines)
+        remedy = " RunPod has no such GPU free; choose another with --gpu."
+        raise DeployError(
+            f"{what} took more than {self._patience} s: {state}."
+            + (remedy if "throttled" in state else "")
+        )
+
+
+def _summary(workers: list[Json]) -> str:
+    states = [one["status"].lower() + (" (old)" if one["isStale"] else "") for one in workers]
+    counts = [f"{states.count(state)} {state}" for state in sorted({*states})]
+    return ", ".join(counts) or "no worker yet"
+
+
+def _as_text(output: Any) -> bytes:
+    """A chunk is SSE text, an object, or with RAW_OPENAI_OUTPUT off a list of objects."""
+    if isinstance(output, str):
+        return output.encode()
+    objects = output if isinstance(output, list) else [output]
+    return "".join(f"{json.dumps(one)}\n" for one in objects).encode()

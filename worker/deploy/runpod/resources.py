@@ -1,0 +1,64 @@
+"""Find an endpoint, and tell what `deploy` made from the rest of the account.
+
+RunPod has no tags. An endpoint is marked by a variable, and secrets and volumes by their names.
+"""
+
+import argparse
+import re
+
+from worker import log
+from worker.deploy.command import DeployError
+from worker.deploy.runpod.api import ENDPOINTS, SECRETS, Api, Json
+from worker.host import terminal
+
+MARK = "LLM_WORKER_ENDPOINT"
+SECRET_REFERENCE = re.compile(r"\{\{\s*RUNPOD_SECRET_(\S+?)\s*\}\}")
+
+
+def add_name(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", help="the endpoint's name")
+
+
+def own_name(endpoint_name: str, *parts: str) -> str:
+    """For a secret or a volume. The name of an endpoint of ours has no dot."""
+    return ".".join(["llm-worker", endpoint_name, *parts])
+
+
+def is_ours(endpoint: Json) -> bool:
+    return bool((endpoint.get("env") or {}).get(MARK) == endpoint["name"])
+
+
+def find(api: Api, name: str) -> Json | None:
+    """By name or id."""
+    found = [one for one in api.listed(ENDPOINTS) if name in (one["name"], one["id"])]
+    found = list(filter(is_ours, found)) or found
+    if len(found) > 1:
+        ids = ", ".join(one["id"] for one in found)
+        raise DeployError(f"Several endpoints are named {name}: {ids}. Rename all but one.")
+    for variable, value in (found[0].get("env") or {}).items() if found else ():
+        if log.SECRET_NAME.search(variable) and not SECRET_REFERENCE.search(value):
+            log.hide(value)
+    return found[0] if found else None
+
+
+def require(api: Api, name: str) -> Json:
+    if not (endpoint := find(api, name)):
+        names = ", ".join(one["name"] for one in api.listed(ENDPOINTS)) or "none"
+        raise DeployError(f"There is no endpoint {name}. This account has: {names}.")
+    return endpoint
+
+
+def secrets_of(endpoint: Json) -> list[str]:
+    return SECRET_REFERENCE.findall(" ".join((endpoint.get("env") or {}).values()))
+
+
+def delete_unused_secrets(api: Api, name: str) -> list[str]:
+    """A copy of the endpoint that was made in the console may still need one. Gives the names."""
+    used = {secret for endpoint in api.listed(ENDPOINTS) for secret in secrets_of(endpoint)}
+    deleted = []
+    for secret in api.listed(SECRETS):
+        if secret["name"].startswith(own_name(name, "")) and secret["name"] not in used:
+            api.delete(SECRETS, secret)
+            terminal.say(f"Deleted secret {secret['name']}.")
+            deleted.append(secret["name"])
+    return deleted

@@ -1,0 +1,122 @@
+"""The options of `deploy sagemaker`, and the checks that need neither AWS nor the model."""
+
+import argparse
+import math
+import re
+
+from worker.deploy import preflight, variables
+from worker.deploy.command import DeployError
+from worker.deploy.sagemaker import resources
+from worker.model.sources import archive
+
+AMI_BY_CUDA = {
+    13: "al2023-ami-sagemaker-inference-gpu-4-1",
+    12: "al2-ami-sagemaker-inference-gpu-3-1",
+}
+DEFAULT_INSTANCE_TYPE = "ml.g6.xlarge"
+LONGEST_START_SECONDS = 3600
+_NAME = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--image", required=True, help="the image's URI in ECR")
+    add("--role", required=True, help="the ARN of SageMaker's execution role")
+    variables.add_arguments(parser)
+    add("--model-data", metavar="S3_URI", help="a prefix or .tar.gz to put in /opt/ml/model")
+    add("--instance-type", help="default: by the model")
+    add("--cuda", type=int, choices=AMI_BY_CUDA, default=13, help="the image's CUDA")
+    add("--startup-timeout", type=int, metavar="SECONDS", help="default: by the model")
+    add("--network-isolation", action="store_true", help="allow the container no network")
+    add("--instances", type=int, metavar="N", help="default: 1, or as many as it has")
+    add("--min-instances", type=int, metavar="N", help="0 scales to zero when it is idle")
+    add("--max-instances", type=int, metavar="N", help="turn autoscaling on, up to this many")
+    add("--target-concurrency", type=float, metavar="N", help="requests per instance (32)")
+    add("--components", action="store_true", help="use inference components in any case")
+    add(
+        "--adapter",
+        action="append",
+        default=[],
+        metavar="NAME=S3_URI",
+        help="a LoRA adapter's .tar.gz, served as the component ENDPOINT-NAME",
+    )
+    add(
+        "--async",
+        dest="async_folder",
+        metavar="S3_URI",
+        help="asynchronous inference, with requests and answers under this prefix",
+    )
+    preflight.add_arguments(parser)
+    add("--dry-run", action="store_true", help="print the requests; do not call AWS")
+
+
+def completed(options: argparse.Namespace) -> argparse.Namespace:
+    """With every option, also if a program made the namespace with those of the first release."""
+    parser = resources.parser(None)
+    add_arguments(parser)
+    defaults = parser.parse_args(["", "--image=", "--role="])
+    return argparse.Namespace(**vars(defaults) | vars(options))
+
+
+def uses_components(options: argparse.Namespace) -> bool:
+    """A real-time endpoint reaches zero, and takes adapters, only with inference components."""
+    reaches_zero = options.min_instances == 0 and not options.async_folder
+    return bool(options.components or options.adapter or reaches_zero)
+
+
+def adapters(options: argparse.Namespace) -> dict[str, str]:
+    """Each adapter's archive, by the name of its component."""
+    found = {}
+    for entry in options.adapter:
+        name, _, uri = entry.partition("=")
+        component = f"{options.name}-{name}"
+        if not (re.fullmatch(_NAME, component) and uri.startswith("s3://")) or component in found:
+            raise DeployError(
+                f"--adapter {entry}: give NAME=s3://..., each name once. With the endpoint's name, "
+                "it may have 63 letters, digits and hyphens."
+            )
+        if not uri.endswith(archive.SUFFIXES):
+            raise DeployError(f"--adapter {entry}: SageMaker takes an adapter only as a .tar.gz.")
+        found[component] = uri
+    return found
+
+
+def limits(options: argparse.Namespace) -> tuple[int, int] | None:
+    """The fewest and the most instances, if the endpoint is to scale."""
+    least, most, count = options.min_instances, options.max_instances, options.instances or 1
+    if least is None and most is None and not uses_components(options):
+        return None
+    least = count if least is None else least
+    return least, max(least, count) if most is None else most
+
+
+def check(options: argparse.Namespace) -> None:
+    if not re.fullmatch(_NAME, options.name):
+        raise DeployError("An endpoint's name has up to 63 letters, digits and inner hyphens.")
+    if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/.+", options.role):
+        raise DeployError("--role must be an ARN: arn:aws:iam::ACCOUNT:role/NAME.")
+    if options.startup_timeout is not None and not 60 <= options.startup_timeout <= 3600:
+        raise DeployError("--startup-timeout must be from 60 to 3600 seconds.")
+    if re.match(r"ml\.p[23]\D", options.instance_type or ""):
+        raise DeployError(
+            f"The GPU of {options.instance_type} is too old for vLLM. Use an ml.g5 or ml.g6 type."
+        )
+    if options.instances is not None and options.instances < 1:
+        raise DeployError(
+            "--instances (InitialInstanceCount) is at least 1; --min-instances 0 scales to zero."
+        )
+    if span := limits(options):
+        least, most = span
+        if most < (options.instances or 1):
+            raise DeployError("--max-instances must not be below --instances.")
+        if not 0 <= least <= min(most, options.instances or most):
+            raise DeployError("--min-instances must be from 0 to --instances and --max-instances.")
+    if options.target_concurrency is not None and not 0 < options.target_concurrency < math.inf:
+        raise DeployError("--target-concurrency must be above 0.")
+    if options.model_data and not re.match(r"s3://[^/]+", options.model_data):
+        raise DeployError("--model-data must be an s3:// prefix or .tar.gz.")
+    if options.async_folder and not re.match(r"s3://[^/]+", options.async_folder):
+        raise DeployError("--async must be an s3:// prefix.")
+    if options.async_folder and uses_components(options):
+        raise DeployError("--async cannot be used with inference components or --adapter.")
+    adapters(options)

@@ -1,0 +1,60 @@
+"""Client code for a new endpoint, made from the request that it has just answered."""
+
+from worker.deploy import answers
+from worker.deploy.answers import Answered
+
+_OPENAI_CALLS = {
+    answers.CHAT: ("chat.completions", "choices[0].message.content"),
+    answers.COMPLETIONS: ("completions", "choices[0].text"),
+    answers.EMBEDDINGS: ("embeddings", "data[0].embedding"),
+}
+
+
+def runpod(base_url: str, job_url: str | None, model: str, asked: Answered) -> str:
+    """`base_url` is what the OpenAI routes stand under. A load balancer has no `job_url`."""
+    if asked.route in _OPENAI_CALLS:
+        call, field = _OPENAI_CALLS[asked.route]
+        arguments = "".join(f"    {k}={v!r},\n" for k, v in {"model": model, **asked.body}.items())
+        return (
+            "import os\nfrom openai import OpenAI\n\n"
+            f"url = {base_url + '/v1'!r}\n"
+            "client = OpenAI(base_url=url, api_key=os.environ['RUNPOD_API_KEY'])\n"
+            f"answer = client.{call}.create(\n{arguments})\n"
+            f"print(answer.{field})"
+        )
+    body = {"input": {"route": asked.route, "body": asked.body}} if job_url else asked.body
+    return (
+        "import os\nimport requests\n\n"
+        "headers = {'Authorization': 'Bearer ' + os.environ['RUNPOD_API_KEY']}\n"
+        f"body = {body!r}\n"
+        f"print(requests.post({job_url or base_url + str(asked.route)!r}, json=body, "
+        "headers=headers).json())"
+    )
+
+
+def sagemaker(region: str, target: dict[str, str], folder: str | None, asked: Answered) -> str:
+    """`target` names the endpoint and its component. An asynchronous one has a `folder` in S3."""
+    request = target | {"ContentType": "application/json"}
+    if asked.route not in _OPENAI_CALLS:
+        request["CustomAttributes"] = f"route={asked.route}"
+    arguments = "".join(f"    {name}={value!r},\n" for name, value in request.items())
+    start = (
+        "import json\nimport boto3\n\n"
+        f"runtime = boto3.client('sagemaker-runtime', {region!r})\n"
+        f"body = json.dumps({asked.body!r})\n"
+    )
+    if not folder:
+        return (
+            f"{start}answer = runtime.invoke_endpoint(\n{arguments}    Body=body,\n)\n"
+            "print(json.load(answer['Body']))"
+        )
+    bucket, _, key = f"{folder}/input/question.json".removeprefix("s3://").partition("/")
+    return (
+        f"{start}s3 = boto3.client('s3', {region!r})\n"
+        f"s3.put_object(Bucket={bucket!r}, Key={key!r}, Body=body)\n"
+        f"call = runtime.invoke_endpoint_async(\n{arguments}"
+        f"    InputLocation={f's3://{bucket}/{key}'!r},\n    InvocationTimeoutSeconds=3600,\n)\n"
+        f"where = {{'Bucket': {bucket!r}, 'Key': call['OutputLocation'].split('/', 3)[3]}}\n"
+        "s3.get_waiter('object_exists').wait(**where, WaiterConfig={'MaxAttempts': 720})\n"
+        "print(json.load(s3.get_object(**where)['Body']))"
+    )
