@@ -1,8 +1,11 @@
 """vLLM's parser and registries: all of vLLM that works without a device. Its imports are late."""
 
 import argparse
+import contextlib
 import gc
 import importlib
+import multiprocessing
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +14,8 @@ from typing import Any, NoReturn
 from worker.errors import ModelError, SettingsError
 from worker.host import environment, hardware, trust
 from worker.settings import Settings
+
+_INSPECTION_SECONDS = 120
 
 
 def set_up(settings: Settings) -> None:
@@ -120,6 +125,32 @@ def inspect_models_here() -> None:
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()
+
+
+def inspect_in_a_fork(architectures: Sequence[str]) -> None:
+    """Cache what vLLM's registry lacks of this model, for which it would start a new Python.
+
+    That one would import vLLM all over again. Importing a model here could touch CUDA.
+    """
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    known = [name for name in architectures if name in ModelRegistry.models]
+    model = ModelRegistry.models[(known or ["TransformersForCausalLM"])[0]]
+    if not hasattr(model, "_get_cache_dir"):  # A plugin's class, which is imported already.
+        return
+    if (model._get_cache_dir() / model._get_cache_filename()).exists():
+        return
+
+    def inspect() -> None:
+        inspect_models_here()
+        with contextlib.suppress(Exception):  # vLLM will try again, and report it.
+            model.inspect_model_cls()
+        os._exit(0)
+
+    child = multiprocessing.get_context("fork").Process(target=inspect, daemon=True)
+    child.start()
+    child.join(_INSPECTION_SECONDS)
+    child.kill()
 
 
 def fill_model_registry() -> list[str]:

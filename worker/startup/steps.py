@@ -120,7 +120,9 @@ class Start:
         if self._purpose != "serve":
             environment.use_no_gpu()
         vllm_config.import_vllm()
-        if self._purpose != "serve":
+        if self._purpose == "serve":
+            vllm_config.inspect_in_a_fork(self.model.config.get("architectures") or ())
+        else:
             vllm_config.inspect_models_here()
 
     def _wait_for_weights(self) -> None:
