@@ -15,6 +15,8 @@ COMMIT = "1" * 40
 
 @functools.cache
 def _etag(path, _version):
+    if path.stat().st_size > 2**32:  # A sparse stand-in for a large model, read only in parts.
+        return "0" * 64
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
