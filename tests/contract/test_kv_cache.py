@@ -61,6 +61,9 @@ MODELS = {
     "DeepseekV2ForCausalLM": CONFIGS["deepseek-v2-lite"] | {"num_hidden_layers": 8},
     "DeepseekV3ForCausalLM": CONFIGS["deepseek-v2-lite"]
     | {"model_type": "deepseek_v3", "num_hidden_layers": 4, "q_lora_rank": 1536},
+    "MiniCPM3ForCausalLM": small(
+        "minicpm3", kv_lora_rank=256, q_lora_rank=768, qk_nope_head_dim=64, qk_rope_head_dim=32
+    ),
     "Qwen3NextForCausalLM": CONFIGS["qwen3-next-80b"] | {"num_hidden_layers": 12},
     "Qwen3_5ForCausalLM": small(
         "qwen3_5_text",

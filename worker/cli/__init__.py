@@ -1,13 +1,14 @@
 """Parse the command line and run the command's module. Late imports keep `--help` instant."""
 
 import argparse
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from worker import __version__
-from worker.errors import StartupError
+from worker.errors import StartupError, excerpt
 from worker.host import process
 from worker.log import logger
 
@@ -19,6 +20,7 @@ process.enter_if_spawned()
 _COMMANDS = {
     "runpod": "take jobs from RunPod's queue, or run one (the default)",
     "serve": "serve HTTP: SageMaker, a RunPod load balancer or Docker (default with TGI's flags)",
+    "plan": "say which GPUs the model fits on, and with how long a context; needs no vLLM",
     "check": "say whether these settings and this model will work; loads no weights",
     "prepare": "download, merge and fill the caches ahead of time",
 }
@@ -35,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv and argv[0] in ENDPOINT_COMMANDS:  # These start no worker, and so need no Linux.
         importlib.import_module("worker.cli.endpoint").main(argv[0], argv[1:])
+    if argv[:1] == ["plan"]:
+        importlib.import_module("worker.cli.plan").main(*_parse(argv)[1:])
     process.enter()
     command, options, rest = _parse(argv)
 
@@ -69,7 +73,7 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
     )
     parser.add_argument("--version", action="version", version=f"llm-worker {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    runpod, _, check, prepare = (
+    runpod, _, plan, check, prepare = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in _COMMANDS.items()
     )
@@ -81,6 +85,10 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
     runpod.add_argument("--rp_serve_api", action="store_true", help="run the SDK's test server")
     for option in SDK_OPTIONS:
         runpod.add_argument(option, metavar="VALUE", help="passed to the SDK")
+    plan.add_argument("--gpu", metavar="NAME", help="a card, a RunPod pool or an instance type")
+    plan.add_argument("--gpu-count", metavar="N", type=_positive, help="GPUs in one worker")
+    plan.add_argument("--context", metavar="N", type=_positive, help="tokens in one request")
+    plan.add_argument("--json", action="store_true", help="print every option as JSON")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     prepare.add_argument("--bake", action="store_true", help="make the model the image's own")
 
@@ -88,6 +96,15 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
         argv.insert(0, "serve" if _is_tgi_launch(argv) else "runpod")
     options, rest = parser.parse_known_args(argv)
     return options.command, options, rest
+
+
+def _positive(text: str) -> int:
+    from worker.config import values
+
+    with contextlib.suppress(ValueError):
+        if 0 < (number := values.size(text)) < 2**31:
+            return number
+    raise argparse.ArgumentTypeError(f"{excerpt(text)} is not a whole number above 0")
 
 
 def _is_tgi_launch(argv: list[str]) -> bool:

@@ -24,7 +24,7 @@ def _card(name: str, gib: float, capability: float, pool: str | None = None, *id
     return Card(name, int(gib * 2**30), capability, pool, tuple(f"NVIDIA {one}" for one in ids))
 
 
-# Memory is from public start-up logs and error reports. Where drivers or ECC differ, the lower.
+# Memory moves a little with the driver and with ECC; docs/sizing.md says which are from logs.
 CARDS = (
     _card("T4", 14.56, 7.5),
     _card("RTX 2000 Ada", 15.57, 8.9, "AMPERE_16", "RTX 2000 Ada Generation"),

@@ -3,6 +3,7 @@
 Unlike a start, this needs no tokenizer, runs no code, and asks nothing of the installed packages.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +62,19 @@ def read(settings: Settings, context: int | None = None) -> Checkpoint:
         )
     names = checks.weight_names(source, settings)
     disk = sum(source.listing[name] for name in [*names, *files.small(source.listing)])
-    return Checkpoint(shape, Weights.read(source, names, shape), engine, disk * copies)
+    weights, draft = Weights.read(source, names, shape), _draft_bytes(settings)
+    weights = dataclasses.replace(weights, packed={**weights.packed, "draft model": draft})
+    return Checkpoint(shape, weights, engine, disk * copies + draft)
+
+
+def _draft_bytes(settings: Settings) -> int:
+    speculation = settings.engine.get("speculative_config") or {}
+    name = speculation.get("model")
+    if name in (None, settings.model, "ngram", "[ngram]", "suffix"):
+        return 0
+    revision = speculation.get("revision")
+    source = locate(settings, name, revision, "the draft model", config_only=True)
+    return sum(source.listing[name] for name in checks.weight_names(source, settings))
 
 
 def _base(settings: Settings, source: Source, config: Mapping[str, Any]) -> Source:

@@ -48,7 +48,7 @@ def of(shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int
             found.append(Layer("full", size))
         if shape.family == "whisper":
             found.append(Layer("cross", size, shape["max_source_positions"]))
-    return found
+    return [layer for layer in found if layer.size]  # Else the config has other names for it.
 
 
 def _kinds(shape: Shape) -> list[str]:
@@ -68,8 +68,8 @@ def _kinds(shape: Shape) -> list[str]:
         return [_PATTERN.get(letter, "mlp") for letter in pattern]
     if "full_attn_idxs" in text:
         return ["attention" if n in text["full_attn_idxs"] else "conv" for n in numbers]
-    if linear := text.get("linear_attn_config"):
-        return ["linear_attention" if n + 1 in linear["kda_layers"] else local for n in numbers]
+    if linear := text.get("linear_kda_layers"):
+        return ["linear_attention" if n + 1 in linear else local for n in numbers]
     if period := shape["attn_layer_period"]:
         return every(period, "mamba", shape["attn_layer_offset"])
     if period := shape["full_attention_interval"]:
@@ -78,8 +78,9 @@ def _kinds(shape: Shape) -> list[str]:
         return ["mamba"] * shape.layers
     if shape.family == "llama4_text" and shape["attention_chunk_size"]:
         return every(shape["no_rope_layer_interval"] or 4, "chunked_attention")
-    if pattern := text.get("sliding_window_pattern"):  # A number, or letters such as LLLG.
-        return every(len(pattern) if isinstance(pattern, str) else pattern, local)
+    letters = text.get("sliding_window_pattern")  # A number, or letters such as LLLG.
+    if period := len(letters) if isinstance(letters, str) else shape["sliding_window_pattern"]:
+        return every(period, local)
     if "max_window_layers" in text and not text.get("use_sliding_window"):
         return ["attention"] * shape.layers
     return [local] * shape.layers
@@ -96,6 +97,9 @@ def _cache_width(shape: Shape, engine: Mapping[str, Any], width: int) -> float:
 
 
 def _token_bytes(shape: Shape, kind: str, width: float, tensor_parallel: int) -> int:
+    if shape.family == "minicpm3":  # vLLM expands its MLA before the cache.
+        size = shape["qk_nope_head_dim"] + shape["qk_rope_head_dim"]
+        return int(shape.heads // tensor_parallel * 2 * size * width)
     if rank := shape["kv_lora_rank"]:  # MLA keeps one compressed vector, whole on every GPU.
         index = shape["index_head_dim"]  # Sparse attention's keys: a byte each, and scales.
         return int((rank + shape["qk_rope_head_dim"]) * width) + index + index // 32
@@ -110,10 +114,9 @@ def _state_bytes(shape: Shape, engine: Mapping[str, Any], width: int, tensor_par
     text = shape.text
     asked = engine.get("mamba_ssm_cache_dtype", "auto")
     own = text.get("mamba_ssm_dtype") or text.get("mamba_ssm_cache_dtype")
-    if linear := text.get("linear_attn_config"):
-        inner = linear["num_heads"] * linear["head_dim"]
-        channels, state = 3 * inner, inner * linear["head_dim"]
-        kernel, own = linear["short_conv_kernel_size"], "float32"
+    if inner := shape["linear_num_heads"] * shape["linear_head_dim"]:  # Kimi's delta attention.
+        channels, state = 3 * inner, inner * shape["linear_head_dim"]
+        kernel, own = shape["linear_short_conv_kernel_size"] or 4, "float32"
     elif kernel := shape["linear_conv_kernel_dim"]:
         values = shape["linear_num_value_heads"] * shape["linear_value_head_dim"]
         channels = values + 2 * shape["linear_num_key_heads"] * shape["linear_key_head_dim"]

@@ -6,8 +6,6 @@ transformers gives families their own names and defaults; those that change a si
 from collections.abc import Mapping
 from typing import Any
 
-from worker.errors import ModelError, excerpt
-
 _OTHER_NAMES = {
     "num_hidden_layers": "decoder_layers n_layer n_layers num_layers",
     "num_attention_heads": "decoder_attention_heads n_head n_heads",
@@ -47,7 +45,7 @@ _DEFAULTS: dict[str, Mapping[str, Any]] = {
 }
 _LENGTHS = """max_position_embeddings n_positions max_seq_len seq_length max_target_positions
     max_sequence_length max_seq_length seq_len""".split()
-_MOST_LAYERS = 10_000
+_MOST_LAYERS, _MOST = 10_000, 2**31
 _ROPE_THAT_DOES_NOT_EXTEND = ("su", "longrope", "llama3", "yarn", "deepseek_yarn")
 
 
@@ -61,17 +59,23 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         for other in others.split():
             if found.get(name) is None and config.get(other) is not None:
                 found[name] = config[other]
+    # Gemma 4, as transformers saves it: the layers with full attention have heads of their own.
+    for own in _mapping(config.get("per_layer_config")).values():
+        found["global_head_dim"] = own.get("head_dim")
+        found["num_global_key_value_heads"] = own.get("num_key_value_heads")
+    for name, value in _mapping(config.get("linear_attn_config")).items():
+        found[f"linear_{name}"] = value
     return {**_DEFAULTS.get(str(config.get("model_type")), {}), **found}
 
 
 class Shape:
-    """A size that the config does not give is 0."""
+    """A size that the config does not give, or not as a likely number, is 0."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config
         self.text = text = text_config(config)
         self.family = str(text.get("model_type", ""))
-        self.layers = self["num_hidden_layers"]
+        self.layers = self["num_hidden_layers"] or len(text.get("layer_types") or ())
         self.heads = self["num_attention_heads"]
         self.hidden = self["hidden_size"]
         self.vocabulary = self["vocab_size"]
@@ -79,24 +83,21 @@ class Shape:
         one_for_all = text.get("multi_query") and not text.get("new_decoder_architecture")
         self.kv_heads = 1 if one_for_all else self["num_key_value_heads"] or self.heads
         self.tied = bool(text.get("tie_word_embeddings", config.get("tie_word_embeddings")))
-        self.quantization: Mapping[str, Any] = (
+        self.quantization = _mapping(
             config.get("quantization_config")
             or text.get("quantization_config")
             or config.get("compression_config")
-            or {}
         )
-        self._rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+        self._rope = _mapping(text.get("rope_parameters") or text.get("rope_scaling"))
         self._rope_type = self._rope.get("rope_type") or self._rope.get("type")
 
     def __getitem__(self, name: str) -> int:
-        value = self.text.get(name) or 0
-        value = max(value) if isinstance(value, list) else value  # One for each layer.
-        limit = _MOST_LAYERS if name == "num_hidden_layers" else float("inf")
-        if not isinstance(value, int | float) or not value < limit:
-            raise ModelError(
-                f"{name} in config.json is {excerpt(value)}, which is not a size.", "Correct it."
-            )
-        return int(max(value, 0))  # Some configs write -1 for none.
+        value = self.text.get(name)
+        values = value if isinstance(value, list) else [value]  # There may be one for each layer.
+        limit = _MOST_LAYERS if name == "num_hidden_layers" else _MOST
+        return max(
+            (int(n) for n in values if isinstance(n, int | float) and 0 < n < limit), default=0
+        )
 
     @property
     def max_length(self) -> int:
@@ -118,3 +119,7 @@ class Shape:
     def generates(self) -> bool:
         """False for an encoder such as BERT, which keeps no KV cache."""
         return "bert" not in self.family and self.family not in ("mpnet", "new", "gte", "electra")
+
+
+def _mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}
