@@ -154,9 +154,10 @@ def test_an_adapter_is_sized_by_its_base_and_its_slot(llama, tmp_path):
 
 
 def test_a_draft_model_counts(llama, tmp_path):
-    draft = {"model": str(checkpoints.write(tmp_path, "llama-3.2-3b")), "num_speculative_tokens": 3}
-    both = weights(llama, SPECULATIVE_CONFIG=json.dumps(draft))
-    assert both == pytest.approx(weights(llama) + weights(tmp_path), abs=0.05)
+    draft = checkpoints.write(tmp_path / "draft", "llama-3.2-3b")
+    speculation = json.dumps({"model": str(draft), "num_speculative_tokens": 3})
+    both = weights(llama, SPECULATIVE_CONFIG=speculation)
+    assert both == pytest.approx(weights(llama) + weights(draft), abs=0.05)
 
 
 def test_code_and_plugins_need_not_be_installed(tmp_path):
