@@ -7,20 +7,25 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from worker.errors import ModelError, SettingsError
+from worker.errors import HostError, ModelError, SettingsError, StartupError
 from worker.log import logger
 from worker.model import (
     cache,
     chat_template,
+    checks,
     engine_options,
     files,
+    role_tokens,
+    streaming_checks,
     tokenizer_checks,
     turns,
     vllm_config,
 )
 from worker.model.checks import TRUST_REMEDY
+from worker.model.old_tokenizers.replacement import Replacement
 from worker.model.resolve import Model, Plan
 from worker.settings import Settings
 
@@ -112,12 +117,16 @@ def load(
     replacement = None
     if found and isinstance(found.text, str) and has_turns and settings.repair_model:
         replacement = _repaired_template(loaded, found, given=bool(template))
+    elif has_turns and settings.repair_model and not (template or loaded.chat_template):
+        loaded, replacement = _with_role_template(settings, model_config, loaded)
     folder = Path(model_config.tokenizer)
     report = tokenizer_checks.run(
         loaded, folder, replacement or template, rows, generates=generates
     )
+    if generates:
+        tokenizer_checks.check_streaming(loaded, streamed, report)
     if replacement and not template:
-        report.template = "the tokenizer's own, repaired"
+        report.template = "the tokenizer's own, repaired" if found else "made from its role tokens"
     if report.faults and settings.tokenizer_checks == "error":
         raise ModelError(
             f"The tokenizer does not fit this model: {'; '.join(report.faults)}.",
@@ -137,9 +146,29 @@ def load(
     return result
 
 
+def streamed(loaded: Any, prompt: Sequence[int], answer: Sequence[int], **sampling: Any) -> str:
+    """The text that the engine would stream for these ids, one token at a time."""
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+
+    request = SimpleNamespace(
+        request_id="check",
+        prompt_token_ids=list(prompt),
+        prompt_embeds=None,
+        sampling_params=SamplingParams(**sampling),
+    )
+    detokenizer = IncrementalDetokenizer.from_new_request(loaded, request)
+    for number in answer:
+        detokenizer.update([number], stop_terminated=False)
+    return str(detokenizer.get_next_output_text(finished=True, delta=False))
+
+
 def _load_repaired(settings: Settings, model_config: Any) -> Any:
     """Each repair is a copy of the tokenizer's files in the cache, which the engine then uses."""
     name = settings.tokenizer or settings.model
+    runs_code = settings.trust_remote_code and checks.custom_tokenizer(Path(model_config.tokenizer))
+    if runs_code and model_config.tokenizer_mode in ("auto", "hf", "slow"):
+        _replace_old_code(settings, model_config)
     loaded = _load(settings, model_config)
     if tokenizer_checks.is_mislabelled(loaded, Path(model_config.tokenizer)):
         logger.warning(
@@ -164,6 +193,63 @@ def _load_repaired(settings: Settings, model_config: Any) -> Any:
         else:
             logger.warning("%s.", problem)
     return loaded
+
+
+def _replace_old_code(settings: Settings, model_config: Any) -> None:
+    """Point the config at a replacement, if the model's own tokenizer code needs one."""
+    generates = model_config.runner_type == "generate"
+    replacement = Replacement(settings, Path(model_config.tokenizer), generates=generates)
+    replacement.keep_downloads()
+    found = replacement.find() if settings.repair_model else None
+    may_stay = not found and not (settings.repair_model and replacement.is_called_for())
+    if may_stay and _loads_as_it_is(settings, model_config):
+        loaded = _load(settings, model_config)
+        if not generates or not streaming_checks.problem(loaded, streamed):
+            return
+    try:
+        model_config.tokenizer = str(found or replacement.build())
+    except StartupError:
+        raise
+    except Exception as error:
+        if not _loads_as_it_is(settings, model_config):  # Else the checks have the last word.
+            raise _code_failure(settings.tokenizer or settings.model, error) from error
+        logger.warning("The tokenizer's code could not be adapted (%s); trying it as it is.", error)
+
+
+def _code_failure(name: str, error: Exception) -> StartupError:
+    cause = f"The tokenizer code of {name} fails: {type(error).__name__}: {error}"
+    if type(error).__module__.startswith("requests."):  # With which tiktoken downloads.
+        return HostError(
+            cause,
+            "It downloads its vocabulary: run `llm-worker prepare` with the same CACHE_DIR where "
+            "that is reachable, or set TIKTOKEN_CACHE_DIR to a copy.",
+        )
+    if isinstance(error, ModuleNotFoundError):
+        return ModelError(cause, "Add that package to the image.")
+    return ModelError(cause, "Set TOKENIZER to a working one for this model.")
+
+
+def _loads_as_it_is(settings: Settings, model_config: Any) -> bool:
+    try:
+        _load(settings, model_config)("Hello")
+    except Exception:
+        return False
+    return True
+
+
+def _with_role_template(
+    settings: Settings, model_config: Any, loaded: Any
+) -> tuple[Any, str | None]:
+    if not (ids := role_tokens.find(Path(model_config.model), loaded)):
+        return loaded, None
+    if not role_tokens.survive_as_text(loaded, ids):
+        special = role_tokens.as_special_tokens(loaded, ids)
+        _edit(settings, model_config, extra_special_tokens=special)
+        loaded = _load(settings, model_config)
+    if not role_tokens.survive_as_text(loaded, ids):
+        logger.warning("No text gives the role tokens %s; chats need a CHAT_TEMPLATE.", ids)
+        return loaded, None
+    return loaded, role_tokens.template(loaded, ids)
 
 
 def _repaired_template(loaded: Any, found: chat_template.Template, *, given: bool) -> str | None:

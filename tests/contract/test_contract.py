@@ -121,6 +121,8 @@ def test_the_standalone_tokenizer_is_the_engines(settings, configured):
     renderer = renderer_from_config(configured.config)
     assert asyncio.run(loaded.encode("Hello there")) == renderer.tokenizer.encode("Hello there")
     assert loaded.max_chars_per_token > 1
+    ids = renderer.tokenizer.encode("Hello 🦜")
+    assert tokenizer.streamed(renderer.tokenizer, ids[:1], ids[1:]) == " 🦜"
 
 
 def test_the_rehearsal_spares_the_app_a_load_of_the_processor(configured):

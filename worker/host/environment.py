@@ -100,6 +100,10 @@ def use_start_method(method: str) -> None:
     os.environ[START_METHOD] = method
 
 
+def use_tiktoken_cache(folder: Path) -> None:
+    os.environ["TIKTOKEN_CACHE_DIR"] = str(folder)
+
+
 def use_media_connector(name: str) -> None:
     if os.environ.get("VLLM_MEDIA_CONNECTOR", "http") == "http":  # Else the user has chosen one.
         os.environ["VLLM_MEDIA_CONNECTOR"] = name

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from worker.config import table
-from worker.model import chat_template, checks, files, turns
+from worker.model import chat_template, checks, files, streaming_checks, turns
 from worker.model.adapter import declared_tokens
 
 _PROBE = "the quick brown fox jumps over 12 lazy dogs"
@@ -55,6 +55,12 @@ def run(
     if rows:
         _check_ids(loaded, rows, {*loaded.encode(_PROBE), *_encode(loaded, rendered)}, report)
     return report
+
+
+def check_streaming(loaded: Any, stream: streaming_checks.Stream, report: Report) -> None:
+    if is_transformers(loaded) and (problem := streaming_checks.problem(loaded, stream)):
+        is_known = _is_built_in(loaded) or loaded.is_fast  # These differ only in spacing.
+        (report.doubts if is_known and not problem.is_fatal else report.faults).append(problem.text)
 
 
 def _check_class(loaded: Any, folder: Path, report: Report) -> None:
