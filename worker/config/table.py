@@ -36,6 +36,7 @@ class Table:
     model_types: frozenset[str]
     tokenizer_classes: frozenset[str]
     quantizations: frozenset[str]
+    dropped: frozenset[str] = frozenset()  # An architecture, a space, its last release.
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any
 from worker.config import table
 from worker.errors import MissingPackageError, ModelError
 from worker.log import logger
-from worker.model import files
+from worker.model import dropped, files
 from worker.model.sources.source import Source
 from worker.settings import Settings
 
@@ -36,9 +36,12 @@ def model_config(source: Source, settings: Settings) -> dict[str, Any]:
     architectures = config.get("architectures") or []
     code = config.get("auto_map") or {}
     if model_type and model_type not in known.model_types:
+        unknown = known.architectures.isdisjoint(architectures) and _plugins() <= {_BNB_PLUGIN}
+        if unknown:
+            dropped.refuse(source, architectures)
         if "AutoConfig" in code:
             _require_code(source, code["AutoConfig"], "config class", settings)
-        elif not known.architectures.intersection(architectures) and _plugins() <= {_BNB_PLUGIN}:
+        elif unknown:
             raise ModelError(
                 f"{source.name} has the architecture {', '.join(architectures) or model_type}, "
                 f"which vLLM {table.vllm_version()} does not know.",

@@ -11,7 +11,7 @@ from typing import Any
 from worker.errors import HostError, ModelError, SettingsError
 from worker.host import hardware
 from worker.log import logger
-from worker.model import adapter, cache, chat_template, checks, files, merge
+from worker.model import adapter, cache, chat_template, checks, files, llama_shaped, merge
 from worker.model.adapter import Adapter
 from worker.model.sizing.shape import Shape
 from worker.model.sizing.weights import Weights
@@ -92,14 +92,15 @@ class Plan:
         self.named = self._locate(settings.model, settings.revision, settings.variable("model"))
         self.adapter = self.named if self._serves_adapter() else None
         self.base = self._locate_base() if self.adapter else self.named
-        self.config = checks.model_config(self.base, settings)
-        self.weights = checks.weight_names(self.base, settings)
-        self.tokenizer = self._locate_tokenizer()
-        checks.tokenizer_files(self.tokenizer, settings)
         self.beside = [
             (module, self._locate(module.path, module.revision, settings.variable("lora_modules")))
             for module in settings.lora_modules
         ]
+        llama_shaped.convert(settings, self.base, self._adapters())
+        self.config = checks.model_config(self.base, settings)
+        self.weights = checks.weight_names(self.base, settings)
+        self.tokenizer = self._locate_tokenizer()
+        checks.tokenizer_files(self.tokenizer, settings)
         self.model = self._describe()
         for _, source in self.beside:
             adapter.warn_of_own_template(source, self.tokenizer.folder)
@@ -109,7 +110,7 @@ class Plan:
 
         Without `fetch` no start will show what vLLM makes of them, so it is always asked.
         """
-        adapters = list(filter(None, [self.adapter, *(source for _, source in self.beside)]))
+        adapters = self._adapters()
         tensors = review.Review(self.settings, self.base, self.weights, may_fetch=fetch)
         pool, downloads = ThreadPoolExecutor(1), []
 
@@ -145,7 +146,7 @@ class Plan:
         return dataclasses.replace(model, question=tensors.question(key, by_lora, loads=loads))
 
     def fetch(self) -> Model:
-        for source in filter(None, [self.adapter, *(source for _, source in self.beside)]):
+        for source in self._adapters():
             source.fetch(files.adapter_weights(source.listing))
         model = self._describe()  # The adapters' tensors can now be seen too.
         if self.adapter and model.merged_for:
@@ -163,6 +164,9 @@ class Plan:
         for name in self.weights:
             checks.weight_file(self.base.folder / name)
         return dataclasses.replace(model, folder=self.base.folder, has_weights=True)
+
+    def _adapters(self) -> list[Source]:
+        return list(filter(None, [self.adapter, *(source for _, source in self.beside)]))
 
     def _locate(self, name: str, revision: str | None, variable: str, **options: bool) -> Source:
         return locate(self.settings, name, revision, variable, refresh=self._refresh, **options)

@@ -106,7 +106,7 @@ def registered_names() -> dict[str, Iterable[str]]:
     from transformers.models.auto import configuration_auto, tokenization_auto
     from vllm import envs
     from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
-    from vllm.model_executor.models.registry import ModelRegistry
+    from vllm.model_executor.models.registry import _PREVIOUSLY_SUPPORTED_MODELS, ModelRegistry
     from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
     tokenizers = [name for name in dir(transformers) if name.endswith(("Tokenizer", "Backend"))]
@@ -117,6 +117,7 @@ def registered_names() -> dict[str, Iterable[str]]:
         "model_types": [*configuration_auto.CONFIG_MAPPING_NAMES, *_CONFIG_REGISTRY],
         "tokenizer_classes": [name.removesuffix("Fast") for name in tokenizers],
         "quantizations": QUANTIZATION_METHODS,
+        "dropped": map(" ".join, _PREVIOUSLY_SUPPORTED_MODELS.items()),
     }
 
 

@@ -7,6 +7,7 @@ from worker import log
 from worker.config import table
 from worker.errors import HostError, ModelError, SettingsError, StartupError, may_pass
 from worker.host import process
+from worker.model import dropped
 from worker.model.checks import TRUST_REMEDY
 from worker.model.tensors.dry_load import CANNOT_LOAD
 
@@ -70,6 +71,7 @@ _RULES: list[tuple[str | re.Pattern[str], type[StartupError], str]] = [
     (r"No available memory for the cache blocks|Cannot auto-fit", ModelError, _MORE_GPU),
     (r"KV cache|cache blocks", ModelError, "Unset or lower MAX_MODEL_LEN, or use a larger GPU."),
     (r"out of memory|OutOfMemory|can't allocate memory", ModelError, _SMALLER),
+    (r"Please install the plugin at", ModelError, "Add it to the image."),
     (
         r"architectures? .*(not supported|not recognize)|does not recognize this architecture",
         ModelError,
@@ -103,6 +105,8 @@ def explain(error: BaseException, since: float) -> StartupError:
         ((kind, remedy) for pattern, kind, remedy in _RULES if re.search(pattern, cause)),
         (HostError, "Try again.") if may_pass(error) else (ModelError, ""),
     )
+    if last := re.search(r"was supported in vLLM until v([\d.]+\d)", cause):
+        remedy = dropped.remedy(last[1])
     free = re.search(r"Free memory on device.*?\(([\d.]+)/([\d.]+) GiB\)", cause)
     if free and float(free[1]) > 0.9 * float(free[2]):  # No host would have more.
         kind, remedy = SettingsError, "Lower GPU_MEMORY_UTILIZATION."

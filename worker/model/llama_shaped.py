@@ -1,0 +1,138 @@
+"""Rewrite a Llama under another name, and its adapters, as a plain Llama in the cache.
+
+None of the model's code runs. To add an architecture, give it a row in `ARCHITECTURES`.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from worker.errors import ModelError
+from worker.log import logger
+from worker.model import adapter, checks, dropped, files
+from worker.model.sources.source import Source
+from worker.model.tensors import repair
+from worker.settings import Settings
+
+Config = Mapping[str, Any]
+
+_FORMAT = 1
+_HEAD = re.compile(r"(.*\.)?lm_head(\.(modules_to_save|original_module)(\.\w+)?)?\.weight")
+_LAYER_LISTS = ("target_modules", "exclude_modules", "modules_to_save")
+_LAYER_PATTERNS = ("rank_pattern", "alpha_pattern")
+# With these peft changes the base's matrix as it loads, and three parts would change otherwise.
+_CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|loftq", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Differences:
+    """All that sets an architecture apart from Llama."""
+
+    fused: Mapping[str, Sequence[str]]  # A layer, and the equal parts that its rows consist of.
+    normalises_head: Callable[[Config], bool] = lambda _: False
+    obstacle: Callable[[Config], str | None] = lambda _: None  # What makes a member no Llama.
+
+
+def _alibi(config: Config) -> str | None:
+    """The 13B models share their class with the 7B, and their config does not say how."""
+    is_13b = "max_position_embeddings" not in config or config.get("hidden_size") == 5120
+    return "uses ALiBi, as every Baichuan of 13B does" if is_13b else None
+
+
+_W_PACK = {"W_pack": ("q_proj", "k_proj", "v_proj")}
+ARCHITECTURES = {
+    "BaiChuanForCausalLM": Differences(_W_PACK, obstacle=_alibi),
+    # Some copies of the first Baichuan have taken this name, but keep its 64,000 tokens.
+    "BaichuanForCausalLM": Differences(
+        _W_PACK, normalises_head=lambda config: config.get("vocab_size") != 64000, obstacle=_alibi
+    ),
+}
+
+
+def convert(settings: Settings, base: Source, adapters: Sequence[Source]) -> None:
+    """Change the sources in place, if the base is in the table."""
+    config = base.json("config.json")
+    name = next((one for one in config.get("architectures") or () if one in ARCHITECTURES), None)
+    if not name or settings.engine.get("hf_config_path"):
+        return
+    differences = ARCHITECTURES[name]
+    if obstacle := differences.obstacle(config):
+        raise dropped.refusal(base.name, name, f"Nor is it a Llama: it {obstacle}.")
+    if quantization := checks.quantization_of(config):
+        raise ModelError(
+            f"{base.name} is served by rewriting its {name} as a Llama, which its quantized "
+            f"weights ({quantization}) do not allow.",
+            "Use the unquantized model. QUANTIZATION=fp8 shrinks that as it loads.",
+        )
+    normalises = differences.normalises_head(config)
+
+    def rewrite(source: Source, weights: list[str], file: str, content: Config) -> None:
+        repair.apply(
+            settings,
+            source,
+            weights,
+            key=(_FORMAT, name, normalises),
+            contents={file: json.dumps(content, indent=2).encode()},
+            convert=lambda tensors: _as_llama(tensors, differences.fused, normalises=normalises),
+        )
+
+    logger.info("Serving the %s of %s as a Llama.", name, base.name)
+    llama = {key: value for key, value in config.items() if key != "auto_map"}
+    llama |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+    rewrite(base, checks.weight_names(base, settings), "config.json", llama)
+    for source in adapters:
+        own = _adapter_config(source, differences.fused)
+        rewrite(source, files.adapter_weights(source.listing), "adapter_config.json", own)
+
+
+def _as_llama(
+    tensors: dict[str, Any], fused: Mapping[str, Sequence[str]], *, normalises: bool
+) -> dict[str, Any]:
+    """For a model's tensors and an adapter's alike."""
+    import torch
+
+    result = {}
+    for name, tensor in tensors.items():
+        if layer := next((one for one in fused if f".{one}." in name), None):
+            parts = fused[layer]
+            # Each of a LoRA's other tensors has a row for each output.
+            pieces = [tensor] * len(parts) if ".lora_A." in name else tensor.chunk(len(parts))
+            for part, piece in zip(parts, pieces, strict=False):
+                result[name.replace(f".{layer}.", f".{part}.")] = piece
+        elif normalises and _HEAD.fullmatch(name):
+            # Left in float32, so that it is rounded once, to the type that it is served in.
+            result[name] = torch.nn.functional.normalize(tensor.detach().float())
+        elif not name.endswith("rotary_emb.inv_freq"):
+            result[name] = tensor
+    return result
+
+
+def _adapter_config(source: Source, fused: Mapping[str, Sequence[str]]) -> Config:
+    config = adapter.config_of(source)
+    method, start = config.get("peft_type", "LORA"), str(config.get("init_lora_weights"))
+    for layer, parts in fused.items():
+        can_be_split = method == "LORA" and not _CHANGES_THE_BASE.match(start)
+        if not can_be_split and layer in json.dumps(config.get("target_modules")):
+            raise ModelError(
+                f"The adapter {source.name} ({start if method == 'LORA' else method}) cannot be "
+                f"split like the {layer} that it adapts.",
+                "Merge it with peft's merge_and_unload, and serve the merged model.",
+            )
+        for key in (*_LAYER_LISTS, *_LAYER_PATTERNS):
+            if config.get(key):
+                config[key] = _with_parts(config[key], layer, parts)
+    return config
+
+
+def _with_parts(names: Any, layer: str, parts: Sequence[str]) -> Any:
+    """Layers as a regular expression, a list or a dict's keys, with the parts for the layer."""
+    if isinstance(names, str):
+        return names.replace(layer, f"(?:{'|'.join(parts)})")
+    # Training scripts often name Llama's layers too, which then matched nothing.
+    kept = [name for name in names if name.rpartition(".")[2] not in parts]
+    old_names = {name.replace(layer, part): name for name in kept for part in parts}
+    if isinstance(names, dict):
+        return {new: names[old] for new, old in old_names.items()}
+    return list(old_names)
