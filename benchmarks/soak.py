@@ -108,9 +108,10 @@ class Soak:
     def __init__(self, queue, start, kinds, longest):
         self.queue, self.start, self.longest = queue, start, longest
         self.kinds = kinds
+        self.ahead = min(JOBS_AHEAD, len(kinds) // 10)
         self.rng = random.Random(1)
         self.jobs, self.open = [], []
-        self.memory = []  # Of the last process: jobs submitted, its own MiB, and its children's.
+        self.memory = []  # Of the last process: its own MiB, and its children's.
         self.requeued = 0
         self.cancelled_at = {}
 
@@ -119,12 +120,14 @@ class Soak:
         self.memory.clear()
         with self.start() as process:
             process.wait_for_log("Taking up to")
-            results = sum(bool(job.results) for job in self.jobs)
-            self._run(process, lambda: sum(bool(job.results) for job in self.jobs) > results)
+            began = time.monotonic()
+            self._run(process, lambda: any(job.ended_at > began for _, job in self.open))
             self._run(process, lambda: len(self.jobs) - len(self.open) >= until)
             process.popen.send_signal(stop)
+            stopped_at = time.monotonic()
             self._run(process, lambda: process.popen.poll() is not None)
             assert process.wait() == (0 if stop == signal.SIGTERM else -stop)
+            self.seconds_to_exit = time.monotonic() - stopped_at
         time.sleep(2 * ROUND_TRIP)  # Its last posts arrive.
         for kind, job in self.open:
             if job.taken.is_set() and not job.results and kind != "cancelled":
@@ -139,13 +142,13 @@ class Soak:
             assert process.popen.poll() is None or done(), "the worker has ended"
             assert time.monotonic() - progress[1] < STUCK_SECONDS, f"stuck: {self.open[:3]}"
             self.open = [(kind, job) for kind, job in self.open if self._is_open(kind, job)]
-            numbers = range(len(self.kinds))[len(self.jobs) :][: JOBS_AHEAD - len(self.open)]
+            numbers = range(len(self.kinds))[len(self.jobs) :][: self.ahead - len(self.open)]
             inputs = [job_input(self.kinds[n], n, self.longest, self.rng) for n in numbers]
             jobs = self.queue.submit_all(inputs)
             self.open += zip((self.kinds[n] for n in numbers), jobs, strict=True)
             self.jobs += jobs
             if sample := _memory(process):
-                self.memory.append((ended, *sample))
+                self.memory.append(sample)
             time.sleep(0.2)
 
     def _is_open(self, kind, job):
@@ -188,15 +191,16 @@ def run(engine, options):
     print(f"Results posted again: {sum(len(job.results) > 1 for job in soak.jobs)}")
     for name, jobs in sorted(verdicts.items()):
         print(f"  {name}: {len(jobs)}", jobs[0] if name.startswith("wrong") else "")
-    fifths = collections.defaultdict(list)
-    for ended, *sample in soak.memory:
-        fifths[5 * ended // count].append(sample)
+    print(f"The last, idle worker ended {soak.seconds_to_exit:.1f} s after SIGTERM")
+    quarter = len(soak.memory) // 4  # In the first, the heap grows to its working size.
     own, children = (
-        [round(statistics.median(row[column] for row in fifths[n]), 1) for n in (2, 3, 4)]
-        for column in (0, 1)
+        [round(statistics.median(series[n * quarter :][:quarter]), 1) for n in range(4)]
+        for series in zip(*soak.memory, strict=True)
     )
-    print(f"Median RSS in the last three fifths, MiB: worker {own}, its children {children}")
-    return max(own) <= own[0] * GROWTH_LIMIT and not any(v.startswith("wrong") for v in verdicts)
+    print(f"Median RSS by quarter of the last life, MiB: worker {own}, its children {children}")
+    flat = max(own[1:]) <= own[1] * GROWTH_LIMIT
+    holds_no_job = soak.seconds_to_exit < 15  # Else it waits for SHUTDOWN_GRACE.
+    return flat and holds_no_job and not any(name.startswith("wrong") for name in verdicts)
 
 
 def main():
