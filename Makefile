@@ -22,7 +22,7 @@ export RUNPOD_SKIP_GPU_CHECK=true
 export AWS_EC2_METADATA_DISABLED=true
 export UV_HTTP_TIMEOUT ?= 300
 
-.PHONY: demo install test test-quick lint contract bench soak image-test package-test generated pins
+.PHONY: demo install test test-quick lint contract bench soak client-test image-test package-test generated pins
 
 demo: $(READY)
 	MODEL_NAME=HuggingFaceTB/SmolLM2-135M-Instruct $(BIN)/python handler.py --test_input '$(DEMO_JOB)'
@@ -56,6 +56,13 @@ bench: $(READY)
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
+# The clients have an environment of their own, since they and vLLM pin the same libraries.
+client-test: $(READY)
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-clients
+	$(UV) pip install --quiet --python .venv-clients --no-deps --require-hashes \
+		-r requirements/clients.txt
+	$(BIN)/pytest tests/clients/snippets.py $(ARGS)
+
 image-test: $(READY)
 	$(BIN)/pytest tests/shipping/image.py $(ARGS)
 
@@ -71,6 +78,8 @@ COMPILE = $(UV) pip compile --quiet --generate-hashes --universal --python-versi
 pins: $(UV)
 	$(COMPILE) pyproject.toml --extra cpu --group dev -o requirements/cpu.txt \
 		--override requirements/overrides.txt --override requirements/overrides-cpu.txt
+	$(COMPILE) requirements/clients.in -o requirements/clients.txt \
+		--override requirements/overrides-clients.txt
 	echo uv | $(COMPILE) - -o requirements/uv.txt
 	echo runpod==1.10.0 | $(COMPILE) - --no-deps -o requirements/runpod-1.10.txt
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.harness.queue import events
 from tests.harness.tiny_app import Letters, TinyApp, client, event
 from worker.api import routes
 
@@ -66,6 +67,23 @@ async def test_a_choice_among_no_tools_and_tgis_tool_prompt():
     body = {"messages": MESSAGES, "tools": [TOOL], "tool_prompt": "Use these:"}
     answer = await client(TinyApp()).post(routes.CHAT, json=body)
     assert answer.headers["x-ignored-parameters"] == "tool_prompt"
+
+
+async def test_tgis_own_client_gets_every_field_in_every_chunk_and_an_error_as_an_event():
+    nulls = dict.fromkeys(
+        "repetition_penalty logit_bias top_logprobs seed tools tool_choice".split()
+    )
+    messages = [MESSAGES[0] | {"name": None, "tool_calls": None}]
+    body = nulls | {"model": "tgi", "messages": messages, "stream": True}
+    called = {"tool_calls": [{"index": 0, "function": {"arguments": "{"}}]}
+    app = TinyApp([event("", delta={"content": "a"}), event("", delta=called), b"data: [DONE]\n\n"])
+    stream = (await client(app).post(routes.CHAT, json=body)).text
+    text, call = (chunk["choices"][0]["delta"] for chunk in events([stream]))
+    assert text == {"role": "assistant", "content": "a", "tool_calls": None}
+    assert call["tool_calls"]["function"] == {"name": None, "arguments": "{"}
+    assert (stream.count("system_fingerprint"), "[DONE]" in stream) == (2, False)
+    refused = await client(app).post(routes.CHAT, json=body | {"n": 0})
+    assert events([refused.text])[0]["error"]["param"] == "n"
 
 
 async def test_langchains_typical_p_samples_and_is_named_but_a_stronger_one_is_refused():

@@ -27,6 +27,9 @@ async def forward(
     if body and path == routes.CHAT:
         if ignored := [key for key in tgi_chat.IGNORED if body.get(key) is not None]:
             exchange.extra_headers["x-ignored-parameters"] = ",".join(ignored)
+        if tgi_chat.is_from_its_client(body):
+            await tgi_chat.answer_its_client(gateway, exchange, _from_tgi(body))
+            return
         body = tgi_chat.for_vllm(body)
     async with gateway.call(exchange.method, path, body and _from_tgi(body), headers) as call:
         exchange.extra_headers |= {

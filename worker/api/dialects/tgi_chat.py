@@ -1,8 +1,17 @@
-"""What TGI's chat route takes and vLLM's does not, rewritten in vLLM's terms."""
+"""Where TGI's chat route differs from vLLM's: what it takes, and what its own client expects."""
 
+import json
 from typing import Any
 
+from worker.api import routes, sse
+from worker.api.exchange import Exchange
+from worker.api.gateway import Gateway
+from worker.errors import RequestError
+
 IGNORED = ("tool_prompt",)  # The model's own chat template presents the tools.
+# The package `text-generation` sends all of these, null or not, and names itself in no header.
+_ITS_FIELDS = {"repetition_penalty", "logit_bias", "top_logprobs", "seed", "tools", "tool_choice"}
+_ITS_MESSAGE_FIELDS = {"role", "content", "name", "tool_calls"}
 
 
 def for_vllm(body: dict[str, Any]) -> dict[str, Any]:
@@ -36,4 +45,57 @@ def _with_parameters(tool: Any) -> Any:
     rest = {key: value for key, value in function.items() if key != "arguments"}
     return tool | {
         "function": rest | {"parameters": rest.get("parameters") or function["arguments"]}
+    }
+
+
+def is_from_its_client(body: dict[str, Any]) -> bool:
+    messages = body.get("messages")
+    first = messages[0] if isinstance(messages, list) and messages else None
+    its_message = isinstance(first, dict) and first.keys() == _ITS_MESSAGE_FIELDS
+    return its_message and body.get("model") == "tgi" and body.keys() >= _ITS_FIELDS
+
+
+async def answer_its_client(gateway: Gateway, exchange: Exchange, body: dict[str, Any]) -> None:
+    """It wants every field in every chunk, and fails on `[DONE]`."""
+    exchange.error_response = lambda error: (error.status, {"error": error.message})
+    try:
+        async with gateway.call("POST", routes.CHAT, for_vllm(body)) as call:
+            if not call.headers.get("content-type", "").startswith(sse.MEDIA_TYPE):
+                await exchange.reply(_with_fingerprint(json.loads(await call.read_all())))
+                return
+            await exchange.begin(sse.MEDIA_TYPE)
+            async for events in gateway.events(call):
+                chunks = filter(None, map(sse.payload, events))
+                await exchange.write("".join(sse.encode(_full_chunk(chunk)) for chunk in chunks))
+            await exchange.end()
+    except RequestError:
+        if body.get("stream") and not exchange.begun:  # It never looks at a stream's status.
+            await exchange.begin(sse.MEDIA_TYPE)
+        raise
+
+
+def _with_fingerprint(result: dict[str, Any]) -> dict[str, Any]:
+    return result | {"system_fingerprint": result.get("system_fingerprint") or ""}
+
+
+def _full_chunk(chunk: dict[str, Any]) -> dict[str, Any]:
+    choices = []
+    for choice in chunk["choices"]:
+        delta = {"role": "assistant"} | choice["delta"]
+        # It takes one call to a delta, so further ones go in further choices of the same index.
+        calls: list[Any] = [_full_call(call) for call in delta.get("tool_calls") or ()]
+        for call in calls or [None]:
+            choices.append(choice | {"delta": delta | {"tool_calls": call}})
+            delta = {"role": "assistant"}
+    return _with_fingerprint(chunk) | {"choices": choices}
+
+
+def _full_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function") or {}
+    function = {"name": function.get("name"), "arguments": function.get("arguments") or ""}
+    return {
+        "index": call["index"],
+        "id": call.get("id") or "",
+        "type": "function",
+        "function": function,
     }
