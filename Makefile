@@ -22,7 +22,7 @@ export RUNPOD_SKIP_GPU_CHECK=true
 export AWS_EC2_METADATA_DISABLED=true
 export UV_HTTP_TIMEOUT ?= 300
 
-.PHONY: demo install test test-quick lint contract bench soak client-test image-test package-test generated pins
+.PHONY: demo install test test-quick lint contract bench soak request-costs fuzz client-test image-test package-test generated pins
 
 demo: $(READY)
 	MODEL_NAME=HuggingFaceTB/SmolLM2-135M-Instruct $(BIN)/python handler.py --test_input '$(DEMO_JOB)'
@@ -56,10 +56,18 @@ bench: $(READY)
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
+request-costs: $(READY)
+	$(BIN)/python -m benchmarks.request_costs $(ARGS)
+
+# The property-based tests, with many more examples and no fixed seed.
+fuzz: $(READY)
+	FUZZ_TIMES=50 $(BIN)/pytest tests/unit -m hypothesis --timeout 0 $(ARGS)
+	FUZZ_TIMES=10 $(BIN)/pytest tests/engine -k no_body_gives_a_500 --timeout 0 $(ARGS)
+
 # The clients have an environment of their own, since they and vLLM pin the same libraries.
 client-test: $(READY)
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-clients
-	$(UV) pip install --quiet --python .venv-clients --no-deps --require-hashes \
+	$(UV) pip install --quiet --python .venv-clients --compile-bytecode --no-deps --require-hashes \
 		-r requirements/clients.txt
 	$(BIN)/pytest tests/clients/snippets.py $(ARGS)
 

@@ -110,7 +110,7 @@ class Settings(BaseSettings):
         ge=100,
     )
     max_list_objects: int = _field(
-        8192, "The most objects in all of a request's lists, such as messages and parts.", ge=1
+        16384, "The most objects in all of a request's lists, such as messages and parts.", ge=1
     )
     max_prompt_chars: int | None = _field(
         None,

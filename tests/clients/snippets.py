@@ -23,7 +23,8 @@ SAMPLING = {"LangChain: HuggingFaceEndpoint"}
 
 
 @pytest.fixture(scope="module")
-def server():
+def outcomes(tmp_path_factory):
+    """By snippet: what it gave as it stands, and with a prompt that is too long."""
     env = {
         "MODEL_NAME": models.snapshot(),
         "MAX_MODEL_LEN": 1024,
@@ -31,31 +32,33 @@ def server():
         "OVERRIDE_GENERATION_CONFIG": json.dumps({"top_k": 1, "max_new_tokens": TOKENS}),
     }
     with http_worker(env) as server, SageMakerRuntime(server.url) as runtime:
-        server.clients_env = AWS_CREDENTIALS | {
+        clients_env = AWS_CREDENTIALS | {
             "AWS_ENDPOINT_URL": runtime.url,
             "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}",
             "LITELLM_LOCAL_MODEL_COST_MAP": "True",
             "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
         }
-        yield server
+        local = [code.replace("http://localhost:8080", server.url) for code in SNIPPETS.values()]
+        too_long = [re.sub(f"{QUESTION}|{PROMPT}", "word " * 2000, code) for code in local]
+        file = tmp_path_factory.mktemp("clients") / "snippets.json"
+        file.write_text(json.dumps(local + too_long))
+        runner = Path(__file__).with_name("run_snippets.py")
+        with Process([PYTHON, runner, file], clients_env) as process:
+            assert process.wait() == 0
+            results = json.loads(process.stdout)
+    return {name: results[index :: len(local)] for index, name in enumerate(SNIPPETS)}
 
 
 def test_the_table_links_to_every_snippet():
-    anchors = {re.sub(r"[^\w ]", "", name).lower().replace(" ", "-") for name in SNIPPETS}
+    anchors = {re.sub(r"[^\w -]", "", name).lower().replace(" ", "-") for name in SNIPPETS}
     assert anchors == set(re.findall(r"\]\(#([\w-]+)\)", PAGE))
     assert len(SNIPPETS) == PAGE.count("```python")
 
 
 @pytest.mark.parametrize("name", SNIPPETS)
-def test_a_snippet_answers_whole_and_streamed_and_shows_an_errors_cause(server, reference, name):
-    snippet = SNIPPETS[name].replace("http://localhost:8080", server.url)
-    too_long = snippet.replace(QUESTION, "word " * 2000).replace(PROMPT, "word " * 2000)
-    command = [PYTHON, Path(__file__).with_name("run_snippet.py"), snippet, too_long]
-    with Process(command, server.clients_env) as process:
-        assert process.wait() == 0
-        answers, errors = json.loads(process.stdout)
-
-    asked = [{"role": "user", "content": QUESTION}] if QUESTION in snippet else PROMPT
+def test_a_snippet_answers_whole_and_streamed_and_shows_an_errors_cause(outcomes, reference, name):
+    answers, errors = outcomes[name]
+    asked = [{"role": "user", "content": QUESTION}] if QUESTION in SNIPPETS[name] else PROMPT
     expected = reference(asked, TOKENS)[2]
     for answer in answers:
         assert "printed" in answer, answer["raised"]

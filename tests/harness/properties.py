@@ -1,12 +1,15 @@
 """Seeded, quick settings for the property-based tests, and any JSON value."""
 
-from hypothesis import HealthCheck, settings, strategies
+import os
 
+from hypothesis import HealthCheck, Phase, given, settings, strategies
+
+LONGER = int(os.environ.get("FUZZ_TIMES", 1))  # `make fuzz` draws this many times more, unseeded.
 seeded = settings(
-    derandomize=True,
+    derandomize=LONGER == 1,
     database=None,
     deadline=None,
-    max_examples=200,
+    max_examples=200 * LONGER,
     suppress_health_check=[HealthCheck.too_slow],
 )
 json_values = strategies.recursive(
@@ -21,3 +24,16 @@ json_values = strategies.recursive(
     ),
     max_leaves=8,
 )
+
+
+def examples(strategy, count):
+    """Values to send all at once, where one at a time would be slow."""
+    drawn = []
+
+    @settings(seeded, max_examples=count * LONGER, phases=[Phase.generate])
+    @given(strategy)
+    def draw(value):
+        drawn.append(value)
+
+    draw()
+    return drawn

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Iterable
 from typing import Literal
 
 import fastapi
@@ -72,7 +73,9 @@ def test_values_are_counted_exactly_whatever_the_strings_hold(values):
     ("path", "body", "cause"),
     [
         (routes.CHAT, {"messages": [{}] * 100_000}, "MAX_LIST_OBJECTS"),
-        (routes.CHAT, {"messages": [{"content": [{}] * 9000}]}, "MAX_LIST_OBJECTS"),
+        (routes.CHAT, {"messages": [{"content": [1] * 17_000}]}, "MAX_LIST_OBJECTS"),
+        (routes.CHAT, {"messages": [{"a": {"b": [[1] * 170_000]}}]}, "MAX_LIST_OBJECTS"),
+        ("/v1/responses", {"input": [TURN] * 4097}, "MAX_LIST_OBJECTS"),
         (routes.CHAT, {"messages": [], "seed": [10**4000] * 60}, "digits"),
         (routes.CHAT, dict.fromkeys(map(str, range(1001))), "1001 fields"),
         (routes.COMPLETIONS, {"prompt": ["a"] * 1000, "stop": "x" * 40_000}, "stop is too large"),
@@ -153,7 +156,7 @@ async def test_large_real_requests_pass(path, body):
 
 class Turn(pydantic.BaseModel):
     role: Literal["user"]
-    content: str | list[int]
+    content: str | Iterable[int]
 
 
 class Chat(pydantic.BaseModel):

@@ -92,3 +92,34 @@ def test_sigterm_over_http():
         assert "SHUTDOWN_GRACE" in endless.result().text
         assert server.wait(stopped_at + 30 - time.monotonic()) == 0
         assert server.family() == []
+
+
+# The stop signal comes in the very turn of the loop in which the SDK makes the job's task.
+STOPPED_AT_ONCE = """
+import asyncio, math
+from worker.platforms import runpod
+runpod.import_sdk()
+from runpod.serverless.modules.rp_scale import JobScaler
+
+handle_job, stops = JobScaler.handle_job, []
+
+def handle_and_stop(scaler, session, job):
+    stops.append(asyncio.ensure_future(scaler.stop_job(job["id"])))
+    return handle_job(scaler, session, job)
+
+async def handler(job):
+    yield await asyncio.Event().wait()
+
+JobScaler.handle_job = handle_and_stop
+runpod.Intake(lambda: 4, lambda: bool(stops), lambda: math.inf, print).run(handler, ())
+"""
+
+
+@pytest.mark.parametrize("sdk", [{}, {"PYTHONPATH": OLD_SDK}], ids=["1.12", "1.10"])
+def test_a_job_that_is_cancelled_before_it_begins_frees_its_place(sdk):
+    with Queue() as queue:
+        job = queue.submit("cancelled")
+        with Process([sys.executable, "-c", STOPPED_AT_ONCE], sdk | queue.env) as process:
+            assert job.taken.wait(60)
+            assert process.wait(30) == 0  # It ends only once it holds no job.
+        assert job.results == []

@@ -16,6 +16,7 @@ Encode = Callable[[str], Awaitable[list[int]]]
 _MEDIA_KEY = re.compile(r"url|data|images|\w+_(url|embeds|data)")
 _PROMPT_KEYS = ("prompt", "prompt_embeds", "messages", "input", "system", "instructions", "tools")
 _NUMBERS = {int, float, bool, type(None)}
+_RESPONSES_WEIGHT = 4  # An item of its `input` is tried against some thirty shapes.
 _BYTES_PER_VALUE = 8
 _MOST_COPIED_BYTES = 32 * 2**20
 _CHEAP_TEXT_BYTES = 200_000  # Tokenizing takes up to 400 bytes of memory for each.
@@ -26,24 +27,29 @@ _SLICE_CHARS = 32_000
 @dataclass
 class Size:
     values: int = 0
-    objects: int = 0  # Those in lists, which is what the app checks and converts one by one.
+    # What the app checks and converts one by one: objects in lists, and their own lists' items.
+    # Items of other nested lists, such as a schema's, count for a tenth.
+    objects: float = 0
     texts: list[str] = field(default_factory=list)  # Without media.
     text_bytes: int = 0
 
 
 async def measure(value: object, key: str = "") -> Size:
-    size, pending, turn = Size(), [(key, value)], 0
+    """`value` is a field of a request, or an item of a batch."""
+    size, turn = Size(), 0
+    pending = [(key, value, False, 0.0)]  # With whether it is in a list, and its items' weight.
     while pending:
-        key, value = pending.pop()
+        key, value, in_list, weight = pending.pop()
         if isinstance(value, dict):
             size.values += len(value)
             size.text_bytes += sum(map(len, value))
-            pending += value.items()
+            pending += ((k, child, False, 1 if in_list else 0.1) for k, child in value.items())
         elif isinstance(value, list):
             size.values += len(value)
+            size.objects += len(value) * weight
             if not set(map(type, value)) <= _NUMBERS:
-                size.objects += sum(type(item) is dict for item in value)
-                pending += ((key, item) for item in value if type(item) not in _NUMBERS)
+                size.objects += sum(type(item) is dict for item in value) * (1 - weight)
+                pending += ((key, one, True, weight) for one in value if type(one) not in _NUMBERS)
         elif isinstance(value, str) and not _is_media(key, value):
             size.texts.append(value)
             size.text_bytes += len(value) if value.isascii() else len(limits.utf8(value))
@@ -64,9 +70,10 @@ async def require_bearable(
     limits.require_small_batch(path, body, settings)
     sizes = {key: await measure(value, key) for key, value in body.items()}
     whole = _sum(sizes.values())
-    if whole.objects > settings.max_list_objects:
+    turns = len(limits.as_batch(body.get("input"))) if path == "/v1/responses" else 0
+    if (objects := whole.objects + turns * (_RESPONSES_WEIGHT - 1)) > settings.max_list_objects:
         raise RequestError(
-            f"The request's lists hold {whole.objects} objects, such as messages and their parts; "
+            f"The messages, parts, tools and other listed objects count as {objects:.0f}; "
             f"the limit is {settings.max_list_objects} (MAX_LIST_OBJECTS)."
         )
     batches = limits.batches(path, body)

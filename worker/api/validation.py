@@ -53,6 +53,8 @@ def _failing_fast(schema: Any) -> Any:
         key: value if is_schema and key in _NOT_SCHEMAS else _failing_fast(value)
         for key, value in schema.items()
     }
+    if is_schema and schema["type"] == "generator":  # Its items would be checked only on use.
+        return copy | {"type": "list", "fail_fast": True}
     return copy | {"fail_fast": True} if is_schema and schema["type"] in _COLLECTIONS else copy
 
 

@@ -158,6 +158,7 @@ class Intake:
         import runpod
 
         queue_posts.install()
+        _let_jobs_begin_before_they_stop()
         # After each socket call the SDK's thread waits this long for the interpreter lock.
         sys.setswitchinterval(0.0005)
         sys.argv[1:] = sdk_arguments
@@ -200,6 +201,21 @@ class _NoRoom(int):
 
     def __sub__(self, held: int) -> int:
         return 0
+
+
+def _let_jobs_begin_before_they_stop() -> None:
+    """The SDK frees a job's place inside its task, so one cancelled unstarted keeps it for ever."""
+    from runpod.serverless.modules.rp_scale import JobScaler
+
+    stop_job = JobScaler.stop_job
+
+    async def stop_once_begun(scaler: Any, job_id: str) -> bool:
+        if job_id not in scaler.jobs_tasks:
+            return False
+        await asyncio.sleep(0)
+        return bool(await stop_job(scaler, job_id))
+
+    JobScaler.stop_job = stop_once_begun
 
 
 def _jobs_held() -> int:

@@ -1,6 +1,6 @@
-"""Run in the clients' environment: a snippet, with each of its last two statements on its own.
+"""Run in the clients' environment: each snippet of a JSON list, and its last two statements apart.
 
-Prints, for each version of the snippet that it is given, what those two printed or raised.
+Prints, for each snippet, what those two printed or raised.
 """
 
 import ast
@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import traceback
+from pathlib import Path
 
 
 def stay_on_loopback(event, arguments):
@@ -18,13 +19,16 @@ def stay_on_loopback(event, arguments):
         os._exit(1)
 
 
-def point_litellm_at_the_runtime():
-    """It builds SageMaker's URL itself, and reads no variable that changes it."""
+def keep_litellm_on_loopback():
+    """It builds SageMaker's URL and one of the Hub's itself, and no variable changes them."""
     import litellm
 
+    litellm.utils._get_max_position_embeddings = lambda model_name: None
     original = litellm.completion
 
     def completion(*arguments, **options):
+        if not arguments:  # Only the SageMaker snippet has positional ones.
+            return original(**options)
         route = "invocations-response-stream" if options.get("stream") else "invocations"
         url = f"{os.environ['AWS_ENDPOINT_URL']}/endpoints/chat/{route}"
         return original(*arguments, **options, sagemaker_base_url=url)
@@ -43,10 +47,9 @@ def run(statements, names):
 
 if __name__ == "__main__":
     sys.addaudithook(stay_on_loopback)
+    keep_litellm_on_loopback()
     results = []
-    for snippet in sys.argv[1:]:
-        if "sagemaker_chat/" in snippet and not results:
-            point_litellm_at_the_runtime()
+    for snippet in json.loads(Path(sys.argv[1]).read_bytes()):
         *setup, whole, streamed = ast.parse(snippet).body
         names = {}
         assert "raised" not in (outcome := run(setup, names)), outcome
