@@ -23,11 +23,14 @@ _HUB_ENGINE_OPTIONS = {
     "GPU_MEMORY_UTILIZATION": "The share of GPU memory that vLLM takes, such as 0.92.",
     "QUANTIZATION": "Unset: as the checkpoint says.",
     "ENFORCE_EAGER": "Skip compilation: a faster start, slower tokens.",
-    "ENABLE_AUTO_TOOL_CHOICE": "Let the model call tools. Needs TOOL_CALL_PARSER.",
-    "TOOL_CALL_PARSER": "The model's tool call format, such as hermes.",
-    "REASONING_PARSER": "The model's reasoning format, such as qwen3.",
+    "TOOL_CALL_PARSER": "The tool call format, such as hermes. Unset: chosen from the model.",
+    "REASONING_PARSER": "Keeps thinking apart from the answer. `auto` chooses from the model.",
     "VLLM_EXTRA_ARGS": "Further arguments of `vllm serve`.",
 }
+_HUB_PLATFORM_VARIABLES = {
+    "RUNPOD_INIT_TIMEOUT": "Seconds that RunPod gives a worker to download and load the model.",
+}
+_HUB_DEFAULTS = {"REASONING_PARSER": "auto", "RUNPOD_INIT_TIMEOUT": "3600"}
 
 
 def page():
@@ -74,17 +77,19 @@ def page():
 
 
 def hub():
-    """Only switches have defaults, so the console overrides none of the worker's choices."""
+    """Few fields have defaults, so that the console leaves the worker its own choices."""
     settings, fields = Settings(environ={}), variable_fields()
     texts = {settings.variable(name): fields[name].description for name in _HUB_SETTINGS}
     entries = []
-    for key, text in (texts | _HUB_ENGINE_OPTIONS).items():
+    for key, text in (texts | _HUB_ENGINE_OPTIONS | _HUB_PLATFORM_VARIABLES).items():
         field, option = fields.get(key.lower()), table.load().options.get(key.lower())
         entry = {"name": key, "type": "string", "description": text.replace("`", "")}
         if (field and field.annotation is bool) or (option and option.kind == "boolean"):
             entry["type"] = "boolean"
         if field and field.annotation is bool:
             entry["default"] = field.default  # A switch cannot be left empty.
+        if key in _HUB_DEFAULTS:
+            entry["default"] = _HUB_DEFAULTS[key]
         if field and _is_choice(field):
             entry["options"] = [{"label": c, "value": c} for c in typing.get_args(field.annotation)]
         if key == "MODEL_NAME":

@@ -20,7 +20,7 @@ def test_generated_files_are_current():
 def test_the_hub_form_and_the_example_env_file_are_valid_settings():
     form = json.loads(generate.HUB.read_text())["config"]["env"]
     for entry in form:  # As a flag, a name that is no setting is refused.
-        if entry["key"] != "VLLM_EXTRA_ARGS":
+        if entry["key"] not in ("VLLM_EXTRA_ARGS", "RUNPOD_INIT_TIMEOUT"):
             assert Settings([f"--{entry['key']}=None"], {}).warnings == ()
     defaults = {
         e["key"]: json.dumps(e["input"]["default"]) for e in form if "default" in e["input"]
@@ -30,6 +30,16 @@ def test_the_hub_form_and_the_example_env_file_are_valid_settings():
     ).model_dump(exclude={"origins", "engine"})
     example = dict(re.findall(r"^(\w+)=(.*)", (ROOT / ".env.example").read_text(), re.M))
     assert Settings(environ=example).model
+
+
+def test_the_hub_listing_gives_a_large_model_time_and_takes_newer_drivers():
+    config = json.loads(generate.HUB.read_text())["config"]
+    defaults = {entry["key"]: entry["input"].get("default") for entry in config["env"]}
+    assert int(defaults["RUNPOD_INIT_TIMEOUT"]) >= config["containerDiskInGb"] * 1000 / 50  # MB/s
+    assert defaults["REASONING_PARSER"] == "auto"
+    tested = json.loads((ROOT / ".runpod/tests.json").read_text())["config"]
+    assert {"13.0", "13.1", "13.2"} <= {*config["allowedCudaVersions"]}
+    assert tested["allowedCudaVersions"] == config["allowedCudaVersions"]
 
 
 def test_the_hubs_tests_are_jobs():

@@ -29,7 +29,7 @@ def adapter(tmp_path, base):
 def before_peft(monkeypatch):
     """What to do between the key and the merge, whose result is the adapter's own weights."""
 
-    def copy(settings, adapter, base, dtype, folder):
+    def copy(settings, adapter, base, dtype, folder, advance):
         while actions:
             actions.pop()()
         shutil.copyfile(adapter.folder / "adapter_model.safetensors", folder / "model.safetensors")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from worker.errors import StartupError, gib
-from worker.host import hardware, process
+from worker.host import hardware, process, terminal
 from worker.log import logger, mask
 from worker.model.resolve import Model
 from worker.settings import Settings
@@ -17,6 +17,8 @@ from worker.startup.steps import Start
 
 def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> NoReturn:
     stdout = process.reserve_stdout()
+    if stdout.isatty():
+        terminal.say("Checking the settings and the model...")
     with tempfile.TemporaryFile("a+", buffering=1) as kept:
 
         def keep_warning(record: logging.LogRecord) -> bool:  # Forked children inherit it.
@@ -38,8 +40,11 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
         lines = [line for line in kept.read().splitlines() if not line.startswith("Tokenizer: ")]
     if lines:
         report["warnings"] = list(dict.fromkeys([*report.get("warnings", ()), *lines]))
-    text = json.dumps(report, indent=2) if options.json else readable(report)
-    print(text, file=stdout, flush=True)
+    if stdout.isatty() and not options.json:
+        terminal.table(_rows(report), file=stdout)
+    else:
+        text = json.dumps(report, indent=2) if options.json else readable(report)
+        print(text, file=stdout, flush=True)
     process.leave(0 if report["ok"] else 1)
 
 
@@ -70,6 +75,10 @@ def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
 
 
 def readable(report: dict[str, Any]) -> str:
+    return "\n".join(f"{label:<10} {text}".rstrip() for label, text in _rows(report))
+
+
+def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [("Setting", line) for line in report.get("settings", ())]
     if "model" in report:
         memory = sum(gpu["memory_bytes"] for gpu in report["gpus"])
@@ -91,7 +100,7 @@ def readable(report: dict[str, Any]) -> str:
         rows.append(("Result", "OK"))
     else:
         rows += [("Problem", report["error"]["cause"]), ("Remedy", report["error"]["remedy"])]
-    return "\n".join(f"{label:<10} {text}".rstrip() for label, text in rows if text)
+    return [(label, text) for label, text in rows if text]
 
 
 def _about(settings: Settings, model: Model) -> dict[str, Any]:

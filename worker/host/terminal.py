@@ -124,6 +124,7 @@ def _bar(
     streams = [handler.stream for handler in handlers]
     try:
         with bar:
+            bar.console.show_cursor(True)  # A child that is killed could not bring it back.
             for handler in handlers:  # sys.stderr now prints above the bar.
                 handler.setStream(sys.stderr)
             yield (

@@ -9,16 +9,18 @@ import re
 import shutil
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from worker.errors import HostError, ModelError, StartupError, may_pass
-from worker.host import disks, trust
+from worker.host import disks, terminal, trust
 from worker.log import logger
 from worker.model import cache, checks, files, sizing
 from worker.model.sources.source import Source
 from worker.settings import Settings
 
+_STEPS = 4  # Load the base, load the adapter, merge, save.
 _INDEX = ".index.json"
 _DTYPES = {"half": "float16", "float": "float32"}
 _TOKENIZER_CONFIG = re.compile(
@@ -65,8 +67,9 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
         started = time.monotonic()
         _copy_small_files(adapter, base, folder)
         try:
-            with disks.disk_errors(folder):
-                _merge(settings, adapter, base, dtype, folder)
+            progress = terminal.progress(f"Merging {adapter.name}", _STEPS, "steps")
+            with disks.disk_errors(folder), progress as advance:
+                _merge(settings, adapter, base, dtype, folder, advance)
         except StartupError:
             raise
         except Exception as error:
@@ -150,16 +153,26 @@ def _small_files(adapter: Source, base: Source) -> dict[str, Path]:
     }
 
 
-def _merge(settings: Settings, adapter: Source, base: Source, dtype: str, folder: Path) -> None:
+def _merge(
+    settings: Settings,
+    adapter: Source,
+    base: Source,
+    dtype: str,
+    folder: Path,
+    advance: Callable[[int], None],
+) -> None:
     import peft
     import torch
+    import transformers
 
+    transformers.logging.disable_progress_bar()  # Its bars would be drawn into ours, and in logs.
     trust.forbid_prompts(settings.trust_remote_code)
     saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
     shapes = {name: tuple(tensor.shape) for name, tensor in saved.items()}
     del saved
     model = _load_base(settings, adapter, base, dtype, shapes)
     resize_embeddings(model, shapes)
+    advance(1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         adapted = peft.PeftModel.from_pretrained(model, str(adapter.folder), torch_device="cpu")
@@ -169,6 +182,7 @@ def _merge(settings: Settings, adapter: Source, base: Source, dtype: str, folder
     if unmatched > 0 or any("missing adapter keys" in str(w.message) for w in caught):
         raise ValueError("the adapter's tensors do not match the model's layers.")
     del loaded
+    advance(1)
 
     tied = getattr(model.config, "tie_word_embeddings", False)
     _untie(model)
@@ -180,6 +194,7 @@ def _merge(settings: Settings, adapter: Source, base: Source, dtype: str, folder
         if tied := tied and torch.equal(head.weight, embedding.weight):
             head.weight = embedding.weight
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
+    advance(1)
     generation_config = folder / "generation_config.json"
     kept = generation_config.read_bytes() if generation_config.is_file() else None
     if model.can_generate():  # transformers refuses to save many that it loads without complaint.
@@ -187,6 +202,7 @@ def _merge(settings: Settings, adapter: Source, base: Source, dtype: str, folder
     model.save_pretrained(folder, max_shard_size="500MB")
     if kept:
         generation_config.write_bytes(kept)
+    advance(1)
 
 
 def auto_class(adapter_config: dict[str, Any]) -> str | None:
