@@ -6,6 +6,7 @@ import pytest
 
 from tests.unit.test_settings import load, refusal
 from worker.config import inferred, table
+from worker.errors import SettingsError
 from worker.settings import variable_fields
 
 
@@ -221,3 +222,15 @@ def test_a_bad_port_is_blamed_on_the_variable_that_gave_it():
 def test_a_damaged_bake_is_named(tmp_path, content):
     (tmp_path / "baked.json").write_text(content)
     assert "baked.json is damaged" in refusal(BAKED_DIR=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["serving.PROPERTIES", "Serving.properties.txt"])
+def test_a_misnamed_properties_file_is_pointed_out(tmp_path, name):
+    (tmp_path / name).write_text("option.seed=1")
+    assert f"{name} is not read" in load(MODEL_DIR=tmp_path).warnings[0]
+
+
+@pytest.mark.parametrize("text", ["a:\n\tb: 1", "seed: 1\ndtype:\xa0half\n", "```yaml\nseed: 1"])
+def test_pasted_yaml_that_does_not_parse_names_the_usual_causes(from_yaml, text):
+    with pytest.raises(SettingsError, match=r"at line \d.*tab, a no-break space, a code fence"):
+        from_yaml(text)

@@ -132,6 +132,9 @@ class ServingProperties(Layer):
             folder = model_data.unwrapped(folder)
         reading.stack.model_dir = folder
         if not (file := folder / "serving.properties").is_file():
+            for path in folder.glob("[Ss]erving.*"):  # As editors and Windows rename it.
+                if path.name.lower().startswith(file.name):
+                    warnings.append(f"{path} is not read. Name it {file.name}.")
             return []
         layer = reading.parse(sources.from_properties(file))
         if model_data.came_with_model(folder, layer):

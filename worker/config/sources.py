@@ -13,6 +13,8 @@ import yaml
 from worker.config import aliases, table, values
 from worker.errors import SettingsError
 
+_YAML_REMEDY = "Look for a tab, a no-break space, a code fence or a value that needs quotes."
+
 
 @dataclass(frozen=True)
 class Given:
@@ -121,7 +123,7 @@ def from_yaml(path: Path, origin: str) -> list[Given]:
         # The error's own text quotes the line, which may hold a token.
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
-        raise SettingsError(f"{origin}: {path} is not valid YAML{place}.") from None
+        raise SettingsError(f"{origin}: {path} is not valid YAML{place}.", _YAML_REMEDY) from None
     if not isinstance(content, dict | None):
         raise SettingsError(
             f"{origin}: {path} is not a mapping.", "Write one `option: value` a line."
