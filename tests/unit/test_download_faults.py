@@ -114,13 +114,32 @@ def test_a_wait_of_an_hour_is_left_to_the_platform(store):
 
 @pytest.mark.parametrize("fault", [Fault(503), Fault(400, s3_code="ExpiredToken")])
 @pytest.mark.parametrize("kind", S3)
-def test_a_whole_copy_serves_without_a_wait(store, kind, fault):
+def test_a_whole_copy_serves_without_a_long_wait(store, kind, fault):
     store = store(kind)
     folder = store.plan().fetch().folder
     store.proxy.requests.clear()
     store.proxy.fail("", fault)
     assert store.plan(DOWNLOAD_RETRY_WINDOW=60).fetch().folder == folder
-    assert len(store.proxy.requests) == len(set(store.proxy.requests))
+    assert len(store.proxy.requests) <= 5
+
+
+@pytest.mark.parametrize("kind", S3)
+def test_one_fault_does_not_bring_an_outdated_copy_back(store, kind):
+    store = store(kind)
+    store.plan().fetch()
+    (store.folder / "model.safetensors").write_bytes(weights(1))
+    store.publish()
+    store.proxy.fail(store.listing, Fault(503), times=1)
+    assert contents(store.plan(DOWNLOAD_RETRY_WINDOW=60).fetch().folder) == contents(store.folder)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_connection_that_falls_silent_is_replaced(store, kind, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT", 1)
+    monkeypatch.setattr("worker.model.sources.s3_client._SILENCE_SECONDS", 1)
+    store = store(kind)
+    store.proxy.fail(store.weights, Fault("stall"), times=1)
+    assert contents(store.plan(DOWNLOAD_RETRY_WINDOW=60).fetch().folder) == contents(store.folder)
 
 
 def test_one_files_refusal_ends_the_retries_of_the_others(store):

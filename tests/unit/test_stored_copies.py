@@ -59,6 +59,19 @@ def test_so_is_one_that_another_tool_downloaded(store, tmp_path, damage):
     assert len(store.hub.downloads) == 1
 
 
+def test_another_tools_blobs_are_checked_by_their_names(store, tmp_path):
+    store = store("hub")
+    (store.folder / "results.json").write_text("{}\n{}")  # Not JSON, and of no concern.
+    template = cached_by_another_tool(tmp_path / "cache", store.folder) / "chat_template.jinja"
+    name = subprocess.check_output(["git", "hash-object", template], text=True).strip()
+    template.symlink_to(template.rename(tmp_path / name))
+    store.plan(HF_HUB_CACHE=tmp_path / "cache").fetch()
+    assert store.proxy.requests == []
+    os.truncate(template, 10)
+    model = store.plan(HF_HUB_CACHE=tmp_path / "cache").fetch()
+    assert contents(model.folder) == contents(store.folder)
+
+
 @pytest.mark.parametrize("garbage", [b"", b'{"fil', b"[]", b'{"files": 1}', b"\xff"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_damaged_records_block_nothing(store, tmp_path, kind, garbage):

@@ -18,6 +18,7 @@ from worker.host import disks
 from worker.model import cache, files, partials
 from worker.settings import Settings
 
+_MATTERS = re.compile("config|params|model|modules|token|vocab|merges|template")
 _READ_WHOLE_BYTES = 2**20  # Reading more to check a file would slow each start.
 
 
@@ -105,17 +106,21 @@ def sweep(repo: Path) -> None:
 def seems_damaged(path: Path) -> bool:
     """For a snapshot without a record: whether a file shows by itself that it has been cut."""
     try:
-        if (size := path.stat().st_size) and path.suffix == ".safetensors":
+        size = path.stat().st_size
+        if path.suffix == ".safetensors":
             files.safetensors_header(path)
-        elif size > _READ_WHOLE_BYTES:
+        if not _MATTERS.search(path.name):
+            return False
+        if size > _READ_WHOLE_BYTES:
             return path.suffix == ".json" and not _tail(path).endswith((b"}", b"]"))
-        elif path.suffix == ".json":
+        if path.suffix == ".json":
             json.loads(path.read_bytes())
         elif path.is_symlink() and re.fullmatch("[0-9a-f]{40}", name := path.readlink().name):
+            # The Hub names a small file's blob as git does.
             return name != hashlib.sha1(b"blob %d\0%b" % (size, path.read_bytes())).hexdigest()
     except (OSError, ValueError, ModelError):
         return True
-    return not size and path.name != "__init__.py"
+    return not size
 
 
 def _tail(path: Path) -> bytes:

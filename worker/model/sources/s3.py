@@ -24,6 +24,8 @@ from worker.model.sources.source import Source, download_all, lacking, require_i
 from worker.model.sources.transfer import Blocks, Retries, Transfer
 from worker.settings import Settings
 
+_BRIEF_WINDOW_SECONDS = 1  # The copy may be outdated, so one fault is too little reason for it.
+
 
 class Location:
     def __init__(self, settings: Settings, name: str, variable: str) -> None:
@@ -52,9 +54,11 @@ class Location:
             return self._open_newest(known)
 
     def _open_newest(self, known: Objects | None) -> Source:
-        has_whole_copy = known and self._is_whole(known)
+        window = self.settings.download_retry_window
+        if known and self._is_whole(known):
+            window = min(window, _BRIEF_WINDOW_SECONDS)
         try:
-            objects = self._list() if has_whole_copy else self._retries.call(self._list)
+            objects = Retries(window).call(self._list)
         except (HostError, TokenRefused) as error:
             if not (known and self._is_whole(known, weights=False)):
                 raise

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from worker.errors import HostError, ModelError, SettingsError, StartupError
@@ -11,6 +12,7 @@ from worker.model.sources.transfer import CONNECTIONS, Blocks, Outage, is_passin
 
 Objects = dict[str, list[Any]]  # Relative key to [size, ETag].
 
+_SILENCE_SECONDS = 15
 _ACCESS = "Give the role s3:ListBucket and s3:GetObject, or set AWS_ACCESS_KEY_ID."
 _REMEDIES = {
     "InvalidObjectState": "Restore the objects from the archive storage class.",
@@ -23,6 +25,10 @@ _REMEDIES = {
 
 class Replaced(HostError):
     """An object is no longer what it was when it was listed."""
+
+
+class Missing(ModelError):
+    pass
 
 
 class TokenRefused(ModelError):
@@ -41,7 +47,7 @@ class Client:
 
         config = Config(
             connect_timeout=5,
-            read_timeout=15,
+            read_timeout=_SILENCE_SECONDS,
             retries={"total_max_attempts": 1},  # Ours also resume.
             max_pool_connections=CONNECTIONS,
         )
@@ -84,6 +90,11 @@ class Client:
             with contextlib.closing(body):  # `with body` gives the stream without its checks.
                 yield from body.iter_chunks(2**18)
 
+    def put(self, key: str, path: Path) -> None:
+        """In one request, so that a kill leaves no parts to pay for."""
+        with path.open("rb") as file, self._explained():
+            self._s3.put_object(Bucket=self.bucket, Key=key, Body=file)
+
     @contextlib.contextmanager
     def _explained(self, listed: str | None = None) -> Iterator[None]:
         import urllib3
@@ -123,7 +134,7 @@ class Client:
         if listed and status in (404, 412, 416):
             return Replaced(f"{listed} changed in S3 while {self.what} was read.", "Try again.")
         if status == 404:
-            return ModelError(f"{self.what} does not exist.", "Check the bucket and key.")
+            return Missing(f"{self.what} does not exist.", "Check the bucket and key.")
         bad_token = code in ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
         if bad_token and os.environ.get("AWS_ACCESS_KEY_ID"):  # A role's token renews itself.
             return TokenRefused(

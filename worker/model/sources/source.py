@@ -1,6 +1,5 @@
 """A model's files from any origin: the small ones are local, the weights fetched on request."""
 
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from worker.errors import ModelError, gib
-from worker.host import disks
+from worker.host import disks, terminal
 from worker.log import logger
 from worker.model import files, partials
 from worker.model.sources.transfer import Transfer
@@ -90,8 +89,9 @@ def download_all(
             total, started = sum(sizes[name] for name in missing), time.monotonic()
             disks.require_space(folder, total, what)
             logger.info("Downloading %d files of %s (%s).", len(missing), what, gib(total))
-            transfer = Transfer(private, total, _progress(what, total))
-            transfer.run(lambda name: download(name, transfer), missing)
+            with terminal.progress(f"Downloading {what}", total) as advance:
+                transfer = Transfer(private, total, advance)
+                transfer.run(lambda name: download(name, transfer), missing)
     logger.info("Downloaded %s in %.1f s.", what, time.monotonic() - started)
 
 
@@ -99,17 +99,3 @@ def _remove_cut_files(folder: Path, sizes: files.Listing) -> None:
     for name in lacking(folder, sizes, ()):
         logger.warning("%s is not the size that is on record; fetching it again.", folder / name)
         (folder / name).unlink(missing_ok=True)
-
-
-def _progress(what: str, total: int) -> Callable[[int], None]:
-    lock, reported, done = threading.Lock(), time.monotonic(), 0
-
-    def advance(count: int) -> None:
-        nonlocal done, reported
-        with lock:
-            done += count
-            if time.monotonic() - reported >= 5:
-                reported = time.monotonic()
-                logger.info("Downloading %s: %s of %s.", what, gib(done), gib(total))
-
-    return advance
