@@ -85,6 +85,9 @@ class Settings(BaseSettings):
         "Where merged adapters, S3 copies and compile caches are kept. "
         "Unset: `BASE_PATH/llm-worker`, else `~/.cache/llm-worker`.",
     )
+    compile_cache: str | None = _field(
+        None, "A folder or an `s3://` prefix for compiled code and kernels. Unset: in `CACHE_DIR`."
+    )
     download_dir: Path | None = _field(None, "Where Hub downloads go; wins over the next two.")
     hf_hub_cache: Path | None = _field(None, "The Hub cache.")
     hf_home: Path | None = _field(None, "The folder whose `hub` is the Hub cache.")

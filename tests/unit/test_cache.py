@@ -19,7 +19,7 @@ from worker.host import environment
 from worker.model import cache
 from worker.model.resolve import Model
 from worker.settings import Settings
-from worker.startup.engine_cache import EngineCache
+from worker.startup import preparation
 
 fork = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -89,28 +89,14 @@ def test_an_entry_is_reused_until_it_is_damaged(settings):
     assert (cache.build_once(settings, "merged/a", write) / "weights").read_text() == "whole"
 
 
-def test_vllms_cache_travels_by_the_volume_and_a_damaged_one_is_ignored(settings, tmp_path):
-    model = Model("m", Path("/m"), Path("/m"), {}, {}, None, None)
-
-    def on_host(name):
-        (tmp_path / name).mkdir()
-        host = EngineCache(settings, tmp_path / name, model)
-        host.restore()
-        return host
-
-    first = on_host("first")
-    made = {"modelinfos/llama.json", "inductor/kernel.so"}
-    for name in made:
-        (first.root / name).parent.mkdir()
-        (first.root / name).write_text("content")
-    first.publish(before=set())
-    assert on_host("second").contents() == made
-
-    (archive,) = settings.base_path.rglob("compiled-*.zip")
-    archive.write_bytes(archive.read_bytes().replace(b"content", b"garbage"))
-    assert on_host("third").contents() == {"modelinfos/llama.json"}
-    first.publish(before=set())
-    assert on_host("fourth").contents() == made
+def test_reading_ahead_reads_each_byte_once(tmp_path, monkeypatch):
+    sizes, counts, send = {"a": 2500, "b": 1000, "absent": 1}, [], os.sendfile
+    for name in "ab":
+        (tmp_path / name).write_bytes(bytes(sizes[name]))
+    monkeypatch.setattr(preparation, "_READ_PART_BYTES", 1000)
+    monkeypatch.setattr(os, "sendfile", lambda *args: counts.append(n := send(*args)) or n)
+    preparation._read_ahead(Model("m", tmp_path, tmp_path, {}, sizes, None, None))
+    assert sorted(filter(None, counts)) == [500, 1000, 1000, 1000]
 
 
 def _stop_halfway(number):

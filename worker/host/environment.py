@@ -58,6 +58,8 @@ def export(settings: Settings) -> Path:
         "SAGEMAKER_CONTAINER_LOG_LEVEL": "ERROR",  # Or vLLM's SageMaker layer reads LOG_LEVEL.
         "TORCHINDUCTOR_CACHE_DIR": str(engine_cache / "inductor"),
         "TRITON_CACHE_DIR": str(engine_cache / "triton"),
+        "FLASHINFER_WORKSPACE_BASE": str(engine_cache / "flashinfer"),
+        "CUDA_CACHE_PATH": str(engine_cache / "cuda"),  # What the driver compiles from PTX.
     }
     if "VLLM_ENABLE_STARTUP_PLAN" in table.load().variables and not hardware.on_cpu(settings):
         defaults["VLLM_ENABLE_STARTUP_PLAN"] = "1"

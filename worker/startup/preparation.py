@@ -4,9 +4,9 @@ A process rather than a thread, because download threads and a merge's memory mu
 when the engine is forked.
 """
 
-import contextlib
 import multiprocessing
 import os
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -17,6 +17,9 @@ from worker.model.engine_options import fits_in_page_cache
 from worker.model.resolve import Model, Plan
 from worker.settings import Settings
 from worker.startup.engine_cache import EngineCache
+
+_READERS = 8
+_READ_PART_BYTES = 2**27
 
 
 class Preparation:
@@ -47,11 +50,10 @@ class Preparation:
                     EngineCache(settings, engine_cache, model).restore()
                 theirs.send(model)
                 if read_ahead:
-                    with contextlib.suppress(OSError):  # The engine will report an unreadable file.
-                        _read_ahead(model)
+                    _read_ahead(model)
             except Exception as error:
                 _report(error, theirs)
-            os._exit(0)  # A failed download's threads are not worth waiting for.
+            os._exit(0)  # A download that is still running is not worth waiting for.
 
         self._child = context.Process(target=work, name="llm-worker-prepare", daemon=True)
         self._child.start()
@@ -93,11 +95,21 @@ def _report(error: Exception, pipe: Connection) -> None:
 
 
 def _read_ahead(model: Model) -> None:
-    """Read the weights once, in order, so that the engine finds them in the page cache."""
-    if not fits_in_page_cache(model):
-        return
-    with open(os.devnull, "wb") as nowhere:
-        for name in model.weights:
-            with (model.folder / name).open("rb") as file:
-                while os.sendfile(nowhere.fileno(), file.fileno(), None, 2**26):
-                    pass
+    """Read the weights once, so that the engine finds them in the page cache.
+
+    Several parts at a time, because a network volume limits each reader.
+    """
+
+    def read(path: Path, start: int) -> None:
+        end = start + _READ_PART_BYTES
+        with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
+            while start < end and (
+                count := os.sendfile(nowhere.fileno(), file.fileno(), start, end - start)
+            ):
+                start += count
+
+    if fits_in_page_cache(model):
+        with ThreadPoolExecutor(_READERS) as pool:
+            for name, size in model.weights.items():
+                for start in range(0, size, _READ_PART_BYTES):
+                    pool.submit(read, model.folder / name, start)  # The engine reports failures.
