@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from worker.errors import HostError, ModelError, SettingsError, StartupError
+from worker.errors import ModelError, SettingsError, StartupError
 from worker.log import logger
 from worker.model import (
     cache,
@@ -25,7 +25,7 @@ from worker.model import (
     vllm_config,
 )
 from worker.model.checks import TRUST_REMEDY
-from worker.model.old_tokenizers.replacement import Replacement
+from worker.model.old_tokenizers.replacement import Replacement, code_failure
 from worker.model.resolve import Model, Plan
 from worker.settings import Settings
 
@@ -124,7 +124,7 @@ def load(
         loaded, folder, replacement or template, rows, generates=generates
     )
     if generates:
-        tokenizer_checks.check_streaming(loaded, streamed, report)
+        tokenizer_checks.check_streaming(loaded, model_config.get_vocab_size(), streamed, report)
     if replacement and not template:
         report.template = "the tokenizer's own, repaired" if found else "made from its role tokens"
     if report.faults and settings.tokenizer_checks == "error":
@@ -203,8 +203,8 @@ def _replace_old_code(settings: Settings, model_config: Any) -> None:
     found = replacement.find() if settings.repair_model else None
     may_stay = not found and not (settings.repair_model and replacement.is_called_for())
     if may_stay and _loads_as_it_is(settings, model_config):
-        loaded = _load(settings, model_config)
-        if not generates or not streaming_checks.problem(loaded, streamed):
+        loaded, rows = _load(settings, model_config), model_config.get_vocab_size()
+        if not generates or not streaming_checks.problem(loaded, rows, streamed):
             return
     try:
         model_config.tokenizer = str(found or replacement.build())
@@ -212,21 +212,8 @@ def _replace_old_code(settings: Settings, model_config: Any) -> None:
         raise
     except Exception as error:
         if not _loads_as_it_is(settings, model_config):  # Else the checks have the last word.
-            raise _code_failure(settings.tokenizer or settings.model, error) from error
+            raise code_failure(settings.tokenizer or settings.model, error) from error
         logger.warning("The tokenizer's code could not be adapted (%s); trying it as it is.", error)
-
-
-def _code_failure(name: str, error: Exception) -> StartupError:
-    cause = f"The tokenizer code of {name} fails: {type(error).__name__}: {error}"
-    if type(error).__module__.startswith("requests."):  # With which tiktoken downloads.
-        return HostError(
-            cause,
-            "It downloads its vocabulary: run `llm-worker prepare` with the same CACHE_DIR where "
-            "that is reachable, or set TIKTOKEN_CACHE_DIR to a copy.",
-        )
-    if isinstance(error, ModuleNotFoundError):
-        return ModelError(cause, "Add that package to the image.")
-    return ModelError(cause, "Set TOKENIZER to a working one for this model.")
 
 
 def _loads_as_it_is(settings: Settings, model_config: Any) -> bool:

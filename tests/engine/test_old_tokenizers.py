@@ -136,6 +136,7 @@ def test_the_stream_of_any_ids_is_their_whole_text(kind, kinds):
         text = streamed(loaded, [], ids, skip_special_tokens=skip)
         assert text == whole or (drops_runs and "\ufffd" in whole)
         streamed(loaded, ids[:-1], ids, skip_special_tokens=skip)  # Any token may end a prompt.
+        assert all(isinstance(loaded.decode([number]), str) for number in ids)
 
     streams()
 
@@ -168,13 +169,24 @@ def test_code_that_loads_but_would_kill_the_engine_is_converted_or_refused(folde
         load(other)
 
 
-def test_code_that_still_loads_keeps_its_old_ids_if_its_files_are_old(folder):
+def still_loading(folder):
+    """Baichuan's code as it was later corrected."""
     then = old_tokenizers.baichuan(folder, added=ADDED)
     start = "super().__init__(add_bos_token=add_bos_token, add_eos_token=add_eos_token, **options)"
     code = folder / "tokenization_baichuan.py"
     replace_in(code, f"        {start}\n", "")
     replace_in(code, "(model_file=vocab_file)", f"(model_file=vocab_file); {start}")
-    edit_json(folder / "config.json", transformers_version="4.29.2")
+    return then
+
+
+def test_code_that_still_loads_is_converted_if_a_spare_row_would_kill_the_engine(folder):
+    still_loading(folder)
+    assert load(folder).decode([2000]) == ""
+
+
+def test_code_that_still_loads_keeps_its_old_ids_if_its_files_are_old(folder):
+    then = still_loading(folder)
+    edit_json(folder / "config.json", transformers_version="4.29.2", vocab_size=1002)
     text = "a</s>b <kata> c"
     assert ids_of(load(folder), text) == then(text) != ids_of(load(folder, REPAIR_MODEL=0), text)
 

@@ -20,12 +20,14 @@ class Problem(NamedTuple):
 
 
 @functools.lru_cache(1)
-def problem(loaded: Any, stream: Stream) -> Problem | None:
+def problem(loaded: Any, rows: int, stream: Stream) -> Problem | None:
+    """`rows` is the size of the embedding matrix, which often has more than there are tokens."""
     try:
         ids = list(loaded.encode(_PROBE, add_special_tokens=False))
-        # Any token may end a prompt or be generated, even one in the matrix's spare rows.
-        for number in [*ids, len(loaded) - 1, len(loaded), *_doubtful_ids(loaded)]:
+        for number in [*ids, len(loaded) - 1, rows - 1, *_doubtful_ids(loaded)]:
+            # As the end of a prompt, in an answer, and as a key of its log-probabilities.
             stream(loaded, [number] if number < len(loaded) else [], [number, *ids[:1]])
+            loaded.decode([number])
         streamed = stream(loaded, [], ids)
         whole = loaded.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     except Exception as error:

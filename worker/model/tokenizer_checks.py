@@ -57,8 +57,10 @@ def run(
     return report
 
 
-def check_streaming(loaded: Any, stream: streaming_checks.Stream, report: Report) -> None:
-    if is_transformers(loaded) and (problem := streaming_checks.problem(loaded, stream)):
+def check_streaming(
+    loaded: Any, rows: int, stream: streaming_checks.Stream, report: Report
+) -> None:
+    if is_transformers(loaded) and (problem := streaming_checks.problem(loaded, rows, stream)):
         is_known = _is_built_in(loaded) or loaded.is_fast  # These differ only in spacing.
         (report.doubts if is_known and not problem.is_fatal else report.faults).append(problem.text)
 

@@ -11,7 +11,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from worker.errors import excerpt
+from worker.errors import HostError, ModelError, StartupError, excerpt
 from worker.host import environment
 from worker.log import logger
 from worker.model import cache, files
@@ -143,3 +143,16 @@ class Replacement:
         for name in names:
             (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(self._folder / name, target / name)
+
+
+def code_failure(name: str, error: Exception) -> StartupError:
+    cause = f"The tokenizer code of {name} fails: {type(error).__name__}: {error}"
+    if type(error).__module__.startswith("requests."):  # With which tiktoken downloads.
+        return HostError(
+            cause,
+            "It downloads its vocabulary: run `llm-worker prepare` with the same CACHE_DIR where "
+            "that is reachable, or set TIKTOKEN_CACHE_DIR to a copy.",
+        )
+    if isinstance(error, ImportError) and "cannot import name" not in cause:
+        return ModelError(cause, "Add that package to the image.")
+    return ModelError(cause, "Set TOKENIZER to a working one for this model.")
