@@ -99,7 +99,7 @@ def test_aliases_and_exported_variables_name_things_that_exist():
     assert {target.partition(".")[0] for target in targets} <= known
     exported = """VLLM_CACHE_ROOT VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_ENGINE_READY_TIMEOUT_S
         VLLM_WORKER_MULTIPROC_METHOD VLLM_NO_USAGE_STATS VLLM_HOST_IP VLLM_MEDIA_CONNECTOR
-        VLLM_ENABLE_V1_MULTIPROCESSING VLLM_ENABLE_STARTUP_PLAN VLLM_TARGET_DEVICE""".split()
+        VLLM_ENABLE_V1_MULTIPROCESSING VLLM_DEEP_GEMM_WARMUP VLLM_TARGET_DEVICE""".split()
     assert set(exported) <= table.load().variables
 
 

@@ -2,14 +2,16 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.harness import checkpoints
 from worker.config import table
 from worker.errors import HostError, ModelError, SettingsError
-from worker.host import hardware, memory
+from worker.host import environment, hardware, memory
 from worker.model import engine_options
 from worker.model.adapter import Adapter
 from worker.model.resolve import Model, Plan
@@ -204,6 +206,24 @@ def test_a_hybrid_model_gets_no_more_sequences_than_it_has_blocks_for(machine, s
     assert 100 < limit(47) < 256
     assert limit(47, MAX_NUM_SEQS=300) == 300
     assert limit(47, ENFORCE_EAGER=1) is limit(140) is None
+
+
+def test_the_startup_plan_is_left_off_and_a_timeout_changes_no_variable(machine):
+    def exported(**env):
+        with mock.patch.dict(os.environ):
+            environment.export(machine(2, **env))
+            return dict(os.environ)
+
+    assert "VLLM_ENABLE_STARTUP_PLAN" not in exported()
+    assert exported(STARTUP_TIMEOUT=900) == exported()  # Each is in the key of compiled code.
+
+
+def test_optimization_level_0_skips_every_warm_up(machine):
+    settings = machine(1, OPTIMIZATION_LEVEL=0)
+    environment.export(settings)
+    assert os.environ["VLLM_DEEP_GEMM_WARMUP"] == "skip"
+    assert not hardware.asks_to_compile(settings)
+    assert "enforce_eager" not in engine_options.options(machine(1, OPTIMIZATION_LEVEL=1), MODEL)
 
 
 def test_weights_above_the_containers_limit_are_not_read_ahead(monkeypatch):

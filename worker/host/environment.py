@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from worker.config import aliases, table, values
+from worker.config import aliases, values
 from worker.host import disks, hardware
 from worker.settings import Settings
 
@@ -42,8 +42,6 @@ def export(settings: Settings) -> Path:
         forced["HF_TOKEN"] = settings.token
     if settings.allow_adapter_routes:
         forced["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    if settings.startup_timeout:
-        forced["VLLM_ENGINE_READY_TIMEOUT_S"] = str(settings.startup_timeout)
     if settings.engine.get("numa_bind"):  # vLLM looks for this flag in sys.argv only.
         forced[START_METHOD] = "spawn"
     os.environ.update(forced)
@@ -52,6 +50,8 @@ def export(settings: Settings) -> Path:
     defaults = {
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # For a program that never calls `process.enter`.
         "VLLM_NO_USAGE_STATS": "1",
+        # The worker keeps STARTUP_TIMEOUT itself. This is part of vLLM's key for compiled code.
+        "VLLM_ENGINE_READY_TIMEOUT_S": "86400",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_MODULES_CACHE": str(modules),
         "TOKENIZERS_PARALLELISM": "false",  # Its threads do not survive a fork.
@@ -61,8 +61,8 @@ def export(settings: Settings) -> Path:
         "FLASHINFER_WORKSPACE_BASE": str(engine_cache / "flashinfer"),
         "CUDA_CACHE_PATH": str(engine_cache / "cuda"),  # What the driver compiles from PTX.
     }
-    if "VLLM_ENABLE_STARTUP_PLAN" in table.load().variables and not hardware.on_cpu(settings):
-        defaults["VLLM_ENABLE_STARTUP_PLAN"] = "1"
+    if hardware.asks_for_a_quick_start(settings):
+        defaults["VLLM_DEEP_GEMM_WARMUP"] = "skip"
     if not hardware.is_multi_host(settings) and "kv_transfer_config" not in settings.engine:
         # Finding the host's own address needs a route out, which network isolation removes.
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}

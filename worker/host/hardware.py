@@ -92,7 +92,15 @@ def dtype(settings: Settings, config: dict[str, Any]) -> str:
 
 
 def asks_to_compile(settings: Settings) -> bool:
-    return bool({"compilation_config", "optimization_level"} & settings.engine.keys())
+    return "compilation_config" in settings.engine or _optimization_level(settings) not in ("", "0")
+
+
+def asks_for_a_quick_start(settings: Settings) -> bool:
+    return _optimization_level(settings) == "0" and not asks_to_compile(settings)
+
+
+def _optimization_level(settings: Settings) -> str:
+    return str(settings.engine.get("optimization_level", ""))
 
 
 def is_multi_host(settings: Settings) -> bool:
