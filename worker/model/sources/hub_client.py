@@ -18,6 +18,7 @@ from worker import log
 from worker.errors import HostError, ModelError, SettingsError, StartupError, excerpt
 from worker.host import disks
 from worker.model.sources.transfer import (
+    UNSPLIT_BYTES,
     Blocks,
     Outage,
     Retries,
@@ -78,7 +79,7 @@ class Client:
         """Returns the whole file, in the transfer's folder."""
         if metadata.xet_file_data and (path := self._through_xet(commit, name, transfer)):
             return path
-        in_parts = size > transfer.part_bytes and retries.call(
+        in_parts = size > UNSPLIT_BYTES and retries.call(
             lambda: self._serves_parts(commit, name, metadata.location)
         )
         reader = functools.partial(self.read, commit, name, size, location=metadata.location)

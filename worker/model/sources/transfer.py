@@ -19,8 +19,9 @@ Blocks = Generator[bytes, None, None]
 Reader = Callable[[int, int], Blocks]  # Gives a file's bytes from one offset up to another.
 
 CONNECTIONS = 32
+UNSPLIT_BYTES = 8 * 2**20  # A file up to this size is asked for whole.
 _FILES_AT_ONCE = 8
-_SMALLEST_PART = 8 * 2**20
+_SMALLEST_PART = 2**20
 _LARGEST_PART = 64 * 2**20
 _FIRST_WAIT_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 8
@@ -95,7 +96,7 @@ class Transfer:
         self.folder = folder  # Private to this transfer.
         self.stopped = threading.Event()
         # Many parts for each connection, so that all of them end at about the same time.
-        self.part_bytes = min(max(total // (8 * CONNECTIONS), _SMALLEST_PART), _LARGEST_PART)
+        self._part_bytes = min(max(total // (8 * CONNECTIONS), _SMALLEST_PART), _LARGEST_PART)
         self.advance = advance
         self._failures: list[BaseException] = []
         self._connections = ThreadPoolExecutor(CONNECTIONS, "download")
@@ -118,7 +119,7 @@ class Transfer:
     ) -> Path:
         """Returns a whole file in `folder`, for the caller to rename."""
         path = self.folder / uuid.uuid4().hex
-        step = self.part_bytes if in_parts else max(size, 1)
+        step = self._part_bytes if in_parts and size > UNSPLIT_BYTES else max(size, 1)
 
         def fetch_part(start: int) -> None:
             blocks = retries.read(reader, start, min(start + step, size), what)

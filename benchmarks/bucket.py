@@ -1,0 +1,25 @@
+"""As much of S3 as a download uses, fast enough for gigabytes, which moto is not."""
+
+import html
+
+from aiohttp import web
+
+from tests.harness.hub import Hub
+
+
+class Bucket(Hub):
+    """Serves a folder as `s3://models/m`, with the Hub stub's limit on each connection."""
+
+    def __init__(self, folder, **options):
+        super().__init__({"m": folder}, **options)
+
+    async def handle(self, request):
+        folder = self.repos["m"]
+        if "list-type" not in request.query:
+            return await self._send(request, folder / request.path.removeprefix("/models/m/"))
+        items = "".join(
+            f"<Contents><Key>m/{html.escape(path.name)}</Key><Size>{path.stat().st_size}</Size>"
+            f"<ETag>{path.stat().st_mtime_ns}</ETag></Contents>"
+            for path in folder.iterdir()
+        )
+        return web.Response(text=f"<ListBucketResult>{items}</ListBucketResult>")
