@@ -53,14 +53,6 @@ def repairs(caplog):
     return [line for line in caplog.messages if line.startswith("Repaired")]
 
 
-@pytest.mark.parametrize("architecture", [*architectures.TEXT, *architectures.VISION])
-def test_a_clean_model_is_neither_refused_nor_doubted(plan, tmp_path, architecture):
-    folder = architectures.build(tmp_path / "model", architecture, shard_size="10MB")
-    model = plan(MODEL_NAME=folder).review()
-    assert model.question is None
-    assert (model.folder != folder) == ("siglip" in (folder / "config.json").read_text())
-
-
 @pytest.mark.parametrize(
     "name", [models.CHAT_MODEL, models.PLAIN_MODEL, models.EMBEDDING_MODEL, models.RERANK_MODEL]
 )

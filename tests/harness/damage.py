@@ -82,3 +82,12 @@ def closing_prompts(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     edit_json(folder / "tokenizer_config.json", add_bos_token=True, add_eos_token=True)
     return folder
+
+
+# The chat model's template, written with line breaks in its text, and then pasted from JSON.
+ESCAPED_TEMPLATE = json.dumps("""<|im_start|>system
+You are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>
+{% for m in messages %}<|im_start|>{{ m["role"] }}
+{{ m["content"] }}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}""")[1:-1]

@@ -22,6 +22,7 @@ _COMMANDS = {
     "serve": "serve HTTP: SageMaker, a RunPod load balancer or Docker (default with TGI's flags)",
     "plan": "say which GPUs the model fits on, and with how long a context; needs no vLLM",
     "check": "say whether these settings and this model will work; loads no weights",
+    "verify": "compare the worker's answers with those of transformers and peft",
     "prepare": "download, merge and fill the caches ahead of time",
 }
 ENDPOINT_COMMANDS = {
@@ -73,7 +74,7 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
     )
     parser.add_argument("--version", action="version", version=f"llm-worker {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    runpod, _, plan, check, prepare = (
+    runpod, _, plan, check, verify, prepare = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in _COMMANDS.items()
     )
@@ -90,6 +91,8 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
     plan.add_argument("--context", metavar="N", type=_positive, help="tokens in one request")
     plan.add_argument("--json", action="store_true", help="print every option as JSON")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
+    verify.add_argument("--json", action="store_true", help="print the report as JSON")
+    verify.add_argument("--prompts", metavar="FILE", help="use these prompts: lines or JSON")
     prepare.add_argument("--bake", action="store_true", help="make the model the image's own")
 
     if not argv or (argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")):

@@ -1,0 +1,1 @@
+"""Compare the worker's answers with those of transformers and peft."""

@@ -1,0 +1,197 @@
+"""Compare a model that generates: prompt ids, log-probabilities, and where answers end."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from worker.api import routes
+from worker.errors import RequestError
+from worker.verify import probes
+from worker.verify.findings import Finding, Judge, show
+from worker.verify.probes import Messages, Probe
+from worker.verify.reference import Reference
+
+Post = Callable[[str, dict[str, Any]], Any]
+
+_TOKENS = 16
+_ALTERNATIVES = 5
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass
+class Answer:
+    prompt_ids: list[int]
+    ids: list[int]
+    logprobs: list[dict[int, float]]  # The chosen token's, and those of the likeliest others.
+    stopped: bool
+
+
+class Generation:
+    """`ask` while the engine runs, and `compare` once it has stopped."""
+
+    def __init__(self, post: Post, reference: Reference, judge: Judge) -> None:
+        self._post, self._reference, self._judge = post, reference, judge
+        self._answers: list[tuple[Finding, Probe, Answer]] = []
+        self._findings: list[Finding] = []
+
+    def ask(self, prompts: list[str | Messages]) -> None:
+        reference = self._reference
+        chats = bool(reference.template)
+        asked = probes.from_prompts(prompts, chats=chats)
+        asked = asked or probes.built_in(
+            reference.added_tokens(), reference.start_text, chats=chats
+        )
+        for probe in asked:
+            with self._finding(probe.name) as finding:
+                self._answers.append((finding, probe, self._answer(probe.prompt, logprobs=True)))
+        usual = probes.QUESTION if chats else probes.PLAIN
+        with self._finding("end of the answer") as finding:
+            self._force_ends(finding, usual)
+        if any(key in reference.generation_config for key in _NEUTRAL):
+            with self._finding("sampling defaults") as finding:
+                self._sample(finding, usual)
+
+    def compare(self) -> list[Finding]:
+        reference, model = self._reference, self._reference.load()
+        adapted, plain, effects = [], [], []
+        for finding, probe, answer in self._answers:
+            right = reference.prompt_ids(probe.prompt)
+            self._judge.compare_ids(finding, answer.prompt_ids, right, reference.tokenizer)
+            table = _logprobs(model, answer)
+            self._compare_numbers(finding, answer, table)
+            self._compare_end(
+                finding, answer, reference.ends(chat=not isinstance(probe.prompt, str))
+            )
+            if reference.adapters:
+                with model.disable_adapter():
+                    base = _logprobs(model, answer)
+                adapted += _differences(answer, table)
+                plain += _differences(answer, base)
+                effects.append(float((table - base).abs().max()))
+        if effects:
+            self._findings.append(_adapter_effect(fmean(adapted), fmean(plain), max(effects)))
+        return self._findings
+
+    @contextlib.contextmanager
+    def _finding(self, name: str) -> Any:
+        self._findings.append(finding := Finding(name))
+        try:
+            yield finding
+        except RequestError as error:
+            finding.fail(f"the worker answers {error.status}", error.message)
+
+    def _answer(self, prompt: str | Messages, *, logprobs: bool = False, **fields: Any) -> Answer:
+        body: dict[str, Any] = {"max_tokens": _TOKENS, "return_token_ids": True}
+        body["return_tokens_as_token_ids"] = True
+        body |= fields if "seed" in fields else _NEUTRAL | {"temperature": 0} | fields
+        if isinstance(prompt, str):
+            wanted = {"logprobs": _ALTERNATIVES} if logprobs else {}
+            result = self._post(routes.COMPLETIONS, body | wanted | {"prompt": prompt})
+            (choice,) = result["choices"]
+            steps = choice["logprobs"]["top_logprobs"] if logprobs else []
+        else:
+            wanted = {"logprobs": True, "top_logprobs": _ALTERNATIVES} if logprobs else {}
+            result = self._post(routes.CHAT, body | wanted | {"messages": prompt})
+            (choice,) = result["choices"]
+            steps = [
+                {one["token"]: one["logprob"] for one in (step, *step["top_logprobs"])}
+                for step in (choice["logprobs"]["content"] if logprobs else ())
+            ]
+        return Answer(
+            choice.get("prompt_token_ids") or result["prompt_token_ids"],
+            choice["token_ids"],
+            [{int(key.removeprefix("token_id:")): step[key] for key in step} for step in steps],
+            choice["finish_reason"] != "length",
+        )
+
+    def _force_ends(self, finding: Finding, prompt: str | Messages) -> None:
+        """Make the model say each token that should end an answer."""
+        reference, tokenizer = self._reference, self._reference.tokenizer
+        ends = reference.ends(chat=not isinstance(prompt, str))
+        cases: list[tuple[int, dict[str, Any], str]] = [
+            (token, {}, "no config that the engine reads lists it as eos_token_id")
+            for token in sorted(ends)
+        ]
+        for text in reference.added_tokens()["special tokens"]:
+            if (token := tokenizer.convert_tokens_to_ids(text)) not in ends:
+                cases.append((token, {"stop": [text]}, "a special token in `stop` is not heeded"))
+        for token, fields, cause in cases:
+            answer = self._answer(prompt, max_tokens=2, logit_bias={str(token): 100}, **fields)
+            if answer.ids[:1] == [token] and len(answer.ids) > 1:
+                finding.fail(f"it goes on after {show(tokenizer, token)}", cause)
+
+    def _sample(self, finding: Finding, prompt: str | Messages) -> None:
+        """With one seed, the worker's defaults must draw what the model's own values draw."""
+        own = self._reference.generation_config
+        values: dict[str, Any] = {
+            key: value if own.get(key) is None else own[key] for key, value in _NEUTRAL.items()
+        }
+        for seed in range(3):
+            # A salt of its own keeps each from the prefix cache, which rounds differently.
+            given = self._answer(prompt, seed=seed, cache_salt=f"given {seed}", **values)
+            default = self._answer(prompt, seed=seed, cache_salt=f"default {seed}")
+            pairs = enumerate(zip(default.ids, given.ids, strict=False), 1)
+            if at := next((at for at, (ours, theirs) in pairs if ours != theirs), None):
+                finding.fail(
+                    f"token {at} differs from that drawn with the model's own values",
+                    "generation_config.json is not applied, or a setting overrides it",
+                )
+
+    def _compare_numbers(self, finding: Finding, answer: Answer, table: Any) -> None:
+        judge, differences = self._judge, _differences(answer, table)
+        finding.difference = fmean(differences)
+        if not finding.difference <= judge.tolerance and not judge.quantized:  # Or not a number.
+            at = next(at for at, one in enumerate(differences) if not one <= judge.tolerance)
+            token, best = answer.ids[at], int(table[at].argmax())
+            tokenizer = self._reference.tokenizer
+            what = f"is {show(tokenizer, token)}, not {show(tokenizer, best)}"
+            if token == best:
+                what = f"{show(tokenizer, token)} has odds that are off by {differences[at]:.3g}"
+            cause = (
+                "the adapter is not applied as peft applies it" if self._reference.adapters else ""
+            )
+            finding.fail(
+                f"token {at + 1} {what}",
+                judge.engine_causes or cause or "vLLM reads the weights or the config differently",
+            )
+
+    def _compare_end(self, finding: Finding, answer: Answer, ends: set[int]) -> None:
+        tokenizer = self._reference.tokenizer
+        for at, token in enumerate(answer.ids[:-1], 1):
+            if token in ends:
+                what = f"it goes on after token {at}, {show(tokenizer, token)}"
+                finding.fail(what, "no config that the engine reads lists it as eos_token_id")
+        # A turn may also end with a marker that is no single token, or at the base's end token.
+        last = answer.ids[-1]
+        marked = tokenizer.decode(answer.ids).rstrip().endswith(">")
+        if answer.stopped and last not in ends and not marked:
+            finding.fail(f"it ends early, at {show(tokenizer, last)}", "a further end token is set")
+
+
+def _logprobs(model: Any, answer: Answer) -> Any:
+    """The reference's, at each position of the worker's answer."""
+    import torch
+
+    ids = torch.tensor([answer.prompt_ids + answer.ids[:-1]], device=model.device)
+    with torch.no_grad():
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
+    return logits[0, -len(answer.ids) :].float().log_softmax(-1).cpu()
+
+
+def _differences(answer: Answer, table: Any) -> list[float]:
+    """For each position, the mean over the tokens that the worker finds likeliest."""
+    return [
+        fmean(abs(value - float(row[token])) for token, value in step.items() if value > -9999)
+        for step, row in zip(answer.logprobs, table, strict=True)
+    ]
+
+
+def _adapter_effect(from_adapted: float, from_base: float, largest_effect: float) -> Finding:
+    finding = Finding("differs from the base", difference=from_base)
+    if not largest_effect:
+        return finding.fail("it does not", "the adapter changes nothing: it was saved untrained")
+    if from_base < from_adapted / 2:
+        return finding.fail("it answers as the base does", "the adapter is not applied")
+    return finding

@@ -1,0 +1,101 @@
+"""What is asked of both sides: the built-in probes, or the user's prompts."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from worker.config.sources import read_text
+from worker.errors import SettingsError
+
+MAX_PROMPTS = 200
+PLAIN = "The capital of France is"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+_TURNS = [
+    {"role": "user", "content": "My name is Ada."},
+    {"role": "assistant", "content": "Hello Ada, how can I help?"},
+    {"role": "user", "content": "What is my name?"},
+]
+_NON_LATIN = "你好世界。 Привет, мир! こんにちは 🙂"
+_FORMS = 'Give one prompt a line, or JSON with texts, {"prompt": ...} or {"messages": [...]}.'
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    prompt: str | Messages
+
+
+def built_in(added: dict[str, list[str]], start: str, *, chats: bool) -> list[Probe]:
+    """`added` has some tokens of each class, and `start` is the start token's text, if any."""
+    probes = [Probe("plain", PLAIN), Probe("non-Latin text", _NON_LATIN)]
+    if chats:
+        probes += [Probe("chat", QUESTION), Probe("several turns", _TURNS)]
+    if start:
+        probes.append(Probe("start token spelled out", start + PLAIN))
+    for kind, tokens in added.items():
+        probes += [Probe(kind, f"See {' and '.join(tokens)}. {PLAIN}")] if tokens else []
+    return probes
+
+
+def from_prompts(prompts: list[str | Messages], *, chats: bool) -> list[Probe]:
+    """A text is tried as it is and, if the model chats, as a user's message too."""
+    probes = []
+    for number, prompt in enumerate(prompts, 1):
+        probes.append(Probe(f"prompt {number}", prompt))
+        if chats and isinstance(prompt, str):
+            probes.append(
+                Probe(f"prompt {number} as a chat", [{"role": "user", "content": prompt}])
+            )
+    return probes
+
+
+def read(path: Path) -> list[str | Messages]:
+    """Plain lines, JSON lines, or one JSON array."""
+    text = read_text(path, "--prompts")
+    kind = path.suffix.lower()
+    if kind == ".json":
+        whole = _parsed(text, str(path))
+        items = whole if isinstance(whole, list) and not _is_chat(whole) else [whole]
+        entries = [(f"item {number} of {path}", item) for number, item in enumerate(items, 1)]
+    else:
+        entries = []
+        for number, line in enumerate(
+            text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1
+        ):
+            if line := line.strip():
+                where = f"line {number} of {path}"
+                is_json = kind in (".jsonl", ".ndjson") or line.startswith(('{"', '[{"'))
+                entries.append((where, _parsed(line, where) if is_json else line))
+    if not 0 < len(entries) <= MAX_PROMPTS:
+        raise SettingsError(f"{path} has {len(entries)} prompts.", f"Give 1 to {MAX_PROMPTS}.")
+    return [_prompt(item, where) for where, item in entries]
+
+
+def _parsed(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"--prompts: {where} is not valid JSON: {error}.", _FORMS) from None
+
+
+def _prompt(item: Any, where: str) -> str | Messages:
+    if isinstance(item, dict):
+        fields = {key.lower(): value for key, value in item.items()}
+        item = fields.get("messages") or fields.get("prompt")
+    if isinstance(item, str) and item:
+        return item
+    if _is_chat(item):  # A training example ends with the answer, which the model is to give.
+        return list(item[:-1] if len(item) > 1 and item[-1]["role"] == "assistant" else item)
+    raise SettingsError(f"--prompts: {where} is neither a text nor messages with text.", _FORMS)
+
+
+def _is_chat(item: Any) -> bool:
+    def is_message(one: Any) -> bool:
+        return isinstance(one, dict) and all(
+            isinstance(one.get(k), str) for k in ("role", "content")
+        )
+
+    return isinstance(item, list) and bool(item) and all(map(is_message, item))
