@@ -16,6 +16,7 @@ TOKEN = "hf_loopbackToken"
 def _short_pauses(monkeypatch):
     monkeypatch.setattr("worker.deploy.runpod.api._PAUSES", (0,) * 3)
     monkeypatch.setattr("worker.deploy.runpod.invoke._SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("worker.deploy.runpod.logs._QUIET_SECONDS", 0.5)
 
 
 def deploy(*arguments, model="org/8b", name="chat", request=False):
@@ -81,6 +82,7 @@ def test_a_card_leaves_out_the_rest_of_its_pool_and_a_sold_out_pool_is_passed_ov
         ("-e CHAT_TEMPLATE=README.md", "is on this machine"),
         ("-e MODEL_NAME=/runpod-volume/mine", "Give --gpu"),
         ("-e NOT_IN_THIS_SHELL", "not NAME=value"),
+        (f"-e HF_TOKEN {TOKEN}", "use NAME=VALUE"),
         ("--gpu A4000 --gpu-count 1", "does not fit safely on 1 x RTX A4000"),
         ("--gpu H1000", "Did you mean H100?"),
         ("--gpu T4", "RunPod has no serverless T4"),
@@ -96,7 +98,7 @@ def test_a_card_leaves_out_the_rest_of_its_pool_and_a_sold_out_pool_is_passed_ov
 def test_nothing_is_created_from_bad_input(runpod, arguments, message):
     result = deploy("-e", f"HF_TOKEN={TOKEN}", *arguments.split())
     assert result.error
-    assert message in result.all
+    assert message in result.all and TOKEN not in result.all
     assert changes(runpod) == []
 
 

@@ -67,13 +67,27 @@ def test_a_large_model_gets_the_instance_and_the_time_that_it_needs(sagemaker):
     assert variables(sagemaker)["SERVED_MODEL_NAME"] == '["org/70b", "chat"]'
 
 
+def test_an_adapter_that_must_be_merged_gets_a_host_with_memory_for_it(sagemaker, hub, tmp_path):
+    config = {"peft_type": "LORA", "r": 8, "use_dora": True, "base_model_name_or_path": "org/8b"}
+    hub.repos["org/dora"] = folder = tmp_path / "dora"
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    (folder / "adapter_model.safetensors").write_bytes(b"\2\0\0\0\0\0\0\0{}")
+    deploy()
+    assert variant(sagemaker)["InstanceType"] == "ml.g6.xlarge"
+    deploy(model="org/dora", name="merged")
+    assert variant(sagemaker)["InstanceType"] == "ml.g6.2xlarge"
+
+
 def test_model_data_is_checked_with_its_serving_properties(sagemaker):
     s3 = boto3.client("s3")
     s3.create_bucket(Bucket="models")
-    s3.put_object(Bucket="models", Key="lmi/serving.properties", Body="option.model_id=org/70b")
+    properties = "option.model_id=org/70b\noption.reasoning_parser=qwen3"
+    s3.put_object(Bucket="models", Key="lmi/serving.properties", Body=properties)
     s3.put_object(Bucket="models", Key="empty/config.json", Body='{"model_type": "llama"}')
     assert deploy("--model-data=s3://models/lmi", model=None).error is None
     assert variant(sagemaker)["InstanceType"].endswith(("12xlarge", "48xlarge"))
+    assert "REASONING_PARSER" not in variables(sagemaker)
     assert "has no weights" in deploy("--model-data=s3://models/empty", model=None).error
     archive = deploy("--model-data=s3://models/m.tar.gz", model=None, name="other")
     assert "Give --instance-type" in archive.error

@@ -24,7 +24,10 @@ def main(command: str, argv: Sequence[str]) -> NoReturn:
         f"{program} {platform}", description=module.__doc__, allow_abbrev=False
     )
     module.add_arguments(parser)
-    options = parser.parse_args(argv[1:])
+    options, rest = parser.parse_known_args(argv[1:])
+    if rest:  # argparse would quote them, and `-e HF_TOKEN hf_...` puts a secret there.
+        flags = [word.partition("=")[0] for word in rest if word.startswith("-")]
+        parser.error(f"unknown: {' '.join(flags) or 'a value without an option; use NAME=VALUE'}")
     errors = module.resources.ERRORS if platform == "sagemaker" else ()
     with ending_in_one_line(*errors):
         module.execute(options)

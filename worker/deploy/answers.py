@@ -12,6 +12,7 @@ from worker.deploy.command import DeployError, whole_number
 from worker.host import terminal
 
 Body = dict[str, Any]
+Rows = list[tuple[str, str]]
 # Takes a route, or None to let the body's keys decide, and gives the answer in parts.
 Send = Callable[[str | None, Body], Iterable[bytes]]
 
@@ -97,7 +98,7 @@ def ask(send: Send, text: str, sampling: Body) -> Answered:
     raise refusals[0]
 
 
-def first_request(send: Send) -> tuple[Answered, list[tuple[str, str]]]:
+def first_request(send: Send) -> tuple[Answered, Rows]:
     """Prove that the model answers. Also gives the rows that show it."""
     answered = ask(send, _QUESTION, {"max_tokens": 32})
     raw = b"".join(answered.parts).decode(errors="replace")

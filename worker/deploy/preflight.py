@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from worker.config import values
 from worker.deploy import variables as endpoint_variables
@@ -24,6 +25,11 @@ _SLOW_BYTES_PER_SECOND = 40e6  # Download and load together. Too long a limit co
 _MODEL_SETTINGS = ("model", "base_model", "tokenizer")
 
 
+class Seen(NamedTuple):
+    settings: Settings  # Under which this machine sees the model that the endpoint will.
+    merge_bytes: int  # The weights that a merge will hold in the host's memory.
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--skip-model-check", action="store_true", help="neither check nor size the model")
@@ -34,20 +40,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_model(
     settings: Settings, model_data: str | None = None, *, reads_s3: bool = True
-) -> Settings | None:
-    """Gives settings under which this machine sees the same model, or None if it cannot."""
+) -> Seen | None:
+    """None if the model cannot be read from here."""
     _act_as_the_endpoint(settings)
     _refuse_files_of_this_machine(settings)
     try:
         with terminal.waiting("Checking the model") as show:
             if here := _seen_from_here(settings, model_data, reads_s3):
                 show(here.model)
-                _check(here)
+                return Seen(here, _check(here))
     except StartupError as error:
         raise DeployError(f"{error} (--skip-model-check deploys it all the same.)") from None
-    if not here:
-        terminal.say("The model's files cannot be read from here, so they were not checked.")
-    return here
+    terminal.say("The model's files cannot be read from here, so they were not checked.")
+    return None
 
 
 def require_fit(found: Sequence[Option], flag: str) -> Option:
@@ -133,10 +138,12 @@ def _seen_from_here(settings: Settings, model_data: str | None, reads_s3: bool) 
     return settings.model_copy(update=changes)
 
 
-def _check(settings: Settings) -> None:
+def _check(settings: Settings) -> int:
+    """Gives the size of the weights if they are to be merged."""
     try:
         plan = resolve.Plan(settings, refresh=True)
     except MissingPackageError:  # The image's packages count, and they are not known here.
-        return
+        return 0
     if plan.base.read_range and plan.weights:  # A copy in this machine's cache proves no access.
         plan.base.read_range(plan.weights[0], 0, 8)
+    return sum(plan.model.weights.values()) if plan.model.merged_for else 0

@@ -92,10 +92,16 @@ def is_whole(variables: Variables) -> bool:
     return not variables.keys() & _FILES_IN_THE_CONTAINER
 
 
-def with_served_name(variables: Variables, settings: Settings, endpoint: str) -> Variables:
+def with_served_name(
+    variables: Variables, settings: Settings, endpoint: str, before: Variables | None
+) -> Variables:
     """Clients such as LiteLLM send the endpoint's name as `model`."""
     origin = settings.origins.get("served_model_name")
     names = [*filter(None, settings.served_model_name or [settings.model])]
+    if not names and before is not None and "SERVED_MODEL_NAME" not in before:
+        return (
+            variables  # Its callers may send the name of the image's model, which we do not know.
+        )
     taken = endpoint in (*names, *(module.name for module in settings.lora_modules))
     if taken or not is_whole(variables) or (origin and origin not in variables):
         return variables

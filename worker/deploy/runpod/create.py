@@ -46,8 +46,8 @@ def execute(options: argparse.Namespace) -> None:
     terminal.say(f"GPUs: {gpus.describe(choice, account.catalogue)}.")
     if not options.skip_settings_check:
         env = preflight.variables_for(choice.fit, settings, env) if choice.fit else env
-        env = variables.with_served_name(env, settings, options.name)
         before = account.existing and (account.existing.get("env") or {})
+        env = variables.with_served_name(env, settings, options.name, before)
         env = variables.with_reasoning_parser(env, settings, before)
     changes = _changes(options, settings, env, choice, account)
     if api is None:
@@ -55,14 +55,14 @@ def execute(options: argparse.Namespace) -> None:
         return
     with command.saying_what_is_left(f"llm-worker delete runpod {options.name}") as left:
         endpoint = _apply(api, changes, account, left)
-        rows: list[tuple[str, str]] = []
+        rows: answers.Rows = []
         asked = None
         if not options.skip_request:
             asked, rows = _prove(api, endpoint, changes.endpoint, account.existing, left)
             if account.existing and resources.secrets_of(account.existing):
                 resources.delete_unused_secrets(api, options.name)
-        model = options.name if f'"{options.name}"' in env.get("SERVED_MODEL_NAME", "") else ""
-        _report(endpoint, rows, model, asked)
+    model = options.name if f'"{options.name}"' in env.get("SERVED_MODEL_NAME", "") else ""
+    _report(endpoint, rows, model, asked)
 
 
 def _look(api: Api | None, options: argparse.Namespace) -> _Account:
@@ -110,8 +110,8 @@ def _choose_gpus(options: argparse.Namespace, settings: Settings, account: _Acco
         for name, value in settings.environ.items():
             if name.startswith("AWS_") and not resources.SECRET_REFERENCE.search(value):
                 os.environ[name] = values.clean(value)
-        if here := preflight.check_model(settings):
-            sized = rentals.options(here, platform="runpod", count=options.gpu_count)
+        if seen := preflight.check_model(settings):
+            sized = rentals.options(seen.settings, platform="runpod", count=options.gpu_count)
     present = account.existing and account.existing["gpu"]
     data_center = (account.volume or {}).get("dataCenter")
     return gpus.choose(options, sized, account.catalogue, present, data_center)
@@ -179,7 +179,7 @@ def _apply(api: Api, changes: _Changes, account: _Account, left: list[str]) -> J
 
 def _prove(
     api: Api, endpoint: Json, body: Json, existing: Json | None, left: list[str]
-) -> tuple[answers.Answered, list[tuple[str, str]]]:
+) -> tuple[answers.Answered, answers.Rows]:
     """RunPod keeps a version that cannot start, so a failed update is undone here."""
     client = Client(api, endpoint)
     try:
@@ -196,9 +196,7 @@ def _prove(
         raise DeployError(f"{error} The endpoint is back at its previous version.") from None
 
 
-def _report(
-    endpoint: Json, rows: list[tuple[str, str]], model: str, asked: answers.Answered | None
-) -> None:
+def _report(endpoint: Json, rows: answers.Rows, model: str, asked: answers.Answered | None) -> None:
     urls, workers = endpoint["requestUrls"], endpoint["workers"]
     base_url = urls.get("base") or urls["run"].removesuffix("/run") + "/openai"
     about = [

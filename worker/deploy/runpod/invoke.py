@@ -13,12 +13,13 @@ from worker.deploy import answers, worker_log
 from worker.deploy.answers import Body, Refused
 from worker.deploy.command import DeployError, polls
 from worker.deploy.runpod import logs, resources
-from worker.deploy.runpod.api import Api, Json
+from worker.deploy.runpod.api import Api, Json, Rejected, Unanswered
 from worker.host import terminal
 
 START_TIMEOUT = "RUNPOD_INIT_TIMEOUT"
 DEFAULT_START_SECONDS = 420  # RunPod's own.
 _PLACEMENT_SECONDS = 1200  # To find a host and pull the image, before the start's own time runs.
+_LONGEST_TTL_MS = 7 * 24 * 3600 * 1000
 _ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT")
 _SECONDS_BETWEEN_LOOKS = 5
 
@@ -70,7 +71,7 @@ class Client:
 
     def _as_job(self, job: Body) -> Iterator[bytes]:
         # Should this program be killed, the job must not keep starting workers for a day.
-        lifetime = {"ttl": self._patience * 1000 + self._endpoint["timeout"]}
+        lifetime = {"ttl": min(self._patience * 1000 + self._endpoint["timeout"], _LONGEST_TTL_MS)}
         state = self._api.call("POST", self._urls["run"], {"policy": lifetime} | job)
         urls = {key: url.replace("{job_id}", state["id"]) for key, url in self._urls.items()}
 
@@ -134,12 +135,15 @@ class Client:
                     return
                 if time.monotonic() < next_look:
                     continue
-                workers = logs.workers_of(self._api, self._endpoint)
-                state = _summary(workers)
-                show(state)
-                new = [worker for worker in workers if not worker["isStale"]]
-                last = logs.last_lines(self._api, self._endpoint, new, worker_log.LAST_LINES)
-                lines = last or lines
+                new = []
+                try:
+                    workers = logs.workers_of(self._api, self._endpoint)
+                    show(state := _summary(workers))
+                    new = [worker for worker in workers if not worker["isStale"]]
+                    count = worker_log.LAST_LINES
+                    lines = logs.last_lines(self._api, self._endpoint, new, count) or lines
+                except (Rejected, Unanswered) as error:  # The request itself may well succeed.
+                    show(str(error))
                 self._starts.read(lines)
                 if new and all(worker["status"] == "UNHEALTHY" for worker in new):
                     worker_log.say_last(lines)

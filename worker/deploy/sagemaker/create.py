@@ -1,6 +1,7 @@
 """Create a SageMaker endpoint for the llm-worker image, or update it."""
 
 import argparse
+import dataclasses
 import json
 
 from botocore.exceptions import ClientError
@@ -10,7 +11,6 @@ from worker.deploy.command import DeployError
 from worker.deploy.sagemaker import api_requests, invoke, logs, present, resources, scaling
 from worker.deploy.sagemaker import options as deploy_options
 from worker.deploy.sagemaker.present import Present
-from worker.deploy.sagemaker.resources import Json
 from worker.deploy.sagemaker.rollout import deploy as deploy
 from worker.deploy.sagemaker.rollout import wait as wait
 from worker.deploy.variables import Variables
@@ -19,6 +19,7 @@ from worker.model.sizing import cards, rentals
 from worker.model.sizing.rentals import Option
 from worker.settings import Settings
 
+_MEMORY_FOR_A_MERGE = 1.5  # Times the weights.
 print_log = logs.say_last
 
 
@@ -52,7 +53,12 @@ def execute(options: argparse.Namespace) -> None:
         before = None
     if before:
         present.keep(options, before)
-    fit = _choose_instance(options, settings, before)
+    seen = None
+    if settings and not options.skip_model_check:
+        seen = preflight.check_model(settings, options.model_data, reads_s3=not options.dry_run)
+    if settings and seen:  # Add no variable that would override the model's serving.properties.
+        settings = settings.model_copy(update={"origins": seen.settings.origins})
+    fit = _choose_instance(options, seen, before)
     env = _with_additions(options, env, settings, fit, before)
     requests = api_requests.requests(options, env)
     if options.dry_run:
@@ -72,17 +78,17 @@ def execute(options: argparse.Namespace) -> None:
                 raise
             quota = f"{options.instance_type} for endpoint usage"
             raise DeployError(f'{error} Ask for "{quota}" in Service Quotas.') from None
-        _prove_and_report(options, requests["CreateEndpointConfig"])
+        client = invoke.Client(options, requests["CreateEndpointConfig"])
+        asked, rows = (None, []) if options.skip_request else _prove(options, client)
+    _report(options, client, asked, rows)
 
 
 def _choose_instance(
-    options: argparse.Namespace, settings: Settings | None, before: Present | None
+    options: argparse.Namespace, seen: preflight.Seen | None, before: Present | None
 ) -> Option | None:
     """Fill in the instance type and the time to start. Gives the model's fit, if it was seen."""
-    here, has = None, before.variant.get("InstanceType") if before else None
-    if settings and not options.skip_model_check:
-        here = preflight.check_model(settings, options.model_data, reads_s3=not options.dry_run)
-    fit = _fit(here, options.instance_type, has) if here else None
+    has = before.variant.get("InstanceType") if before else None
+    fit = _fit(seen, options.instance_type, has) if seen else None
     options.instance_type = options.instance_type or (fit and fit.instance_type) or has
     if not options.instance_type:
         if not (options.is_script or options.dry_run):
@@ -104,16 +110,21 @@ def _choose_instance(
     return fit
 
 
-def _fit(here: Settings, named: str | None, has: str | None) -> Option | None:
+def _fit(seen: preflight.Seen, named: str | None, has: str | None) -> Option | None:
     """On the type that the user named, else on the one that the endpoint has, else the smallest."""
     if kind := named or has:
         if kind not in cards.INSTANCES:
             return None
-        found = rentals.options(here, platform="sagemaker", gpu=kind)
+        found = rentals.options(seen.settings, platform="sagemaker", gpu=kind)
         if named or found[0].fits:
             return preflight.require_fit(found, "--instance-type")
         terminal.say(f"The model does not fit on {has}, so the endpoint gets another type.")
-    return rentals.smallest(rentals.options(here, platform="sagemaker"))
+    fit = rentals.smallest(rentals.options(seen.settings, platform="sagemaker"))
+    for kind, size in cards.INSTANCES.items():  # Larger sizes have the same GPUs and more memory.
+        same_gpus = (size.card.name, size.gpus) == (fit.gpu, fit.count)
+        if same_gpus and size.memory >= seen.merge_bytes * _MEMORY_FOR_A_MERGE:
+            return dataclasses.replace(fit, instance_type=kind)
+    return fit
 
 
 def _with_additions(
@@ -133,24 +144,30 @@ def _with_additions(
         return env
     # Without adapters /invocations serves any name, so the script has no need to add one.
     takes_adapters = has_adapters or settings.lora_modules or settings.allow_adapter_routes
+    had = before.variables if before else None
     if takes_adapters or not options.is_script:
-        env = variables.with_served_name(env, settings, options.name)
+        env = variables.with_served_name(env, settings, options.name, had)
     if not options.is_script:
-        env = variables.with_reasoning_parser(env, settings, before.variables if before else None)
+        env = variables.with_reasoning_parser(env, settings, had)
     return preflight.variables_for(fit, settings, env) if fit else env
 
 
-def _prove_and_report(options: argparse.Namespace, config: Json) -> None:
-    client = invoke.Client(options, config)
-    asked = None
-    rows: list[tuple[str, str]] = []
-    if not options.skip_request:
-        asked, rows = answers.first_request(client.send)
-        for adapter in deploy_options.adapters(options):
-            _, (_, (_, answer)) = answers.first_request(
-                invoke.Client(options, config, adapter).send
-            )
-            rows.append((adapter, answer))
+def _prove(
+    options: argparse.Namespace, client: invoke.Client
+) -> tuple[answers.Answered, answers.Rows]:
+    asked, rows = answers.first_request(client.send)
+    for adapter in deploy_options.adapters(options):
+        _, own = answers.first_request(invoke.Client(options, {}, adapter).send)
+        rows.append((adapter, dict(own)["Answer"]))
+    return asked, rows
+
+
+def _report(
+    options: argparse.Namespace,
+    client: invoke.Client,
+    asked: answers.Answered | None,
+    rows: answers.Rows,
+) -> None:
     path = "async-invocations" if client.folder else "invocations"
     least, most = deploy_options.limits(options) or (None, None)
     scale = f", from {least} to {most}" if most else ""
