@@ -88,6 +88,7 @@ pins: $(UV)
 		--override requirements/overrides.txt --override requirements/overrides-cpu.txt
 	$(COMPILE) requirements/clients.in -o requirements/clients.txt \
 		--override requirements/overrides-clients.txt
+	$(COMPILE) requirements/references.in --no-deps -o requirements/references.txt
 	echo uv | $(COMPILE) - -o requirements/uv.txt
 	echo runpod==1.10.0 | $(COMPILE) - --no-deps -o requirements/runpod-1.10.txt
 
@@ -107,4 +108,6 @@ else
 endif
 	$(UV) pip install --quiet --python $(VENV) --target $(VENV)/runpod-1.10 --no-deps \
 		--require-hashes -r requirements/runpod-1.10.txt
+	$(UV) pip install --quiet --python $(VENV) --target .venv/references --no-deps \
+		--require-hashes -r requirements/references.txt
 	touch $@

@@ -18,8 +18,10 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any, Self
 
+from worker.errors import RequestError
 from worker.host import environment, media, process
-from worker.model import engine_options, vllm_config
+from worker.model import engine_options, pooling, tasks, vllm_config
+from worker.model.parsers import serving, verdict
 from worker.model.resolve import NO_LORA_LAYERS, Model, Plan
 from worker.model.tensors import dry_load
 from worker.settings import Settings
@@ -116,6 +118,8 @@ class Engine:
         if for_serving:
             guard_media(settings.allowed_media_networks)
             engine.configure()
+        tasks.require_usable(model.name, engine.model_config())
+        pooling.check(settings, model, engine.model_config())
         return engine
 
     async def __aenter__(self) -> Self:
@@ -138,6 +142,17 @@ class Engine:
         if model.has_weights or not model.merged_for:  # A merge adds the adapter's files.
             vllm_config.require_processor(self.model_config())
         return checked
+
+    @functools.cached_property
+    def parsers(self) -> verdict.Verdict:
+        """The parsers of tool calls and of reasoning, which are in effect from here on."""
+        if not self._made_from or not self.tokenizer:
+            return verdict.Verdict()
+        settings = self._made_from[0]
+        reached = verdict.reach(settings, self.model_config(), self.args.chat_template)
+        if self.config:
+            serving.configure(settings, reached, self.args, self.config)
+        return reached
 
     def model_config(self) -> Any:
         """The part of the configuration that needs no device."""
@@ -170,7 +185,7 @@ class Engine:
         from vllm.utils.system_utils import set_ulimit
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        _ = self.tokenizer  # Its checks may correct the config that the engine is about to get.
+        _ = self.tokenizer, self.parsers  # They may change the config that the engine will get.
         set_ulimit()
         self.client = AsyncLLM.from_vllm_config(
             vllm_config=self.config,
@@ -182,6 +197,7 @@ class Engine:
         self._children = [c for c in multiprocessing.active_children() if "EngineCore" in c.name]
         await self.client.reset_mm_cache()
         self.tasks = await self.client.get_supported_tasks()
+        tasks.require_route(self.tasks, self.model_config())
 
     def rehearse_app(self) -> None:
         """Fill the caches that `build_app` reads, which can be done while the engine loads."""
@@ -203,6 +219,8 @@ class Engine:
 
         self.app = build_app(self.args, self.tasks, self.client.model_config)
         await init_app_state(self.client, self.app.state, self.args, self.tasks)
+        if self._made_from:
+            serving.fit_to_requests(self._made_from[0], self.parsers, self.app.state)
         self.app.state.server = SimpleNamespace(should_exit=False)  # Its error handler sets this.
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
 
@@ -216,6 +234,27 @@ class Engine:
 
         if serving := getattr(self.app.state, "anthropic_serving_messages", None):
             serving.default_sampling_params = Defaults(serving.default_sampling_params)
+
+    async def fetch_audio(self, url: str) -> bytes:
+        """A file as it is, under the same guards and limits as the media in a chat."""
+        from vllm import envs
+        from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, AudioMediaIO
+
+        class Undecoded(AudioMediaIO):  # type: ignore[misc]
+            def load_bytes(self, data: bytes) -> bytes:
+                return data
+
+        domains = self.model_config().allowed_media_domains
+        connector = MEDIA_CONNECTOR_REGISTRY.load(
+            envs.VLLM_MEDIA_CONNECTOR, allowed_media_domains=domains
+        )
+        seconds = envs.VLLM_AUDIO_FETCH_TIMEOUT
+        try:
+            fetched = connector.load_from_url_async(url, Undecoded(), fetch_timeout=seconds)
+            return bytes(await fetched)
+        except Exception as error:
+            cause = str(error) or f"no end after {seconds} s (VLLM_AUDIO_FETCH_TIMEOUT)"
+            raise RequestError(f"The audio cannot be fetched: {cause}", param="file") from None
 
     def request_fields(self) -> dict[str, frozenset[str]]:
         """The keys that vLLM understands, by route. It silently ignores any other."""

@@ -129,6 +129,15 @@ class Settings(BaseSettings):
         (), "Private networks that media URLs may reach, such as `10.0.0.0/8`.", "items"
     )
 
+    # Pooling models
+    default_prompt_name: str | None = _field(
+        None, "Which of the model's prompts goes before a text to embed, unless `prompt_name` says."
+    )
+    default_prompt: str | None = _field(None, "The same as text, such as `query: `.")
+    auto_truncate: bool | None = _field(
+        None, "Cut texts to the model's length. Unset: only on TEI's routes and in plain jobs."
+    )
+
     # RunPod's queue
     max_concurrency: int | None = _field(
         None, "Jobs taken at once. Unset: what the engine can run.", ge=1

@@ -95,6 +95,18 @@ class Tokenizer:
 
         return await asyncio.wrap_future(self._thread.submit(work))
 
+    async def fitted(
+        self, texts: Sequence[str], longest: int, side: str | None
+    ) -> tuple[list[int], list[int]]:
+        """The ids and the token types of a text or a pair, cut on this side if one is given."""
+
+        def work() -> tuple[list[int], list[int]]:
+            self._own.truncation_side = side or "right"
+            encoded = self._own(*texts, truncation=bool(side), max_length=longest if side else None)
+            return list(encoded["input_ids"]), list(encoded.get("token_type_ids", ()))
+
+        return await asyncio.wrap_future(self._thread.submit(work))
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._own.decode(list(ids), skip_special_tokens=False))
 

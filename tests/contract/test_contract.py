@@ -200,6 +200,8 @@ def test_the_allowed_routes_exist_and_the_models_script_does_not_run(configured,
         for name, task in ((models.EMBEDDING_MODEL, "embed"), (models.RERANK_MODEL, "classify")):
             pooling = engine.Engine([f"--model={models.snapshot(name)}"])
             apps.append(build_app(pooling.args, (task,), pooling.model_config()))
+        speech = engine.Engine([f"--model={models.snapshot('openai/whisper-tiny')}"])
+        apps.append(build_app(speech.args, ("transcription",), speech.model_config()))
     found = {path for app in apps for path in app.openapi()["paths"]}
     own = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
     assert {*routes.ALLOWED, *own} - found == set()

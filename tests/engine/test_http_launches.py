@@ -126,16 +126,6 @@ def test_lmi_with_an_adapter_as_the_model_data_and_no_network(adapters, tmp_path
     assert sorted(data.iterdir()) == before
 
 
-def test_embeddings_through_invocations():
-    expected = models.embedding(PROMPT)
-    with http_worker({"HF_MODEL_ID": models.EMBEDDING_MODEL, "MAX_BATCH_INPUTS": 2}) as server:
-        answer = server.http.post("/invocations", json={"input": ["Cats purr.", PROMPT]})
-        assert answer.json()["data"][1]["embedding"] == pytest.approx(expected, abs=1e-4)
-        too_many = server.http.post("/invocations", json={"input": [PROMPT] * 3})
-        assert too_many.status_code == 400
-        assert "MAX_BATCH_INPUTS" in too_many.text
-
-
 def test_a_baked_reranker_through_invocations(tmp_path):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 

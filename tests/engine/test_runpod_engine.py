@@ -202,14 +202,6 @@ class TestChatModel:
         assert queue.worker.family() == []
 
 
-def test_an_uncased_embedding_model_answers_as_transformers():
-    expected = models.embedding(PROMPT)
-    with Queue() as queue, worker({"MODEL_NAME": models.EMBEDDING_MODEL} | queue.env) as process:
-        (result,) = queue.submit(openai_job("/v1/embeddings", input=PROMPT)).output()
-        assert result["data"][0]["embedding"] == pytest.approx(expected, abs=1e-4)
-        assert "Tokenizer:" not in process.log
-
-
 def test_the_sdks_test_server_and_the_old_stream_formats():
     port = free_port()
     env = {

@@ -226,17 +226,6 @@ def greedy(model, tokenizer, prompt, count=12):
     return list(ids), new, tokenizer.decode(new, skip_special_tokens=True)
 
 
-def embedding(text):
-    """What transformers makes of a text with the embedding model."""
-    import torch
-    from transformers import AutoModel, AutoTokenizer
-
-    folder = snapshot(EMBEDDING_MODEL)
-    encoded = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
-    pooled = AutoModel.from_pretrained(folder)(**encoded).last_hidden_state.mean(1)
-    return torch.nn.functional.normalize(pooled)[0].tolist()
-
-
 def greedy_job(prompt, count=12, **more):
     key = "prompt" if isinstance(prompt, str) else "messages"
     parameters = {"temperature": 0, "max_tokens": count, "return_token_ids": True}

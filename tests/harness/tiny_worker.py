@@ -46,6 +46,7 @@ class _Completions(TinyApp):
 
 
 def _boot(settings, meanwhile):
+    from worker.model.parsers.verdict import Verdict
     from worker.model.resolve import Model
     from worker.startup import steps
 
@@ -55,6 +56,7 @@ def _boot(settings, meanwhile):
     engine = SimpleNamespace(
         app=lambda *call: _Completions()(*call),
         tasks=("generate",),
+        parsers=Verdict(),
         alive=True,
         max_model_len=8192,
         max_sequences=8,

@@ -7,14 +7,16 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from worker.api import as_trained, cost, json_count, limits, routes, sse, validation
+from worker.api import as_trained, audio, cost, json_count, limits, routes, sse, validation
 from worker.api.asgi import App, Call
+from worker.api.pooling import TOO_LONG_REMEDY, Pooling
+from worker.api.tools import Tools
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
 _REMOVED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 # What clients send as `model` when they are given only a URL.
-_PLACEHOLDERS = (None, "", "tgi", "dummy", "gpt-3.5-turbo", "gpt-3.5-turbo-instruct")
+_PLACEHOLDERS = (None, "", "tgi", "dummy", "gpt-3.5-turbo", "gpt-3.5-turbo-instruct", "whisper-1")
 _FEW_VALUES = 100  # So few cannot make many errors.
 
 
@@ -24,6 +26,9 @@ class Tokenizer(Protocol):
 
     async def encode(self, text: str) -> list[int]: ...
     async def spans(self, text: str) -> list[tuple[int, int, int]] | None: ...
+    async def fitted(
+        self, texts: Sequence[str], longest: int, side: str | None
+    ) -> tuple[list[int], list[int]]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
@@ -41,6 +46,9 @@ class Served:
     revision: str | None = None
     pipeline_tag: str | None = None
     training: as_trained.Training = field(default_factory=as_trained.Training)
+    tools: Tools | None = None  # Set for a model that generates.
+    pooling: Pooling | None = None  # Set for a model that pools.
+    fetch_audio: audio.Fetch | None = None  # Set for a model that transcribes.
     adapter_sources: dict[str, str] = field(default_factory=dict)  # As given to /adapters.
     # Raises for a bad folder. It may return a repaired one, and the adapter's request defaults.
     check_adapter: Callable[[str], tuple[str, dict[str, Any]] | None] = lambda path: None
@@ -80,8 +88,11 @@ class Gateway:
         A body of bytes goes through as it is, under the `content-type` in `headers`.
         """
         routes.require_allowed(method, path)
-        if isinstance(body, dict):
-            served = self.served
+        served, warnings = self.served, {}
+        if isinstance(body, dict) and path in audio.ROUTES:
+            body, headers = await self._as_form(path, body, headers or {})
+        elif isinstance(body, dict):
+            warnings = served.tools.check(path, body, self.settings) if served.tools else {}
             encode = served.tokenizer.encode if served.tokenizer else None
             size = await cost.require_bearable(
                 path, body, self.settings, served.max_model_len, encode
@@ -90,6 +101,7 @@ class Gateway:
             if size.values > _FEW_VALUES:
                 body = await asyncio.to_thread(self._as_valid_json, path, body)
         async with self.own_call(method, path, body, headers) as call:
+            call.headers |= warnings
             yield call
 
     @contextlib.asynccontextmanager
@@ -174,6 +186,8 @@ class Gateway:
                     param=key,
                 )
         body = body | {"model": self.model_name(body.get("model"))}
+        if pooling := self.served.pooling:
+            body = pooling.completed(path, body, self.settings.auto_truncate)
         training = self.served.training
         if tokenizer := self.served.tokenizer:
             start = training.start_text
@@ -182,6 +196,21 @@ class Gateway:
         if path == routes.COMPLETIONS and body.get("max_tokens") is None:
             body["max_tokens"] = await self._default_max_tokens(body)
         return body
+
+    async def _as_form(
+        self, path: str, body: dict[str, Any], headers: Mapping[str, str]
+    ) -> tuple[bytes, Mapping[str, str]]:
+        if not self.served.fetch_audio:
+            raise self._no_such_route(path)
+        limits.require_few_keys(body)
+        limits.require_small_batch(path, body, self.settings)
+        body = body | {"model": self.model_name(body.get("model"))}
+        data, media_type = await audio.form(body, self.served.fetch_audio)
+        return data, {**headers, "content-type": media_type}
+
+    def _no_such_route(self, path: str) -> RequestError:
+        tasks = ", ".join(self.served.tasks)
+        return RequestError(f"This model ({tasks}) has no {path}.", 404, "NotFoundError")
 
     def _as_valid_json(self, path: str, body: dict[str, Any]) -> bytes:
         data = _as_json(body)
@@ -217,8 +246,7 @@ class Gateway:
         except ValueError:
             content = {"message": data.decode(errors="replace")}
         if status == 404 and "detail" in content:  # The web framework's, not vLLM's.
-            tasks = ", ".join(self.served.tasks)
-            return RequestError(f"This model ({tasks}) has no {path}.", 404, "NotFoundError")
+            return self._no_such_route(path)
         return self._error(status, content)
 
     def _error(self, status: int, content: dict[str, Any]) -> RequestError:
@@ -232,6 +260,10 @@ class Gateway:
             message = f"{message[:4000]}..."
         if "must provide a chat template" in message:
             message = "This model has no chat template. Set CHAT_TEMPLATE, or send a prompt."
+        elif self.served.pooling and "maximum context length" in message:
+            message = f"{message} {TOO_LONG_REMEDY}"
+        elif inner.get("param") == "audio_filesize_mb":
+            message = audio.TOO_LARGE
         return RequestError(message, status, inner.get("type") or "Error", inner.get("param"))
 
 

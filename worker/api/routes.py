@@ -12,7 +12,7 @@ GENERATING = (CHAT, f"{CHAT}/batch", COMPLETIONS, "/v1/responses", "/v1/messages
 
 _POST = f"""{CHAT} {CHAT}/batch {COMPLETIONS} /v1/responses /v1/messages /v1/messages/count_tokens
     /v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank
-    /tokenize /detokenize""".split()
+    /v1/audio/transcriptions /v1/audio/translations /tokenize /detokenize""".split()
 ALLOWED = dict.fromkeys(_POST, "POST") | dict.fromkeys((MODELS, "/health", "/version"), "GET")
 
 

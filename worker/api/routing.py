@@ -6,9 +6,9 @@ from typing import Any
 
 from starlette.routing import Match, Route
 
-from worker.api import limits, routes
+from worker.api import audio, limits, pooling, routes
 from worker.api.asgi import Message
-from worker.api.dialects import adapters, invocations, lmi, openai, tgi
+from worker.api.dialects import adapters, invocations, lmi, openai, speech, tei, tgi
 from worker.api.exchange import Exchange
 from worker.api.gateway import Gateway
 from worker.errors import RequestError, excerpt
@@ -16,6 +16,7 @@ from worker.settings import Settings
 
 Body = dict[str, Any]
 _INPUTS_DIALECTS = {"tgi": tgi, "lmi": lmi}
+_ERROR_SHAPES = _INPUTS_DIALECTS | {"tei": tei}
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Row:
     path: str
     answer: Callable[..., Awaitable[None]]  # Takes the gateway, the exchange, and any JSON body.
     takes_json: bool = False
-    errors: str = ""  # Whose error shape: "tgi", "inputs" for INPUTS_DIALECT's, else vLLM's.
+    errors: str = ""  # Whose error shape: "tgi", "tei", "inputs" for INPUTS_DIALECT's, else vLLM's.
 
 
 def row_for(scope: Message) -> Row:
@@ -35,7 +36,7 @@ def row_for(scope: Message) -> Row:
 
 def use_errors(row: Row, settings: Settings, exchange: Exchange) -> None:
     if name := settings.inputs_dialect if row.errors == "inputs" else row.errors:
-        _INPUTS_DIALECTS[name].use_errors(exchange)
+        _ERROR_SHAPES[name].use_errors(exchange)
 
 
 async def answer(row: Row, gateway: Gateway, exchange: Exchange) -> None:
@@ -47,6 +48,13 @@ async def invoke(gateway: Gateway, exchange: Exchange) -> None:
     if invocations.is_batch(gateway, exchange):
         await invocations.transform(gateway, exchange, dispatch)
     else:
+        await _one_request(gateway, exchange)
+
+
+async def _one_request(gateway: Gateway, exchange: Exchange) -> None:
+    if speech.is_upload(gateway, exchange):
+        await speech.upload(gateway, exchange)
+    else:
         await dispatch(gateway, exchange, await limits.read(exchange.body, gateway.settings))
 
 
@@ -55,7 +63,11 @@ async def dispatch(gateway: Gateway, exchange: Exchange, body: Body) -> None:
     settings, path = gateway.settings, invocations.named_route(exchange)
     if exchange.path != "/" and invocations.names_the_endpoint(gateway, body):
         del body["model"]
-    if "inputs" in body and not path:
+    if path in audio.ROUTES or (not path and speech.is_request(body, gateway.served)):
+        await speech.answer(gateway, exchange, body)
+    elif not path and tei.is_request(body, gateway.served):
+        await tei.by_task(gateway, exchange, body)
+    elif "inputs" in body and not path:
         dialect = _INPUTS_DIALECTS[settings.inputs_dialect]
         dialect.use_errors(exchange)
         adapter = invocations.take_adapter(exchange, body) or body.get("model")
@@ -69,8 +81,7 @@ async def dispatch(gateway: Gateway, exchange: Exchange, body: Body) -> None:
 
 
 def _path_by_keys(body: Body, tasks: tuple[str, ...]) -> str:
-    pooled = {"embed": "/v1/embeddings", "classify": "/classify"}
-    other = next((path for task, path in pooled.items() if task in tasks), "/pooling")
+    other = pooling.route_for_input(tasks)
     for keys, path in (
         ({"query", "documents"}, "/v1/rerank"),
         ({"text_1"}, "/v1/score"),
@@ -104,6 +115,14 @@ async def _tokenize(gateway: Gateway, exchange: Exchange, body: Body) -> None:
         await openai.forward(gateway, exchange, "/tokenize", body)
 
 
+async def _rerank(gateway: Gateway, exchange: Exchange, body: Body) -> None:
+    if "texts" in body and "documents" not in body:
+        tei.use_errors(exchange)
+        await tei.rerank(gateway, exchange, body)
+    else:  # vLLM has a route of the same name.
+        await openai.forward(gateway, exchange, "/rerank", _with_adapter(exchange, body))
+
+
 async def _metrics(gateway: Gateway, exchange: Exchange) -> None:
     async with gateway.own_call("GET", "/metrics") as call:
         await exchange.reply_bytes(await call.read_all(), call.headers["content-type"])
@@ -121,10 +140,15 @@ def _reply_with(content: Callable[[Gateway], object]) -> Callable[..., Awaitable
 
 TABLE = (
     Row("POST", "/invocations", invoke),
-    Row("POST", "/", dispatch, takes_json=True, errors="inputs"),
+    Row("POST", "/", _one_request, errors="inputs"),
     Row("POST", "/generate", _generate, takes_json=True, errors="tgi"),
     Row("POST", "/generate_stream", _generate, takes_json=True, errors="tgi"),
     Row("POST", "/tokenize", _tokenize, takes_json=True),
+    Row("POST", "/embed", tei.embed, takes_json=True, errors="tei"),
+    Row("POST", "/similarity", tei.similarity, takes_json=True, errors="tei"),
+    Row("POST", "/predict", tei.predict, takes_json=True, errors="tei"),
+    Row("POST", "/rerank", _rerank, takes_json=True),
+    *(Row("POST", path, speech.upload) for path in audio.ROUTES),
     Row("GET", "/info", _reply_with(tgi.info)),
     Row("GET", "/metrics", _metrics),
     Row("GET", "/execution-parameters", _reply_with(invocations.execution_parameters)),

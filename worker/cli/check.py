@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from worker.errors import StartupError, gib
 from worker.host import hardware, process, terminal
 from worker.log import logger, mask
+from worker.model.parsers.verdict import Verdict
 from worker.model.resolve import Model
 from worker.settings import Settings
 from worker.startup.steps import Start
@@ -56,7 +57,7 @@ def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
         report |= {"settings": settings.describe(), "warnings": list(settings.warnings)}
         start = Start(settings, "check")
         try:
-            start.run(until="tokenizer")
+            start.run(until="parsers")
         finally:
             report |= _about(settings, start.model) if hasattr(start, "model") else {}
         checked = start.tokenizer.report if start.tokenizer else None
@@ -64,6 +65,7 @@ def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
         report["tokenizer"] = checked and {"class": checked.name, "size": checked.size}
         report["chat_template"] = checked.template if checked else "none"
         report["warnings"] += checked.faults + checked.doubts if checked else []
+        report |= _parsers(start.parsers)
         report["ok"] = True
     except StartupError as error:
         report["error"] = {"cause": mask(error.cause), "remedy": error.remedy}
@@ -95,12 +97,36 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
             ("Tokenizer", f"{found['class']}, {found['size']} tokens" if found else "none"),
             ("Template", report["chat_template"]),
         ]
+    if report.get("runner") == "generate":
+        rows += [("Tools", _tools(report)), ("Reasoning", _reasoning(report))]
     rows += [("Warning", line) for line in report.get("warnings", ())]
     if report["ok"]:
         rows.append(("Result", "OK"))
     else:
         rows += [("Problem", report["error"]["cause"]), ("Remedy", report["error"]["remedy"])]
     return [(label, text) for label, text in rows if text]
+
+
+def _parsers(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "tool_parser": verdict.tool,
+        "template_shows_tools": verdict.found.shows_tools,
+        "reasoning_parser": verdict.found.reasoning,  # What `auto` would take.
+        "reasoning_parser_in_use": verdict.reasoning,
+    }
+
+
+def _tools(report: dict[str, Any]) -> str:
+    parser = report["tool_parser"] or "no parser"
+    return (
+        parser if report["template_shows_tools"] else f"{parser}; the template does not show them"
+    )
+
+
+def _reasoning(report: dict[str, Any]) -> str:
+    if report["reasoning_parser_in_use"] or not report["reasoning_parser"]:
+        return report["reasoning_parser_in_use"] or "no parser"
+    return f"in the text; REASONING_PARSER=auto splits it off, with {report['reasoning_parser']}"
 
 
 def _about(settings: Settings, model: Model) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def prepare(settings: Settings, *, bake: bool) -> None:
         baked.mkdir(parents=True, exist_ok=True)
         settings = settings.model_copy(update={"cache_dir": baked, "download_dir": baked / "hub"})
     start = Start(settings, "prepare")
-    start.run(until="tokenizer")
+    start.run(until="parsers")
     start.keep_caches()
     if bake:
         _bake(settings)

@@ -130,6 +130,13 @@ def is_known_task(raw: str) -> bool:
     return raw.lower().replace("_", "-") in _TASKS
 
 
+def _pooling(raw: str) -> dict[str, object]:
+    kinds = {"cls": "CLS", "mean": "MEAN", "last-token": "LAST"}
+    if (kind := raw.lower().replace("_", "-")) not in kinds:
+        raise ValueError(f"one of {', '.join(kinds)}")
+    return {"pooler_config.seq_pooling_type": kinds[kind]}
+
+
 # Names whose value needs more than a new name.
 CONVERTED: dict[str, Callable[[str], dict[str, object]]] = {
     "OPENAI_SERVED_MODEL_NAME_OVERRIDE": lambda raw: {"served_model_name": raw.split(",")},
@@ -141,6 +148,7 @@ CONVERTED: dict[str, Callable[[str], dict[str, object]]] = {
     "CUDA_MEMORY_FRACTION": _memory_fraction,
     "LORA_ADAPTERS": _lora_adapters,
     "SPECULATE": _speculate,
+    "POOLING": _pooling,
     "OPTION_TASK": lambda raw: _TASKS[raw.lower().replace("_", "-")],
 }
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from worker.config import table
-from worker.errors import SettingsError
 from worker.host import hardware, memory
-from worker.model import checks
+from worker.model import checks, pooling
+from worker.model.parsers import verdict
 from worker.model.resolve import Model
 from worker.model.sizing import shape, this_machine
 from worker.settings import Settings
@@ -18,7 +18,7 @@ _RUNTIME_ADAPTER_RANK = 64
 
 def options(settings: Settings, model: Model) -> dict[str, Any]:
     """Every vLLM option that the worker sets: its defaults, the user's values, the model."""
-    chosen = _defaults(settings, model) | dict(settings.engine)
+    chosen = _defaults(settings, model) | pooling.options(model) | verdict.options(settings)
     names = settings.served_model_name or (settings.model,)
     if model.served_by_lora:  # The adapter takes the served name, and the base keeps its own.
         names = (f"{model.base_name}:base" if model.base_name in names else str(model.base_name),)
@@ -66,11 +66,6 @@ def arguments(chosen: dict[str, Any]) -> list[str]:
 def require_fit(settings: Settings, model: Model) -> None:
     """Refuse what the numbers alone rule out, before any weights are downloaded."""
     chosen = options(settings, model)
-    if chosen.get("enable_auto_tool_choice") and not chosen.get("tool_call_parser"):
-        raise SettingsError(
-            "ENABLE_AUTO_TOOL_CHOICE is on without TOOL_CALL_PARSER.",
-            "Set it to the parser for this model, such as hermes or llama3_json.",
-        )
     this_machine.require_fit(settings, model, chosen)
 
 

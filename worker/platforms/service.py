@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from worker.api import as_trained, routes
+from worker.api import as_trained, audio, routes
 from worker.api.asgi import together
 from worker.api.gateway import Gateway, Served
 from worker.engine import finished_totals
@@ -21,6 +21,7 @@ from worker.log import logger
 from worker.model import adapter, files
 from worker.model.sources.source import Source
 from worker.model.tensors.review import Review
+from worker.platforms import abilities
 from worker.platforms.capacity import Capacity
 from worker.settings import Settings
 from worker.startup import diagnosis, steps
@@ -54,6 +55,9 @@ class Service:
             revision=model.revision,
             pipeline_tag=model.pipeline_tag,
             training=_training(settings, booted),
+            tools=abilities.tools(engine),
+            pooling=abilities.pooling(settings, model, engine),
+            fetch_audio=engine.fetch_audio if "transcription" in engine.tasks else None,
         )
         engine.extend_messages_defaults(as_trained.messages_defaults.get)
         self.gateway = Gateway(engine.app, settings, served, self._engine_failure)
@@ -178,11 +182,14 @@ class Service:
         elif "classify" in served.tasks:
             requests += [("/classify", {"input": text})]
 
+        if served.fetch_audio:
+            sound = {"file": audio.silence(), "max_completion_tokens": 2}
+            requests += [(audio.TRANSCRIPTIONS, sound)]
+
         async def send(path: str, body: dict[str, Any]) -> None:
+            begin = self.gateway.call if path in audio.ROUTES else self.gateway.own_call
             try:
-                async with self.gateway.own_call(
-                    "POST", path, body | {"model": served.names[0]}
-                ) as call:
+                async with begin("POST", path, body | {"model": served.names[0]}) as call:
                     await call.read_all()
             except RequestError as error:  # A model may well reject our sample.
                 if error.status >= 500:

@@ -62,6 +62,7 @@ class Start:
             "config": self._configure_engine,
             "tensors": self._try_tensors_in_vllm,
             "tokenizer": self._load_tokenizer,
+            "parsers": self._choose_parsers,
             "engine": self._load_engine,
             "app": self._build_app,
         }
@@ -141,6 +142,9 @@ class Start:
 
     def _load_tokenizer(self) -> None:
         self.tokenizer = self.engine.tokenizer
+
+    def _choose_parsers(self) -> None:
+        self.parsers = self.engine.parsers
 
     @functools.cached_property
     def loop(self) -> asyncio.AbstractEventLoop:

@@ -14,6 +14,7 @@ from worker.api import limits, routes, sse
 from worker.api.dialects import job_input
 from worker.api.dialects.job_input import Batching, Job
 from worker.api.gateway import Gateway
+from worker.api.tools import WARNING_HEADER
 from worker.errors import RequestError
 from worker.log import logger
 from worker.settings import Settings
@@ -97,7 +98,7 @@ async def _outputs(gateway: Gateway, job: Job) -> AsyncGenerator[list[Any], None
     parsed = not job.plain and _parsed_chunks(gateway.settings, job.path)
     async with gateway.call(job.method, job.path, job.body) as call:
         if not call.headers.get("content-type", "").startswith(sse.MEDIA_TYPE):
-            yield [_whole(job, await call.read_all())]
+            yield [_whole(job, await call.read_all(), call.headers.get(WARNING_HEADER))]
         elif job.batching:
             async for batch in _token_batches(gateway.events(call), job.batching, job):
                 yield [batch]
@@ -114,7 +115,7 @@ async def _outputs(gateway: Gateway, job: Job) -> AsyncGenerator[list[Any], None
                     await call.let_gather(due - time.monotonic())
 
 
-def _whole(job: Job, data: bytes) -> Any:
+def _whole(job: Job, data: bytes, warning: str | None) -> Any:
     try:
         result = json.loads(data or b"{}")
     except ValueError:
@@ -124,7 +125,9 @@ def _whole(job: Job, data: bytes) -> Any:
             choice["tokens"] = [_text(choice)]
         usage = result["usage"]
         usage |= {"input": usage["prompt_tokens"], "output": usage["completion_tokens"]}
-    return result
+    if warning:  # A job has no headers.
+        result["warning"] = warning
+    return job.reshape(result) if job.reshape else result
 
 
 def _text(choice: dict[str, Any]) -> str:

@@ -1,10 +1,13 @@
 """Read a RunPod job's input, in any of worker-vllm's three shapes."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from worker.api import limits, routes
+from worker.api.dialects import retrieval_job, speech
 from worker.api.gateway import Served
 from worker.errors import RequestError, closest, excerpt
 from worker.settings import Settings
@@ -45,6 +48,7 @@ class Job:
     body: dict[str, Any] | None
     plain: bool = False  # Given as `prompt` or `messages`.
     batching: Batching | None = None  # Set if the stream is to be token batches.
+    reshape: Callable[[Any], Any] | None = None  # For the whole answer.
 
 
 def parse(job_input: object, settings: Settings, served: Served) -> Job:
@@ -57,6 +61,11 @@ def parse(job_input: object, settings: Settings, served: Served) -> Job:
         return _routed(given, "openai_route", "openai_input", served)
     if "route" in given:
         return _routed(given, "route", "body", served)
+    if speech.is_request(given, served):
+        return Job("POST", *speech.request(given))
+    if served.pooling:
+        path, body = retrieval_job.request(given, settings, served)
+        return Job("POST", path, body, reshape=functools.partial(retrieval_job.output, given))
     if "prompt" in given or "messages" in given:
         return _plain(given, settings, served)
     raise RequestError(

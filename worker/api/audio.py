@@ -1,0 +1,57 @@
+"""Turn a request to a speech route into the form that vLLM takes."""
+
+import base64
+import io
+import json
+import re
+import wave
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from worker.errors import RequestError, excerpt
+
+TRANSCRIPTIONS, TRANSLATIONS = ROUTES = "/v1/audio/transcriptions", "/v1/audio/translations"
+TOO_LARGE = "The audio file is larger than VLLM_MAX_AUDIO_CLIP_FILESIZE_MB allows (25 unless set)."
+Fetch = Callable[[str], Awaitable[bytes]]
+
+
+async def form(body: dict[str, Any], fetch: Fetch) -> tuple[bytes, str]:
+    """The encoded form and its media type. `file` is bytes, base64 or a URL."""
+    import urllib3
+
+    parts: list[tuple[str, Any]] = []
+    for key, value in body.items():
+        if key.startswith("timestamp_granularities") and "word" in str(value):
+            message = 'vLLM gives no times for words; ask for "segment".'
+            raise RequestError(message, param="timestamp_granularities")
+        if key != "file" and value is not None:
+            items = value if isinstance(value, list) else [value]
+            parts += [(key, one if isinstance(one, str) else json.dumps(one)) for one in items]
+    parts.append(("file", ("audio", await _content(body.get("file"), fetch))))
+    try:
+        return urllib3.encode_multipart_formdata(parts)
+    except UnicodeEncodeError:
+        raise RequestError("The request holds half of a UTF-16 surrogate pair.") from None
+
+
+def silence() -> bytes:
+    """One second of it, as a WAV file."""
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(bytes(32_000))
+    return file.getvalue()
+
+
+async def _content(given: object, fetch: Fetch) -> bytes:
+    if isinstance(given, bytes) and given:
+        return given
+    if not isinstance(given, str) or not given:
+        raise RequestError("The request has no audio; send it as `file`.", param="file")
+    if re.match(r"\s*https?://", given, re.IGNORECASE):
+        return await fetch(given.strip())
+    try:
+        encoded = given.partition(";base64,")[2] if given.startswith("data:") else given
+        return base64.b64decode("".join(encoded.split()), validate=True)
+    except ValueError:
+        message = f"The audio must be base64 or an http(s) URL, not {excerpt(given, 40)}."
+        raise RequestError(message, param="file") from None

@@ -1,0 +1,41 @@
+"""Plain RunPod jobs for a pooling model, in the shapes of RunPod's embedding worker."""
+
+from typing import Any
+
+from worker.api import pooling
+from worker.api.gateway import Served
+from worker.errors import RequestError, excerpt
+from worker.settings import Settings
+
+
+def request(
+    given: dict[str, Any], settings: Settings, served: Served
+) -> tuple[str, dict[str, Any]]:
+    """The route and the body. Keys that are not ours go to vLLM."""
+    assert served.pooling
+    body = {key: value for key, value in given.items() if key not in ("docs", "return_docs")}
+    if "docs" in given and body.setdefault("documents", given["docs"]) != given["docs"]:
+        raise RequestError("docs and documents differ; give one of them.", param="docs")
+    if {"query", "documents"} <= body.keys():
+        path = pooling.RERANK
+    elif "input" in body:
+        path = pooling.route_for_input(served.tasks)
+    else:
+        raise RequestError(
+            "For this model the input needs input, query with documents or docs, openai_route "
+            f"with openai_input, or route with body; it has {excerpt(list(given))}.",
+            param="input",
+        )
+    return path, body if settings.auto_truncate is False else served.pooling.truncating(body)
+
+
+def output(given: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    """A caller who says `docs` gets them back only on request, and as plain text."""
+    wanted = given.get("return_docs", "docs" not in given)
+    documents = given.get("docs", given.get("documents"))
+    for one in result.get("results", ()):
+        if not wanted:
+            del one["document"]
+        elif "docs" in given:
+            one["document"] = documents[one["index"]] if isinstance(documents, list) else documents
+    return result

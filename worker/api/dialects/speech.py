@@ -1,0 +1,108 @@
+"""Speech to text: a form, a bare audio file, or JSON with the audio as base64 or a URL."""
+
+import re
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from starlette.datastructures import Headers, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from worker.api import audio, limits
+from worker.api.dialects import invocations, openai
+from worker.api.exchange import Exchange
+from worker.api.gateway import Gateway, Served
+from worker.errors import RequestError, excerpt
+
+Body = dict[str, Any]
+_AUDIO_KEYS = ("audio", "audio_base64", "audio_url", "file")
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
+
+
+def is_upload(gateway: Gateway, exchange: Exchange) -> bool:
+    """Clients send a bare file under any media type, or none."""
+    declared = _media_type(exchange).startswith(("audio/", "multipart/"))
+    listens = "transcription" in gateway.served.tasks
+    return declared or (listens and not _JSON_START.match(exchange.body))
+
+
+def is_request(given: Body, served: Served) -> bool:
+    """Whether a JSON body that names no route is for speech."""
+    only_listens = served.tasks == ("transcription",)
+    return only_listens or ("transcription" in served.tasks and bool(given.keys() & _AUDIO_KEYS))
+
+
+def request(given: Body) -> tuple[str, Body]:
+    """The route and the fields for such a body. `inputs` and `parameters` are Hugging Face's."""
+    body = dict(given)
+    for nested in ("parameters", "generate_kwargs"):
+        if isinstance(body.get(nested), dict):
+            body |= body.pop(nested)
+    sources = [body.pop(key) for key in (*_AUDIO_KEYS, "inputs") if key in body]
+    if len(sources) != 1:
+        raise RequestError(
+            "This model transcribes speech. Give one `audio`, as base64 or a URL; the request has "
+            f"{excerpt(list(given))}.",
+            param="audio",
+        )
+    if body.get("return_timestamps"):
+        message = 'For times, send "response_format": "verbose_json".'
+        raise RequestError(message, param="return_timestamps")
+    flag, task = body.pop("translate", None), body.pop("task", None)
+    translates = limits.is_on(flag) or task == "translate"
+    return audio.TRANSLATIONS if translates else audio.TRANSCRIPTIONS, body | {"file": sources[0]}
+
+
+async def upload(gateway: Gateway, exchange: Exchange) -> None:
+    """The two routes themselves, and an upload to `/` or `/invocations`."""
+    if _media_type(exchange).startswith("multipart/"):
+        given = await _form(exchange)
+    elif _JSON_START.match(exchange.body):
+        given = await limits.read(exchange.body, gateway.settings)
+    else:  # SageMaker passes on no query, and of the caller's headers only this one.
+        attributes = exchange.headers.get("x-amzn-sagemaker-custom-attributes", "")
+        named = dict(re.findall(r"(\w+)=([^,;\s]+)", attributes))
+        named.pop("route", None)
+        given = exchange.query | named | {"file": exchange.body}
+    await answer(gateway, exchange, given)
+
+
+async def answer(gateway: Gateway, exchange: Exchange, given: Body) -> None:
+    adapter = invocations.take_adapter(exchange, given)
+    path, body = request(given | {"model": adapter} if adapter else given)
+    path = (
+        exchange.path
+        if exchange.path in audio.ROUTES
+        else invocations.named_route(exchange) or path
+    )
+    if path not in audio.ROUTES:
+        raise RequestError(f"Audio goes to {' or '.join(audio.ROUTES)}, not {excerpt(path)}.")
+    streams = limits.is_on(body.get("stream"))
+    if body.get("response_format") == "text" and not streams:  # vLLM answers with JSON even so.
+        text = (await gateway.json("POST", path, body))["text"]
+        await exchange.reply_bytes(text.encode(), "text/plain; charset=utf-8")
+    else:
+        await openai.forward(gateway, exchange, path, body)
+
+
+async def _form(exchange: Exchange) -> Body:
+    async def whole() -> AsyncGenerator[bytes, None]:
+        yield exchange.body
+
+    try:
+        form = await MultiPartParser(Headers(exchange.headers), whole(), max_files=1).parse()
+    except (MultiPartException, ValueError) as error:
+        raise RequestError(f"The form cannot be read: {error}") from None
+    fields: Body = {}
+    for key, value in form.multi_items():
+        if key.endswith("[]"):
+            fields.setdefault(key, []).append(str(value))
+        elif isinstance(value, UploadFile) and key in _AUDIO_KEYS:
+            fields[key] = await value.read()
+        else:
+            fields[key] = str(value)
+    await form.close()
+    return fields
+
+
+def _media_type(exchange: Exchange) -> str:
+    return exchange.headers.get("content-type", "").lower()

@@ -1,0 +1,42 @@
+"""Tell the caller when the tools in a request cannot work."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from worker.api import routes
+from worker.errors import RequestError
+from worker.settings import Settings
+
+WARNING_HEADER = "x-warning"
+_ROUTES = (routes.CHAT, "/v1/responses", "/v1/messages")
+_NOT_SHOWN = "This model's chat template does not show it the tools."
+_NEW_TEMPLATE = "Set CHAT_TEMPLATE to one that does."
+
+
+@dataclass(frozen=True)
+class Tools:
+    parser: str | None = None
+    shown: bool = False  # By the chat template.
+
+    def check(self, path: str, body: dict[str, Any], settings: Settings) -> dict[str, str]:
+        """Raise if no call could come back. Returns the headers to add to the response."""
+        choice = body.get("tool_choice")
+        choice = choice.get("type") if isinstance(choice, dict) else choice
+        if path not in _ROUTES or not body.get("tools") or choice == "none":
+            return {}
+        shown = self.shown or body.get("chat_template")
+        named = self.parser == settings.engine.get("tool_call_parser")
+        if self.parser and shown:
+            return {}
+        if self.parser and (named or choice not in (None, "auto")):  # A call may come all the same.
+            return {WARNING_HEADER: f"{_NOT_SHOWN} {_NEW_TEMPLATE}"}
+        if settings.engine.get("enable_auto_tool_choice") is False:
+            message = "Tools are off, because ENABLE_AUTO_TOOL_CHOICE is false. Unset it."
+        elif shown:
+            message = "No parser was found for this model's tool calls. Set TOOL_CALL_PARSER."
+        else:
+            message = (
+                f"{_NOT_SHOWN} {_NEW_TEMPLATE} Or describe them in the messages, and set "
+                f"TOOL_CALL_PARSER to {self.parser or 'the format of its calls'}."
+            )
+        raise RequestError(message, param="tools")

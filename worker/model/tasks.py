@@ -1,0 +1,48 @@
+"""Refuse a model for which no route could answer."""
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+from worker.errors import ModelError, SettingsError
+
+_DECODERS = ("av", "soundfile")
+_WITH_A_ROUTE = {"generate", "transcription", "embed", "classify", "token_embed", "token_classify"}
+
+
+def require_usable(name: str, model_config: Any) -> None:
+    """As far as the config shows, before the engine starts."""
+    if model_config.runner_type == "draft":
+        raise ModelError(
+            f"{name} would run as a draft model, which answers no request itself.",
+            "Serve the model that it drafts for, with this one in SPECULATIVE_CONFIG.",
+        )
+    if (
+        model_config.runner_type == "generate"
+        and model_config._model_info.supports_transcription_only
+    ):
+        if missing := [package for package in _DECODERS if not importlib.util.find_spec(package)]:
+            raise ModelError(
+                f"{name} only transcribes speech, and no audio can be decoded here.",
+                f"Run `pip install {' '.join(missing)}`.",
+            )
+        if model_config.skip_tokenizer_init:
+            raise SettingsError(
+                f"{name} only transcribes speech, which needs its tokenizer.",
+                "Unset SKIP_TOKENIZER_INIT.",
+            )
+
+
+def require_route(tasks: Sequence[str], model_config: Any) -> None:
+    """`tasks` are what the loaded engine can do."""
+    configs = model_config, model_config.hf_config
+    has_plugin = any(getattr(config, "io_processor_plugin", None) for config in configs)
+    pooled = model_config.get_pooling_task(tasks)  # vLLM serves one of them.
+    if not has_plugin and not _WITH_A_ROUTE.intersection([pooled] if pooled else tasks):
+        others = [task for task in tasks if task in _WITH_A_ROUTE]
+        raise ModelError(
+            f"No route could answer for this model's task: {pooled or ', '.join(tasks) or 'none'}.",
+            f'Set POOLER_CONFIG={{"task": "{others[0]}"}}, or IO_PROCESSOR_PLUGIN.'
+            if others
+            else "Set RUNNER and CONVERT to what it is meant for, or IO_PROCESSOR_PLUGIN.",
+        )
