@@ -67,6 +67,12 @@ def test_a_large_model_gets_the_instance_and_the_time_that_it_needs(sagemaker):
     assert variables(sagemaker)["SERVED_MODEL_NAME"] == '["org/70b", "chat"]'
 
 
+@pytest.mark.parametrize(("dtype", "family"), [("auto", "g6"), ("half", "g4dn")])
+def test_a_model_in_bfloat16_gets_a_gpu_that_has_it(sagemaker, dtype, family):
+    deploy("-e", f"DTYPE={dtype}", model="org/3b")
+    assert variant(sagemaker)["InstanceType"] == f"ml.{family}.xlarge"
+
+
 def test_an_adapter_that_must_be_merged_gets_a_host_with_memory_for_it(sagemaker, hub, tmp_path):
     config = {"peft_type": "LORA", "r": 8, "use_dora": True, "base_model_name_or_path": "org/8b"}
     hub.repos["org/dora"] = folder = tmp_path / "dora"

@@ -27,7 +27,8 @@ _MODEL_SETTINGS = ("model", "base_model", "tokenizer")
 
 class Seen(NamedTuple):
     settings: Settings  # Under which this machine sees the model that the endpoint will.
-    merge_bytes: int  # The weights that a merge will hold in the host's memory.
+    is_bfloat16: bool = False
+    merge_bytes: int = 0  # The weights that a merge will hold in the host's memory.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +49,7 @@ def check_model(
         with terminal.waiting("Checking the model") as show:
             if here := _seen_from_here(settings, model_data, reads_s3):
                 show(here.model)
-                return Seen(here, _check(here))
+                return _checked(here)
     except StartupError as error:
         raise DeployError(f"{error} (--skip-model-check deploys it all the same.)") from None
     terminal.say("The model's files cannot be read from here, so they were not checked.")
@@ -138,12 +139,15 @@ def _seen_from_here(settings: Settings, model_data: str | None, reads_s3: bool) 
     return settings.model_copy(update=changes)
 
 
-def _check(settings: Settings) -> int:
-    """Gives the size of the weights if they are to be merged."""
+def _checked(settings: Settings) -> Seen:
     try:
         plan = resolve.Plan(settings, refresh=True)
     except MissingPackageError:  # The image's packages count, and they are not known here.
-        return 0
+        return Seen(settings)
     if plan.base.read_range and plan.weights:  # A copy in this machine's cache proves no access.
         plan.base.read_range(plan.weights[0], 0, 8)
-    return sum(plan.model.weights.values()) if plan.model.merged_for else 0
+    model, asked = plan.model, settings.engine.get("dtype", "auto")
+    dtype = model.stored_dtype if asked == "auto" else asked
+    return Seen(
+        settings, dtype == "bfloat16", sum(model.weights.values()) if model.merged_for else 0
+    )

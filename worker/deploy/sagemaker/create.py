@@ -119,7 +119,12 @@ def _fit(seen: preflight.Seen, named: str | None, has: str | None) -> Option | N
         if named or found[0].fits:
             return preflight.require_fit(found, "--instance-type")
         terminal.say(f"The model does not fit on {has}, so the endpoint gets another type.")
-    fit = rentals.smallest(rentals.options(seen.settings, platform="sagemaker"))
+    found = rentals.options(seen.settings, platform="sagemaker")
+    if seen.is_bfloat16:  # An older GPU would run it in float16, which can overflow.
+        found = [
+            one for one in found if cards.INSTANCES[str(one.instance_type)].card.capability >= 8
+        ]
+    fit = rentals.smallest(found)
     for kind, size in cards.INSTANCES.items():  # Larger sizes have the same GPUs and more memory.
         same_gpus = (size.card.name, size.gpus) == (fit.gpu, fit.count)
         if same_gpus and size.memory >= seen.merge_bytes * _MEMORY_FOR_A_MERGE:
