@@ -96,7 +96,7 @@ class Plan:
             (module, self._locate(module.path, module.revision, settings.variable("lora_modules")))
             for module in settings.lora_modules
         ]
-        llama_shaped.convert(settings, self.base, self._adapters())
+        llama_shaped.convert(settings, self.base, self.adapters())
         self.config = checks.model_config(self.base, settings)
         self.weights = checks.weight_names(self.base, settings)
         self.tokenizer = self._locate_tokenizer()
@@ -110,7 +110,7 @@ class Plan:
 
         Without `fetch` no start will show what vLLM makes of them, so it is always asked.
         """
-        adapters = self._adapters()
+        adapters = self.adapters()
         tensors = review.Review(self.settings, self.base, self.weights, may_fetch=fetch)
         pool, downloads = ThreadPoolExecutor(1), []
 
@@ -146,7 +146,7 @@ class Plan:
         return dataclasses.replace(model, question=tensors.question(key, by_lora, loads=loads))
 
     def fetch(self) -> Model:
-        for source in self._adapters():
+        for source in self.adapters():
             source.fetch(files.adapter_weights(source.listing))
         model = self._describe()  # The adapters' tensors can now be seen too.
         if self.adapter and model.merged_for:
@@ -165,7 +165,7 @@ class Plan:
             checks.weight_file(self.base.folder / name)
         return dataclasses.replace(model, folder=self.base.folder, has_weights=True)
 
-    def _adapters(self) -> list[Source]:
+    def adapters(self) -> list[Source]:
         return list(filter(None, [self.adapter, *(source for _, source in self.beside)]))
 
     def _locate(self, name: str, revision: str | None, variable: str, **options: bool) -> Source:

@@ -4,6 +4,7 @@ Such a model was trained on the system text, then each message behind its role's
 """
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,20 @@ def template(loaded: Any, ids: list[int]) -> str:
     return f"{{% set user = {user} %}}{{% set assistant = {assistant} %}}{_TEMPLATE}"
 
 
+def prompt_ids(loaded: Any, ids: list[int], messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    """As in training, where each message was encoded by itself."""
+    prompt: list[int] = []
+    for message in messages:
+        prompt += {"user": ids[:1], "assistant": ids[1:]}.get(message["role"], [])
+        prompt += loaded.encode(message["content"], add_special_tokens=False)
+    return [*prompt, ids[1]]
+
+
 def survive_as_text(loaded: Any, ids: list[int]) -> bool:
     """Whether the template's text gives the ids that the model was trained on."""
     prompt = turns.render(loaded, template(loaded, ids), [turns.QUESTION], prompt=True)
-    whole, question = (loaded.encode(t, add_special_tokens=False) for t in (prompt, turns.QUESTION))
-    return bool(whole == [ids[0], *question, ids[1]])
+    right = prompt_ids(loaded, ids, [{"role": "user", "content": turns.QUESTION}])
+    return bool(loaded.encode(prompt, add_special_tokens=False) == right)
 
 
 def as_special_tokens(loaded: Any, ids: list[int]) -> list[Any]:

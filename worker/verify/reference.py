@@ -12,7 +12,8 @@ from typing import Any
 
 from worker.errors import ModelError
 from worker.log import logger
-from worker.model import chat_template, files, merge, tokenizer_checks, turns
+from worker.model import chat_template, files, merge, role_tokens, tokenizer_checks, turns
+from worker.model.old_tokenizers import replacement
 from worker.model.resolve import Plan
 from worker.model.sources.source import Source
 from worker.model.tensors import headers, verdict
@@ -27,17 +28,25 @@ class Reference:
 
     def __init__(self, settings: Settings, dtype: Any, adapter: str | None = None) -> None:
         self.notes: list[str] = []
+        self._settings = settings
         self._trust = {"trust_remote_code": settings.trust_remote_code}
         self._dtype, self._given_template = dtype, settings.chat_template
         logger.disabled = True  # The start has said all this, or was told to repair nothing.
         try:
             plan = _own_plan(settings)
+            is_rewritten = bool(plan.base.repair_key)  # No repair has been made yet.
+            self._own_adapters = {one.repair_key for one in plan.adapters()}
             self._own_base = dataclasses.replace(plan.base), plan.weights
             self._tokenizer_folder = plan.tokenizer.folder
             self._template_folders = [one.folder for one in (plan.adapter, plan.tokenizer) if one]
             plan.review(fetch=False)
         finally:
             logger.disabled = False
+        if is_rewritten:
+            self.notes.append(
+                "The reference is the model rewritten as a Llama, because its own code needs an "
+                "older transformers. The rewriting itself is not verified."
+            )
         self._base, self._weights = plan.base, plan.weights
         beside = [source for module, source in plan.beside if module.name == adapter]
         self.adapters: list[Source] = [*filter(None, [plan.adapter]), *beside]
@@ -50,6 +59,9 @@ class Reference:
         import transformers
 
         folder = self._tokenizer_folder
+        if adapted := replacement.own_code(self._settings, folder):
+            self.notes.append("The reference runs the tokenizer's code as transformers 4.33 did.")
+            folder = adapted
         loaded = transformers.AutoTokenizer.from_pretrained(folder, **self._trust)
         if tokenizer_checks.is_mislabelled(loaded, folder):
             self.notes.append("The reference reads tokenizer.json: the declared class loses text.")
@@ -63,9 +75,15 @@ class Reference:
             self.notes.append("The model has no template, so both sides use CHAT_TEMPLATE.")
             text = chat_template.without_blank_lines(given.text) if given.file else given.text
         if not text:
-            return None
+            return role_tokens.template(self.tokenizer, self._roles) if self._roles else None
         render = lambda other: turns.try_render(self.tokenizer, other, turns.QUESTION)  # noqa: E731
         return chat_template.repaired(text, render)[0]
+
+    @cached_property
+    def _roles(self) -> list[int]:
+        """The ids of the role tokens, if they are all that there is of a template."""
+        has_template = self._own_template() or self._given_template
+        return [] if has_template else role_tokens.find(self._base.folder, self.tokenizer)
 
     def _own_template(self) -> str | None:
         for folder in self._template_folders:
@@ -92,6 +110,8 @@ class Reference:
             return [*start, *self.tokenizer.encode(prompt, add_special_tokens=False), *end]
         if not self.template:
             raise ModelError("The model has no chat template.", "Set CHAT_TEMPLATE.")
+        if self._roles:
+            return role_tokens.prompt_ids(self.tokenizer, self._roles, prompt)
         if self.config.get("vision_config"):  # Its processor gives the template parts.
             prompt = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in prompt]
         text = self.tokenizer.apply_chat_template(
@@ -145,7 +165,7 @@ class Reference:
         for source in self.adapters:
             model = model.merge_and_unload() if isinstance(model, peft.PeftModel) else model
             source.fetch(files.adapter_weights(source.listing))
-            if source.repair_key:
+            if source.repair_key not in self._own_adapters:
                 self.notes.append(
                     "The reference reads the repaired adapter: peft would skip tensors."
                 )

@@ -14,7 +14,7 @@ from typing import Any
 from worker.errors import HostError, ModelError, StartupError, excerpt
 from worker.host import environment
 from worker.log import logger
-from worker.model import cache, files
+from worker.model import cache, checks, files
 from worker.model.old_tokenizers import comparison, conversion, original
 from worker.model.old_tokenizers.vocabulary import Vocabulary
 from worker.settings import Settings
@@ -156,3 +156,14 @@ def code_failure(name: str, error: Exception) -> StartupError:
     if isinstance(error, ImportError) and "cannot import name" not in cause:
         return ModelError(cause, "Add that package to the image.")
     return ModelError(cause, "Set TOKENIZER to a working one for this model.")
+
+
+def own_code(settings: Settings, folder: Path) -> Path | None:
+    """If a start has replaced this tokenizer, a folder in which its own code still encodes."""
+    if not (settings.trust_remote_code and checks.custom_tokenizer(folder)):
+        return None
+    wrapped = Replacement(settings, folder, generates=False)  # Which is never converted.
+    if not (wrapped.find() or Replacement(settings, folder, generates=True).find()):
+        return None
+    wrapped.keep_downloads()
+    return wrapped.build()
