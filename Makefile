@@ -8,8 +8,6 @@ READY := $(VENV)/.ready
 VLLM_VERSIONS ?= 0.32.0 0.35.0
 # Two test files at a time on a CPU; one on a GPU, whose memory the engines would share.
 PARALLEL ?= $(if $(filter cpu,$(ENGINE)),--numprocesses 2 --dist loadfile)
-DEMO_JOB := {"input": {"messages": [{"role": "user", "content": "What is the capital of France?"}], \
-	"sampling_params": {"temperature": 0, "max_tokens": 40}}}
 
 # vLLM, the RunPod SDK and boto3 would call outside hosts.
 export VLLM_NO_USAGE_STATS=1
@@ -25,7 +23,7 @@ export UV_HTTP_TIMEOUT ?= 300
 .PHONY: demo install test test-quick lint contract bench soak request-costs fuzz client-test image-test package-test generated pins
 
 demo: $(READY)
-	MODEL_NAME=HuggingFaceTB/SmolLM2-135M-Instruct $(BIN)/python handler.py --test_input '$(DEMO_JOB)'
+	@$(BIN)/python examples/demo.py
 
 install: $(READY)
 
@@ -33,7 +31,7 @@ test: $(READY)
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-quick: $(READY)
-	$(BIN)/pytest $(PARALLEL) tests/unit $(ARGS)
+	$(BIN)/pytest $(PARALLEL) tests/unit tests/deploy -m "not engine" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -307,6 +307,8 @@ class RunPod(LoopbackServer):
         queue, (operation, _, rest) = self.queues[id], path.partition("/")
         if operation == "run":
             return web.json_response({"id": queue.submit(body["input"]).id, "status": "IN_QUEUE"})
+        if operation == "runsync":
+            return web.json_response(await asyncio.to_thread(queue.submit(body["input"]).result))
         if operation == "openai":
             job = queue.submit({"openai_route": f"/{rest}", "openai_input": body})
             return web.json_response((await asyncio.to_thread(job.output))[0])

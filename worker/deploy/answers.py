@@ -1,10 +1,13 @@
 """Ask an endpoint something and read its answer, whichever platform carries the request."""
 
 import argparse
+import base64
+import io
 import itertools
 import json
 import re
 import sys
+import wave
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +22,7 @@ Send = Callable[[str | None, Body], Iterable[bytes]]
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
+SPEECH = "/v1/audio/transcriptions"
 _QUESTION = "What is the capital of France?"
 
 
@@ -74,13 +78,14 @@ def is_streamed(body: Body) -> bool:
     return bool(body.get("stream")) or any(isinstance(x, dict) and is_streamed(x) for x in inner)
 
 
-def ask(send: Send, text: str, sampling: Body) -> Answered:
-    """Send the text on the first route that this model has."""
+def ask(send: Send, text: str, sampling: Body, *others: tuple[str, Body]) -> Answered:
+    """Send the text on the first route that this model has. `others` are further ones to try."""
     refusals = []
     for route, body in (
         (CHAT, {"messages": [{"role": "user", "content": text}], **sampling}),
         (COMPLETIONS, {"prompt": text, **sampling}),
         (EMBEDDINGS, {"input": text}),
+        *others,
         ("/classify", {"input": text}),
         ("/pooling", {"input": text}),
     ):
@@ -100,11 +105,21 @@ def ask(send: Send, text: str, sampling: Body) -> Answered:
 
 def first_request(send: Send) -> tuple[Answered, Rows]:
     """Prove that the model answers. Also gives the rows that show it."""
-    answered = ask(send, _QUESTION, {"max_tokens": 32})
+    rerank = "/v1/rerank", {"query": _QUESTION, "documents": ["Paris", "Rome"]}
+    answered = ask(send, _QUESTION, {"max_tokens": 32}, rerank, (SPEECH, {"file": _silence()}))
     raw = b"".join(answered.parts).decode(errors="replace")
     text = "".join(_reasoning_of(one) + text_of(one) for one in events([raw.encode()]))
-    shown = text.strip() or (f"{raw[:200]}..." if len(raw) > 200 else raw)
-    return answered, [("Asked", _QUESTION), ("Answer", shown)]
+    shown = " ".join(text.split()) or (f"{raw[:200]}..." if len(raw) > 200 else raw)
+    question = "A second of silence" if answered.route == SPEECH else _QUESTION
+    return answered, [("Asked", question), ("Answer", shown)]
+
+
+def _silence() -> str:
+    """A WAV file as base64."""
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(bytes(32000))
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def events(parts: Iterable[bytes]) -> Iterator[Body]:

@@ -22,13 +22,13 @@ def runpod(base_url: str, job_url: str | None, model: str, asked: Answered) -> s
             f"answer = client.{call}.create(\n{arguments})\n"
             f"print(answer.{field})"
         )
-    body = {"input": {"route": asked.route, "body": asked.body}} if job_url else asked.body
+    sent = f"{{'input': {{'route': {asked.route!r}, 'body': body}}}}" if job_url else "body"
     return (
         "import os\nimport requests\n\n"
         "headers = {'Authorization': 'Bearer ' + os.environ['RUNPOD_API_KEY']}\n"
-        f"body = {body!r}\n"
-        f"print(requests.post({job_url or base_url + str(asked.route)!r}, json=body, "
-        "headers=headers).json())"
+        f"url = {job_url or base_url + str(asked.route)!r}\n"
+        f"{_body(asked)}\n"
+        f"print(requests.post(url, json={sent}, headers=headers).json())"
     )
 
 
@@ -41,20 +41,27 @@ def sagemaker(region: str, target: dict[str, str], folder: str | None, asked: An
     start = (
         "import json\nimport boto3\n\n"
         f"runtime = boto3.client('sagemaker-runtime', {region!r})\n"
-        f"body = json.dumps({asked.body!r})\n"
+        f"{_body(asked)}\n"
     )
     if not folder:
         return (
-            f"{start}answer = runtime.invoke_endpoint(\n{arguments}    Body=body,\n)\n"
+            f"{start}answer = runtime.invoke_endpoint(\n{arguments}    Body=json.dumps(body),\n)\n"
             "print(json.load(answer['Body']))"
         )
     bucket, _, key = f"{folder}/input/question.json".removeprefix("s3://").partition("/")
     return (
         f"{start}s3 = boto3.client('s3', {region!r})\n"
-        f"s3.put_object(Bucket={bucket!r}, Key={key!r}, Body=body)\n"
+        f"s3.put_object(Bucket={bucket!r}, Key={key!r}, Body=json.dumps(body))\n"
         f"call = runtime.invoke_endpoint_async(\n{arguments}"
         f"    InputLocation={f's3://{bucket}/{key}'!r},\n    InvocationTimeoutSeconds=3600,\n)\n"
         f"where = {{'Bucket': {bucket!r}, 'Key': call['OutputLocation'].split('/', 3)[3]}}\n"
         "s3.get_waiter('object_exists').wait(**where, WaiterConfig={'MaxAttempts': 720})\n"
         "print(json.load(s3.get_object(**where)['Body']))"
     )
+
+
+def _body(asked: Answered) -> str:
+    if asked.route == answers.SPEECH:
+        read = "import base64\nsound = open('speech.wav', 'rb').read()\n"
+        return read + "body = {'file': base64.b64encode(sound).decode()}"
+    return f"body = {asked.body!r}"
