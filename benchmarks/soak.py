@@ -159,10 +159,15 @@ class Soak:
 
 
 def _memory(process):
+    """Without pages of files, which the kernel drops and reads again as it likes."""
+
+    def heap(one):
+        memory = one.memory_info()
+        return (memory.rss - memory.shared) / 2**20
+
     try:
         own = psutil.Process(process.popen.pid)
-        children = sum(child.memory_info().rss for child in own.children())
-        return own.memory_info().rss / 2**20, children / 2**20
+        return heap(own), sum(map(heap, own.children()))
     except psutil.Error:
         return None
 
@@ -197,7 +202,7 @@ def run(engine, options):
         [round(statistics.median(series[n * quarter :][:quarter]), 1) for n in range(4)]
         for series in zip(*soak.memory, strict=True)
     )
-    print(f"Median RSS by quarter of the last life, MiB: worker {own}, its children {children}")
+    print(f"Median RSS less files by quarter of the last life, MiB: {own}; children {children}")
     flat = max(own[1:]) <= own[1] * GROWTH_LIMIT
     holds_no_job = soak.seconds_to_exit < 15  # Else it waits for SHUTDOWN_GRACE.
     return flat and holds_no_job and not any(name.startswith("wrong") for name in verdicts)
