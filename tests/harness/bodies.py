@@ -66,8 +66,15 @@ POOLING = [
     ("/rerank", {"query": "a", "documents": ["b", "c"], "top_n": 1}),
     ("/rerank", {"query": "a", "texts": ["b", "c"]}),
     ("/embed", {"inputs": ["a", "b"]}),
-    ("/invocations", {"inputs": ["a", "b"]}),
+    ("/invocations", {"inputs": ["a", "b"], "truncate": True, "truncation_direction": "Left"}),
+    ("/similarity", {"inputs": {"source_sentence": "a", "sentences": ["b"]}, "parameters": {}}),
+    ("/predict", {"inputs": [["a", "b"]], "parameters": {"top_k": 1}}),
 ]
+SPEECH = [
+    ("/v1/audio/transcriptions", {"file": "UklGRg==", "language": "en", "response_format": "json"}),
+    ("/invocations", {"inputs": "UklGRg==", "parameters": {"generate_kwargs": {"task": "a"}}}),
+]
+POOLING_JOBS = [{"input": ["a", "b"]}, {"query": "a", "docs": ["b"], "return_docs": True}]
 JOBS = [
     *({"openai_route": path, "openai_input": body} for path, body in OPENAI[:7:2]),
     {"route": "/v1/completions", "body": _COMPLETION | {"stream": True}, "method": "POST"},
@@ -129,7 +136,8 @@ def requests(valid):
     return st.one_of(st.tuples(st.just(path), damaged(body)) for path, body in valid)
 
 
-jobs = st.one_of(map(damaged, JOBS))
+def jobs(valid):
+    return st.one_of(map(damaged, valid))
 
 
 def is_servers_fault(answer):

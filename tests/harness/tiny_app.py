@@ -82,6 +82,10 @@ class Letters:
     async def spans(self, text):
         return [(ord(letter), index, index + 1) for index, letter in enumerate(text)]
 
+    async def fitted(self, texts, longest, side):
+        ids = await self.encode("".join(texts)[:longest])
+        return ids, [0] * len(ids)
+
     def decode(self, ids):
         return "".join(map(chr, ids))
 

@@ -3,31 +3,43 @@
 import asyncio
 import json
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import bodies
 from tests.harness.properties import seeded
-from tests.harness.tiny_app import USAGE, Letters, TinyApp, client, event, gateway
+from tests.harness.tiny_app import Letters, TinyApp, event, gateway
 from worker.api.dialects import job
+from worker.api.http_app import HttpApp
+from worker.api.pooling import Pooling
 
-_RESULT = {"index": 0, "embedding": [1.0], "score": 1.0, "relevance_score": 1.0, "probs": [1.0]}
-
-
-class AnswersAnything(TinyApp):
-    async def _answer(self, send):
-        body = self.requests[-1][1] or {}
-        self.whole = self.whole | {"data": [_RESULT], "results": [_RESULT], "usage": USAGE}
-        streams = body.get("stream") is True
-        self.parts = [
-            event("a", token_ids=[97], finish_reason="length", delta={})
-        ] * streams or None
-        await super()._answer(send)
+_ITEM = {"index": 0, "embedding": [1.0], "score": 1.0, "probs": [1.0], "document": {"text": "a"}}
 
 
-def answer(path, content, task="generate", content_type="application/json", **env):
-    http = client(AnswersAnything(), (task,), Letters(), ALLOW_ADAPTER_ROUTES=1, **env)
+async def answers_anything(scope, receive, send):
+    data = (await receive())["body"]
+    streams = data.startswith(b"{") and json.loads(data).get("stream") is True
+    token = event("a", token_ids=[97], finish_reason="length", delta={})
+    app = TinyApp([token] if streams else None)
+    app.whole |= {"data": [_ITEM], "results": [_ITEM], "text": "a"}
+    await app._answer(send)
+
+
+def behind(task="generate", **env):
+    result = gateway(answers_anything, ALLOW_ADAPTER_ROUTES=1, **env)
+    result.served.tasks, result.served.tokenizer = (task,), Letters()
+    if task == "transcription":
+        result.served.fetch_audio = lambda url: asyncio.sleep(0, b"RIFF")
+    elif task != "generate":
+        result.served.pooling = Pooling(labels=["score"])
+    return result
+
+
+def answer(path, content, content_type="application/json", **options):
+    transport = httpx.ASGITransport(HttpApp(behind(**options)))
+    http = httpx.AsyncClient(transport=transport, base_url="http://w")
     result = asyncio.run(http.post(path, content=content, headers={"content-type": content_type}))
     assert not bodies.is_servers_fault(result), result.text
 
@@ -41,8 +53,9 @@ def answer(path, content, task="generate", content_type="application/json", **en
         (bodies.INPUTS, {"content_type": "application/jsonlines"}),
         (bodies.POOLING, {"task": "embed"}),
         (bodies.POOLING, {"task": "classify"}),
+        (bodies.SPEECH, {"task": "transcription"}),
     ],
-    ids=["openai", "tgi", "lmi", "batch", "embed", "rerank"],
+    ids=["openai", "tgi", "lmi", "batch", "embed", "rerank", "speech"],
 )
 @seeded
 @given(st.data())
@@ -61,11 +74,19 @@ def test_no_damaged_bytes_give_a_500(request_, junk, data):
     answer(path, text[:start] + junk + text[end:], MAX_JSON_VALUES=100)
 
 
-@pytest.mark.parametrize("env", [{}, {"STREAM_FORMAT": "tokens", "RAW_OPENAI_OUTPUT": 0}])
+@pytest.mark.parametrize(
+    ("valid", "options"),
+    [
+        (bodies.JOBS, {}),
+        (bodies.JOBS, {"STREAM_FORMAT": "tokens", "RAW_OPENAI_OUTPUT": 0}),
+        (bodies.POOLING_JOBS, {"task": "embed"}),
+    ],
+    ids=["sse", "old formats", "pooling"],
+)
 @seeded
-@given(bodies.jobs)
-def test_no_damaged_job_gives_a_500(env, job_input):
-    async def run():
-        return [output async for output in job.run(gateway(AnswersAnything(), **env), job_input)]
+@given(st.data())
+def test_no_damaged_job_gives_a_500(valid, options, data):
+    async def run(job_input):
+        return [output async for output in job.run(behind(**options), job_input)]
 
-    assert "InternalServerError" not in json.dumps(asyncio.run(run()))
+    assert "InternalServerError" not in json.dumps(asyncio.run(run(data.draw(bodies.jobs(valid)))))

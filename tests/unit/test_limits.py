@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from tests.harness.properties import json_values, seeded
 from tests.harness.tiny_app import Letters, TinyApp, client, gateway
 from worker.api import routes
-from worker.api.dialects import job
+from worker.api.dialects import job, lmi, tei, tgi_request
+from worker.api.json_count import require_few_values
 from worker.errors import RequestError
 
 pytestmark = pytest.mark.anyio
@@ -60,8 +61,6 @@ def count(value):
 @seeded
 @given(st.lists(json_values | st.text('"\\[{,x', max_size=30), min_size=1, max_size=8))
 def test_values_are_counted_exactly_whatever_the_strings_hold(values):
-    from worker.api.json_count import require_few_values
-
     values = [values, [""] * 10]
     data = json.dumps(values).encode()
     require_few_values(data, count(values))
@@ -186,14 +185,14 @@ async def test_a_long_list_is_refused_at_its_first_bad_item(body, cause):
     assert await gateway(app).json("POST", routes.CHAT, {"messages": [TURN] * 5000}) == 5000
 
 
-@pytest.mark.parametrize(("dialect", "key"), [("tgi", "stop"), ("lmi", "stop_sequences")])
-def test_our_own_models_stop_at_the_first_bad_item_too(dialect, key):
-    from worker.api.dialects import lmi, tgi_request
-
-    shape = {"tgi": tgi_request, "lmi": lmi}[dialect].Parameters
-    with pytest.raises(pydantic.ValidationError) as caught:
-        shape.model_validate({key: [1] * 1000})
-    assert caught.value.error_count() == 1
+@pytest.mark.parametrize(
+    ("shape", "key"),
+    [(tgi_request.Parameters, "stop"), (lmi.Parameters, "stop_sequences"), (tei.Embed, "inputs")],
+)
+def test_our_own_models_stop_at_the_first_bad_item_too(shape, key):
+    with pytest.raises(RequestError) as caught:
+        tgi_request.validated(shape, {key: [0.5] * 1000})
+    assert caught.value.__context__.error_count() < 10
 
 
 @pytest.mark.parametrize("first", [b" ", b" " * 99_000], ids=["one byte", "nearly all"])

@@ -51,7 +51,7 @@ async def _content(given: object, fetch: Fetch) -> bytes:
         return await fetch(given.strip())
     try:
         encoded = given.partition(";base64,")[2] if given.startswith("data:") else given
-        return base64.b64decode("".join(encoded.split()), validate=True)
+        return base64.b64decode(encoded.encode().translate(None, b" \t\r\n"), validate=True)
     except ValueError:
         message = f"The audio must be base64 or an http(s) URL, not {excerpt(given, 40)}."
         raise RequestError(message, param="file") from None

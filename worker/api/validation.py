@@ -34,12 +34,16 @@ def require_valid(app: App, path: str, body: dict[str, Any]) -> None:
         return  # A validator's own error comes alone, and the app words it better.
 
 
+def quick_validator(shape: Any) -> SchemaValidator:
+    schema = pydantic.TypeAdapter[Any](shape).core_schema
+    return SchemaValidator(_failing_fast(schema), _use_prebuilt=False)
+
+
 @functools.cache
 def _validator(app: App, path: str) -> SchemaValidator | None:
     for route in getattr(app, "routes", ()):
         if getattr(route, "path", None) == path and (field := getattr(route, "body_field", None)):
-            adapter = pydantic.TypeAdapter[Any](field.field_info.rebuild_annotation())
-            return SchemaValidator(_failing_fast(adapter.core_schema), _use_prebuilt=False)
+            return quick_validator(field.field_info.rebuild_annotation())
     return None
 
 

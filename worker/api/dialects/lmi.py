@@ -11,7 +11,7 @@ from pydantic import Field
 from worker.api import routes, sse
 from worker.api.dialects import generation, tgi_request
 from worker.api.dialects.generation import Generation, Token
-from worker.api.dialects.tgi_request import Strict, Text, Texts
+from worker.api.dialects.tgi_request import Strict, Text
 from worker.api.exchange import JSON_LINES, Exchange, json_line
 from worker.api.gateway import Gateway
 from worker.errors import RequestError, did_you_mean, excerpt
@@ -34,7 +34,7 @@ class Parameters(Strict):
 
     max_new_tokens: int = Field(default=30, gt=0)
     do_sample: bool | None = None
-    stop_sequences: Texts = []
+    stop_sequences: list[Text] = []
     ignore_eos_token: bool = False
     truncate: int | None = Field(default=None, gt=0)
     return_full_text: bool = False

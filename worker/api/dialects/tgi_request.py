@@ -1,18 +1,19 @@
 """TGI's request: its parameters, defaults and rules, and the same in vLLM's terms."""
 
+import functools
 import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from worker.api import limits
+from worker.api import limits, validation
 from worker.api.dialects.openai import structured_outputs
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
 _Body = TypeVar("_Body", bound=BaseModel)
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], Field(fail_fast=True)]
+_validator = functools.cache(validation.quick_validator)
 # LangChain sends this unasked. From here up, leaving it out changes little.
 _MILD_TYPICAL_P = 0.95
 
@@ -53,7 +54,7 @@ class Parameters(Strict):
     repetition_penalty: float = Field(default=1.0, gt=0)
     frequency_penalty: float = 0
     max_new_tokens: int | None = Field(default=None, gt=0)
-    stop: Texts = []
+    stop: list[Text] = []
     truncate: int | None = Field(default=None, gt=0)
     return_full_text: bool | None = None
     details: bool = False
@@ -97,7 +98,7 @@ class Request(Strict):
 
 def validated(shape: type[_Body], body: object) -> _Body:
     try:
-        return shape.model_validate(body)
+        return cast(_Body, _validator(shape).validate_python(body))
     except RecursionError:
         raise RequestError("The request is nested too deeply.") from None
     except ValidationError as error:
