@@ -39,7 +39,7 @@ def test_a_large_model_gets_the_gpus_the_disk_and_the_time_that_it_needs(runpod)
     )
     assert (gpu["minCudaVersion"], gpu["allowedCudaVersions"]) == ("13.0", [])
     assert 160 < endpoint["disk"] < 200
-    assert int(env["RUNPOD_INIT_TIMEOUT"]) > 141e9 / 50e6
+    assert int(env["STARTUP_TIMEOUT"]) == int(env["RUNPOD_INIT_TIMEOUT"]) > 141e9 / 50e6
     assert (endpoint["timeout"], endpoint["flashboot"]) == (3_660_000, "FLASHBOOT")
     assert (env["REASONING_PARSER"], env["SERVED_MODEL_NAME"]) == ("auto", '["org/70b", "chat"]')
 

@@ -50,6 +50,26 @@ def test_the_hubs_tests_are_jobs():
         assert job_input.parse(test["input"], settings, gateway(None).served).path in routes.ALLOWED
 
 
+def test_the_readme_lists_every_page_and_links_lead_to_headings():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text()):
+            titles = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert anchor in anchors, f"{page.name} links to {name}#{anchor}"
+
+
+def test_the_manual_names_what_a_platforms_defaults_break():
+    needed = {
+        "README.md": ["CUDA 13.0 or newer", "larger than the model"],
+        "docs/runpod.md": ["RUNPOD_INIT_TIMEOUT", "policy.executionTimeout"],
+        "docs/sagemaker.md": ["TransformAmiVersion", "al2-ami-sagemaker-batch-gpu-580"],
+    }
+    for page, facts in needed.items():
+        assert [fact for fact in facts if fact not in (ROOT / page).read_text()] == []
+
+
 def test_links_lead_to_files_and_every_route_is_listed():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):

@@ -20,6 +20,7 @@ _NEW_WORKERS = {"min": 0, "max": 3, "idleTimeout": 60}
 _TARGET_CONCURRENCY = 32
 _GB_BESIDE_THE_MODEL = 20  # Compiled code and temporary files.
 _GB_FOR_AN_UNSEEN_MODEL = 130
+_WORKERS_OWN_START_SECONDS = 3600
 _LONGEST_JOB_SECONDS = 7 * 24 * 3600
 
 
@@ -111,6 +112,10 @@ def endpoint(
     before = ((existing or {}).get("env") or {}).get(START_TIMEOUT)
     env = {START_TIMEOUT: before if before and not choice.fit else str(start)} | env
     env |= {START_TIMEOUT: str(options.startup_timeout)} if options.startup_timeout else {}
+    may_add = variables.is_whole(env) and not options.skip_settings_check
+    longer = env[START_TIMEOUT].isdecimal() and int(env[START_TIMEOUT]) > _WORKERS_OWN_START_SECONDS
+    if may_add and longer and not settings.startup_timeout:
+        env["STARTUP_TIMEOUT"] = env[START_TIMEOUT]
     body: Json = {
         "image": options.image,
         "env": env | {resources.MARK: options.name},
