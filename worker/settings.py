@@ -190,7 +190,9 @@ class Settings(BaseSettings):
     log_level: Literal["CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG"] = _field(
         "INFO", "For the worker and for vLLM."
     )
-    startup_timeout: int | None = _field(None, "Seconds that vLLM waits for its engine.", ge=1)
+    startup_timeout: int | None = _field(
+        None, "Seconds that the engine may take to load, after the download. Unset: 3,600.", ge=1
+    )
     stall_timeout: float = _field(
         300, "Seconds without an engine step after which the engine counts as hung.", gt=0
     )

@@ -222,6 +222,7 @@ def test_optimization_level_0_skips_every_warm_up(machine):
     settings = machine(1, OPTIMIZATION_LEVEL=0)
     environment.export(settings)
     assert os.environ["VLLM_DEEP_GEMM_WARMUP"] == "skip"
+    assert engine_options.options(settings, MODEL)["enforce_eager"]
     assert not hardware.asks_to_compile(settings)
     assert "enforce_eager" not in engine_options.options(machine(1, OPTIMIZATION_LEVEL=1), MODEL)
 

@@ -89,6 +89,8 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
             defaults["config_format"] = "mistral"
         if any(map(any, map(model.tokenizer.glob, ("tekken.json", "tokenizer.model.v*")))):
             defaults["tokenizer_mode"] = "mistral"
+    if hardware.asks_for_a_quick_start(settings):
+        defaults["enforce_eager"] = True  # Only this also skips the warm-up of JIT kernels.
     if hardware.on_cpu(settings):
         # Left alone, vLLM claims 92% of the machine's memory and compiles for a minute.
         if not hardware.asks_to_compile(settings):
