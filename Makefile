@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 UV := $(BIN)/uv
 READY := $(VENV)/.ready
 VLLM_VERSIONS ?= 0.32.0 0.35.0
+CONTRACT_PYTHONS ?= 3.11 3.14
 # Two test files at a time on a CPU; one on a GPU, whose memory the engines would share.
 PARALLEL ?= $(if $(filter cpu,$(ENGINE)),--numprocesses 2 --dist loadfile)
 
@@ -39,14 +40,15 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# The official CUDA wheels import and build their parser without a GPU.
+# The official CUDA wheels, without a GPU: their parser, and whole starts on simulated GPUs.
 contract: $(READY)
-	set -e; for version in $(VLLM_VERSIONS); do \
-		$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-vllm-$$version; \
-		$(UV) pip install --quiet --python .venv-vllm-$$version --override requirements/overrides.txt \
-			-e . peft vllm==$$version pytest pytest-timeout; \
-		.venv-vllm-$$version/bin/pytest tests/contract; \
-	done
+	set -e; for python in $(CONTRACT_PYTHONS); do for version in $(VLLM_VERSIONS); do \
+		venv=.venv-vllm-$$version-py$$python; \
+		test -d $$venv || $(UV) venv --quiet --python $$python $$venv; \
+		$(UV) pip install --quiet --python $$venv --override requirements/overrides.txt \
+			-e . peft vllm==$$version vllm-bnb-plugin pytest pytest-timeout; \
+		$$venv/bin/pytest tests/contract/test_*.py tests/contract/simulated_gpu/starts.py $(ARGS); \
+	done; done
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.bench $(ARGS)
