@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.harness import checkpoints
 from tests.harness.commands import BASE_INSTALL, run
 from tests.harness.processes import Process, eventually, worker
 
@@ -184,6 +185,26 @@ def test_a_failed_start_gives_the_workers_cause_and_what_is_left(runpod, kind):
     assert "Give a Hub id" in result.error
     assert "Left in your account: endpoint chat." in result.stderr
     assert "llm-worker delete runpod chat" in result.stderr
+
+
+def test_workers_that_never_run_or_never_come_end_the_wait(runpod, monkeypatch):
+    runpod.start_worker = lambda env: Process(["sh", "-c", "echo manifest unknown >&2"], {})
+    result = deploy(request=True)
+    assert "check --image" in result.error
+    assert "  manifest unknown\n" in result.stderr
+    runpod.start_worker = None
+    monkeypatch.setattr("worker.deploy.runpod.invoke._PLACEMENT_SECONDS", 0)
+    assert "took more than 1 s" in deploy("--startup-timeout=1", name="b", request=True).error
+    assert len(runpod.cancelled) == 2
+
+
+def test_a_models_own_code_needs_trust_but_not_its_packages_on_this_machine(runpod, hub, tmp_path):
+    folder = hub.repos["org/custom"] = checkpoints.write(tmp_path / "custom", "llama-3.2-3b")
+    (folder / "own.py").write_text("import a_package_of_the_image")
+    config = {"auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    assert "Set TRUST_REMOTE_CODE=1" in deploy(model="org/custom").error
+    assert deploy("-e", "TRUST_REMOTE_CODE=1", model="org/custom").error is None
 
 
 def test_a_failed_update_is_undone(runpod):

@@ -27,7 +27,7 @@ _MODEL_SETTINGS = ("model", "base_model", "tokenizer")
 
 class Seen(NamedTuple):
     settings: Settings  # Under which this machine sees the model that the endpoint will.
-    is_bfloat16: bool = False
+    needs_bfloat16: bool = True
     merge_bytes: int = 0  # The weights that a merge will hold in the host's memory.
 
 
@@ -148,6 +148,5 @@ def _checked(settings: Settings) -> Seen:
         plan.base.read_range(plan.weights[0], 0, 8)
     model, asked = plan.model, settings.engine.get("dtype", "auto")
     dtype = model.stored_dtype if asked == "auto" else asked
-    return Seen(
-        settings, dtype == "bfloat16", sum(model.weights.values()) if model.merged_for else 0
-    )
+    merge_bytes = sum(model.weights.values()) if model.merged_for else 0
+    return Seen(settings, dtype == "bfloat16", merge_bytes)

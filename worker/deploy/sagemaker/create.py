@@ -53,6 +53,8 @@ def execute(options: argparse.Namespace) -> None:
         before = None
     if before:
         present.keep(options, before)
+    if options.adapter or (before and {*before.components} - {options.name}):
+        env, settings = _with_adapter_routes(env, settings)
     seen = None
     if settings and not options.skip_model_check:
         seen = preflight.check_model(settings, options.model_data, reads_s3=not options.dry_run)
@@ -83,6 +85,19 @@ def execute(options: argparse.Namespace) -> None:
     _report(options, client, asked, rows)
 
 
+def _with_adapter_routes(
+    env: Variables, settings: Settings | None
+) -> tuple[Variables, Settings | None]:
+    """They turn LoRA on, whose memory counts when the instance is chosen."""
+    if settings and settings.allow_adapter_routes:
+        return env, settings
+    if settings and "allow_adapter_routes" in settings.origins:
+        variable = settings.variable("allow_adapter_routes")
+        raise DeployError(f"Remove {variable}: SageMaker loads adapters through those routes.")
+    routes = {"ALLOW_ADAPTER_ROUTES": "1"}
+    return routes | env, settings and Settings(environ={**settings.environ, **routes})
+
+
 def _choose_instance(
     options: argparse.Namespace, seen: preflight.Seen | None, before: Present | None
 ) -> Option | None:
@@ -97,12 +112,9 @@ def _choose_instance(
     if not options.is_script:
         terminal.say(f"Instance: {fit.label if fit else options.instance_type}.")
     if fit and not options.startup_timeout:
-        needed, longest = (
-            preflight.start_seconds(fit.disk_bytes),
-            deploy_options.LONGEST_START_SECONDS,
-        )
-        options.startup_timeout = min(needed, longest)
-        if needed > longest and not options.model_data:
+        needed = preflight.start_seconds(fit.disk_bytes)
+        options.startup_timeout = min(needed, deploy_options.LONGEST_START_SECONDS)
+        if needed > options.startup_timeout and not options.model_data:
             terminal.say(
                 "Warning: SageMaker allows an hour to start, which a slow download of this model "
                 "could pass. With --model-data the download has an hour of its own."
@@ -120,10 +132,9 @@ def _fit(seen: preflight.Seen, named: str | None, has: str | None) -> Option | N
             return preflight.require_fit(found, "--instance-type")
         terminal.say(f"The model does not fit on {has}, so the endpoint gets another type.")
     found = rentals.options(seen.settings, platform="sagemaker")
-    if seen.is_bfloat16:  # An older GPU would run it in float16, which can overflow.
-        found = [
-            one for one in found if cards.INSTANCES[str(one.instance_type)].card.capability >= 8
-        ]
+    if seen.needs_bfloat16:  # An older GPU would run it in float16, which can overflow.
+        newer = [kind for kind, size in cards.INSTANCES.items() if size.card.capability >= 8]
+        found = [option for option in found if option.instance_type in newer]
     fit = rentals.smallest(found)
     for kind, size in cards.INSTANCES.items():  # Larger sizes have the same GPUs and more memory.
         same_gpus = (size.card.name, size.gpus) == (fit.gpu, fit.count)
@@ -139,16 +150,10 @@ def _with_additions(
     fit: Option | None,
     before: Present | None,
 ) -> Variables:
-    has_adapters = options.adapter or (before and {*before.components} - {options.name})
-    if has_adapters and not (settings and settings.allow_adapter_routes):
-        if settings and "allow_adapter_routes" in settings.origins:
-            variable = settings.variable("allow_adapter_routes")
-            raise DeployError(f"Remove {variable}: SageMaker loads adapters through those routes.")
-        env = {"ALLOW_ADAPTER_ROUTES": "1"} | env
     if not settings:
         return env
     # Without adapters /invocations serves any name, so the script has no need to add one.
-    takes_adapters = has_adapters or settings.lora_modules or settings.allow_adapter_routes
+    takes_adapters = settings.lora_modules or settings.allow_adapter_routes
     had = before.variables if before else None
     if takes_adapters or not options.is_script:
         env = variables.with_served_name(env, settings, options.name, had)
