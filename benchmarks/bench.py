@@ -14,7 +14,7 @@ from benchmarks.contenders import BASELINE, OURS, OURS_HTTP, PEER
 from tests.harness import models
 from tests.harness.processes import HANDLER, Process
 
-STARTS = {"start": starts.warm, "first-start": starts.first}
+STARTS = {"start": starts.warm, "first-start": starts.first, "unprepared": starts.unprepared}
 EXTRAS = {
     "fast-stream": lambda env: fast_stream.measure(),
     "warm-up": extras.warm_up,

@@ -22,3 +22,12 @@ def first(who, start, env, pause):
     time.sleep(pause)
     with tempfile.TemporaryDirectory() as empty, start(env | {"VLLM_CACHE_ROOT": empty}) as one:
         return {"first start of a container, s": one.start_seconds}
+
+
+def unprepared(who, start, env, pause):
+    """With no volume and nothing cached but the weights, as on a newcomer's first try."""
+    time.sleep(pause)
+    with tempfile.TemporaryDirectory() as empty:
+        caches = {"VLLM_CACHE_ROOT": f"{empty}/vllm", "CACHE_DIR": f"{empty}/worker"}
+        with start(env | caches) as one:
+            return {"start with nothing prepared, s": one.start_seconds}
