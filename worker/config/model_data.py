@@ -34,6 +34,7 @@ _ALLOWED = frozenset(
     lora_target_modules enable_tower_connector_lora
     limit_mm_per_prompt language_model_only skip_mm_profiling interleave_mm_strings
     mm_processor_cache_gb mm_encoder_tp_mode disable_chunked_mm_input
+    default_prompt_name default_prompt auto_truncate
     inputs_dialect lmi_tgi_compat lmi_output_formatter startup_timeout disable_log_stats
     api_key allowed_media_domains""".split()
 )
