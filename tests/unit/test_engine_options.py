@@ -205,7 +205,7 @@ def test_a_hybrid_model_gets_no_more_sequences_than_it_has_blocks_for(machine, s
 
     assert 100 < limit(47) < 256
     assert limit(47, MAX_NUM_SEQS=300) == 300
-    assert limit(47, ENFORCE_EAGER=1) is limit(140) is None
+    assert limit(47, ENFORCE_EAGER=1) is limit(140) is limit(42.5) is None
 
 
 def test_the_startup_plan_is_left_off_and_a_timeout_changes_no_variable(machine):

@@ -98,8 +98,8 @@ class Load:
             verdict = "tight" if reason else "fits"
 
         # With CUDA graphs, each running sequence must have a block for its state.
-        blocks = cache.blocks_in(room if given else int(room - margin))
-        too_many = cache.has_states and self._has_graphs and blocks < self._sequences
+        blocks = cache.blocks_in(room if given else int(max(room - margin, room / 2)))
+        limited = cache.has_states and self._has_graphs and verdict != "no"
         return Fit(
             verdict,
             reason,
@@ -108,7 +108,7 @@ class Load:
             longest,
             length,
             cache.sequences(room, length),
-            max(blocks, 1) if too_many else None,
+            blocks if limited and 0 < blocks < self._sequences else None,
         )
 
     def impossible(self, default_utilization: float = _UTILIZATION) -> str:
@@ -199,8 +199,9 @@ class Load:
         """What has ended starts that had the room."""
         if "fp8" in self._engine.get("kv_cache_dtype", "") and 0 < self._card.capability < 8.9:
             return "an FP8 KV cache may not start on a GPU this old"
-        # After the cache is allocated, the sampler warms up in what vLLM has left free.
-        warm_up = self._sequences * self._shape.vocabulary * 16 + self._graphs()
+        # Once the cache is allocated, the sampler warms up with five float32 copies of the logits,
+        # and the graphs may outgrow vLLM's estimate of them.
+        warm_up = self._sequences * self._shape.vocabulary * 20 + self._graphs() / 2
         free = self._card.memory * (1 - self._utilization)
         if self._utilization > _UTILIZATION and free < warm_up:
             return (
