@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from tests.harness.checkpoints import CONFIGS
+from worker.config import table
 from worker.model import engine_options, vllm_config
 from worker.model.sizing import layers
 from worker.model.sizing.kv_cache import KvCache
@@ -133,6 +134,8 @@ def test_each_family_that_may_be_refused_is_compared():
 
 @pytest.mark.parametrize(("architecture", "variant"), CASES)
 def test_blocks_and_tokens_are_exactly_vllms(architecture, variant, tmp_path):
+    if architecture not in table.load().architectures:
+        pytest.skip("This release of vLLM has dropped it.")
     config = MODELS[architecture] | {"architectures": [architecture]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     options = VARIANTS[variant] | {"max_num_batched_tokens": BATCHED_TOKENS}
