@@ -2,13 +2,12 @@
 
 import enum
 
-import botocore.session
 import pytest
 
 from tests.harness import checkpoints
 from tests.harness.hub import Hub
 from tests.harness.runpod_api import RunPod
-from tests.harness.sagemaker_api import SageMaker
+from tests.harness.sagemaker_api import SageMaker, service_model
 from tests.harness.tiny_worker import tiny_worker
 
 
@@ -49,7 +48,7 @@ def sagemaker(aws, monkeypatch):
     from moto.applicationautoscaling import models, responses
 
     # moto does not know the dimension of an inference component; botocore does.
-    service = botocore.session.get_session().get_service_model("application-autoscaling")
+    service = service_model("application-autoscaling")
     dimensions = enum.Enum(
         "Dimensions", {one: one for one in service.shape_for("ScalableDimension").enum}
     )

@@ -5,6 +5,7 @@ Every request is held against botocore's model of the service. moto serves the o
 
 import asyncio
 import contextlib
+import functools
 import json
 import re
 import time
@@ -27,6 +28,11 @@ class Invalid(Exception):
     def __init__(self, message, code="ValidationException"):
         super().__init__(message)
         self.code = code
+
+
+@functools.cache
+def service_model(name):
+    return botocore.session.get_session().get_service_model(name)
 
 
 def require_valid(value, shape, where=""):
@@ -59,7 +65,6 @@ class SageMaker(SageMakerRuntime):
         self.refusals_at_zero = 0
         self.worker = None
         self.adapter_folders = {}  # By their address in S3.
-        self._model = botocore.session.get_session().get_service_model("sagemaker")
         self._processes = contextlib.ExitStack()
         super().__init__(None)
 
@@ -89,7 +94,7 @@ class SageMaker(SageMakerRuntime):
                 return await self._invoke(request)
             operation, given = target.partition(".")[2], json.loads(await request.read())
             self.calls.append((operation, given))
-            require_valid(given, self._model.operation_model(operation).input_shape)
+            require_valid(given, service_model("sagemaker").operation_model(operation).input_shape)
             if code := self.refusals.get(operation):
                 raise Invalid(f"{operation} is refused.", code)
             verb, kind = re.fullmatch(r"([A-Z][a-z]+)(.+?)s?", operation).groups()
