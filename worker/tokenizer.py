@@ -213,10 +213,10 @@ def _replace_old_code(settings: Settings, model_config: Any) -> None:
     replacement = Replacement(settings, Path(model_config.tokenizer), generates=generates)
     replacement.keep_downloads()
     found = replacement.find() if settings.repair_model else None
-    may_stay = not found and not (settings.repair_model and replacement.is_called_for())
-    if may_stay and _loads_as_it_is(settings, model_config):
+    if not found and _loads_as_it_is(settings, model_config):
         loaded, rows = _load(settings, model_config), model_config.get_vocab_size()
-        if not generates or not streaming_checks.problem(loaded, rows, streamed):
+        ids_changed = settings.repair_model and not loaded.is_fast and replacement.files_are_old()
+        if not (ids_changed or (generates and streaming_checks.problem(loaded, rows, streamed))):
             return
     try:
         model_config.tokenizer = str(found or replacement.build())

@@ -3,6 +3,7 @@ the engine. All through vLLM's own loader and detokenizer."""
 
 import asyncio
 import functools
+import hashlib
 import os
 import shutil
 from unittest import mock
@@ -12,8 +13,9 @@ from hypothesis import given, strategies
 
 from tests.harness import models, old_tokenizers
 from tests.harness.models import edit_json
-from tests.harness.old_tokenizers import ASSISTANT, USER, VocabularyHost, write_json
+from tests.harness.old_tokenizers import ASSISTANT, USER, VocabularyHost, tiktoken_file, write_json
 from tests.harness.properties import seeded
+from tests.harness.server import free_port
 from worker.errors import HostError, ModelError
 from worker.model import vllm_config
 from worker.model.resolve import Plan
@@ -205,6 +207,26 @@ def test_a_later_start_needs_no_download_and_no_file_changes(build, folder, host
     assert ids_of(load(folder, BAKED_DIR=baked), "Hi 你") == then("Hi 你")
     assert host.downloads == 1
     assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
+
+
+def test_an_unreachable_host_is_named_and_the_users_own_copy_serves(folder, host, tmp_path):
+    then = old_tokenizers.xgen(folder, host)
+    address = f"http://127.0.0.1:{free_port()}/gpt2.tiktoken"
+    edit_json(folder / "tokenizer_config.json", address=address)
+    with pytest.raises(HostError, match="TIKTOKEN_CACHE_DIR"):
+        load(folder)
+    (tmp_path / hashlib.sha1(address.encode()).hexdigest()).write_bytes(tiktoken_file())
+    os.environ["TIKTOKEN_CACHE_DIR"] = str(tmp_path)
+    assert ids_of(load(folder, TIKTOKEN_CACHE_DIR=tmp_path), "Hi") == then("Hi")
+
+
+def test_a_fast_class_of_that_time_is_left_alone(tmp_path, caplog):
+    folder = models.copy_of(tmp_path / "model", models.PLAIN_MODEL)
+    (folder / "own.py").write_text("import transformers as t\nclass Own(t.GPT2Tokenizer): ...")
+    code = {"auto_map": {"AutoTokenizer": ["own.Own", None]}, "tokenizer_class": "Own"}
+    edit_json(folder / "tokenizer_config.json", **code)
+    assert load(folder).report.name == "Own"
+    assert [record for record in caplog.records if record.name == "llm-worker"] == []
 
 
 def test_a_conversion_is_not_used_without_trust_nor_after_a_change(folder):

@@ -61,7 +61,7 @@ class Replacement:
     def find(self) -> Path | None:
         return cache.find(self._settings, self._entry)
 
-    def is_called_for(self) -> bool:
+    def files_are_old(self) -> bool:
         """Whether the files date from before transformers 4.34, which changed how text is split
         around added tokens and began to list them in the config."""
         if "added_tokens_decoder" in files.read_json(self._folder / _CONFIG):
