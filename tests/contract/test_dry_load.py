@@ -1,6 +1,6 @@
 """vLLM's own models on the meta device: they take every clean model, and show what is wrong."""
 
-import inspect
+import re
 
 import pytest
 
@@ -33,7 +33,9 @@ def check(plan, caplog):
 @pytest.mark.parametrize("architecture", [*architectures.TEXT, *architectures.VISION])
 def test_a_clean_model_is_neither_refused_nor_doubted(check, tmp_path, architecture):
     folder = architectures.build(tmp_path / "model", architecture, shard_size="10MB")
-    assert [line for line in check(MODEL_NAME=folder) if "vision tower" not in line] == []
+    # Without a GPU, a CUDA build lacks the kernels that some layers look up when they are built.
+    expected = re.compile("vision tower|Cannot tell whether vLLM.*'_C' object")
+    assert [line for line in check(MODEL_NAME=folder) if not expected.search(line)] == []
 
 
 def test_a_module_that_both_skip_is_no_fault(check, tmp_path):
@@ -67,12 +69,15 @@ def test_every_layer_of_a_clean_adapter_has_its_place(check, tmp_path, architect
 
 
 def test_layers_that_vllms_lora_would_skip_are_found(check, tmp_path):
-    base = architectures.build(tmp_path / "base", "GPT2LMHeadModel")
-    models.adapter(tmp_path / "adapter", base=base, target_modules=["c_attn"])
-    with pytest.raises(ModelError, match=r"cannot adapt.*c_attn.*Serve it as MODEL_NAME"):
-        check(MODEL_NAME=base, LORA_MODULES=f"a={tmp_path / 'adapter'}")
+    """Where transformers cannot place an adapter's layers, nothing has renamed them."""
+    base = architectures.build(tmp_path / "base")
+    models.adapter(adapter := tmp_path / "adapter", base=base)
+    damage.rename(adapter, lambda name: name.replace("self_attn", "attention"))
+    damage.configure(base, auto_map={"AutoModel": "a.B"})
+    with pytest.raises(ModelError, match=r"cannot adapt.*attention.q_proj.*Serve it as MODEL_NAME"):
+        check(MODEL_NAME=base, LORA_MODULES=f"a={adapter}")
     with pytest.raises(dry_load.NeedsMergeError):
-        check(MODEL_NAME=tmp_path / "adapter")
+        check(MODEL_NAME=adapter)
 
 
 def test_the_anthropic_route_reads_its_defaults_for_each_request():
@@ -81,6 +86,11 @@ def test_the_anthropic_route_reads_its_defaults_for_each_request():
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
     assert hasattr(AnthropicServingMessages, "create_chat_completion")
-    source = "".join(inspect.getsource(ChatCompletionRequest.to_sampling_params).split())
-    for key in ("stop_token_ids", "temperature", "top_k"):
-        assert f'default_sampling_params.get("{key}"' in source
+
+    class Defaults(dict):
+        def get(self, key, default=None):
+            return {"stop_token_ids": [7], "temperature": 0.3}.get(key, default)
+
+    request = ChatCompletionRequest(messages=[{"role": "user", "content": "Hi"}])
+    parameters = request.to_sampling_params(5, Defaults())
+    assert (parameters.stop_token_ids, parameters.temperature) == ([7], 0.3)

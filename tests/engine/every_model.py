@@ -34,7 +34,8 @@ def checked():
         yield run
 
 
-@pytest.mark.parametrize("architecture", architectures.TEXT)
+# vLLM formats gpt-oss's chats itself, with a vocabulary that the tiny model lacks.
+@pytest.mark.parametrize("architecture", [name for name in architectures.TEXT if "Oss" not in name])
 def test_architectures(checked, tmp_path, architecture):
     assert checked(architectures.build(tmp_path / "model", architecture))
 

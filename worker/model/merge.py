@@ -223,7 +223,8 @@ def _load_base(
         loader = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     options |= head_options(shapes) if task in _AUTO_CLASSES else {}
-    return loader.from_pretrained(base.folder, **options)
+    # Newer releases would fetch kernels from the Hub and run them.
+    return loader.from_pretrained(base.folder, use_kernels=False, **options)
 
 
 def head_options(shapes: dict[str, Any]) -> dict[str, int]:

@@ -180,6 +180,7 @@ class Reference:
         config = files.read_json(folder / "config.json")
         name = auto_class or (config.get("architectures") or [""])[0]
         options: dict[str, Any] = {"dtype": self._dtype, "output_loading_info": True}
+        options["use_kernels"] = False  # Newer releases would fetch them from the Hub.
         options |= {"device_map": "auto"} if torch.cuda.is_available() else {}
         if self.adapters:
             task = merge.auto_class(self.adapters[0].json("adapter_config.json"))

@@ -31,7 +31,7 @@ _SECONDS = 180
 # The options that decide which model is built. The others concern how it runs.
 _OPTIONS = """model tokenizer trust_remote_code dtype max_model_len tokenizer_mode
     skip_tokenizer_init kv_cache_memory_bytes""".split()
-_NEEDS_DATA = re.compile(r"\bmeta\b|\bMeta\b|data_ptr|no storage")
+_NEEDS_DATA = re.compile(r"\b[Mm]eta\b|data_ptr|no storage|\b_C\b")  # `_C` has the kernels.
 _MATRICES = ("weight", "qweight", "weight_packed", "w13_weight", "w2_weight")
 
 
@@ -120,6 +120,7 @@ def ask(options: dict[str, Any], question: Question) -> Answer:
         type(current_platform).check_and_update_config = staticmethod(lambda _: None)
     _, engine_args = vllm_config.parse(engine_options.arguments(options | {"enforce_eager": True}))
     config = engine_args.create_engine_config()
+    config.device_config.device = torch.device("meta")  # The wrapper of transformers asks for it.
     torch.set_default_dtype(config.model_config.dtype)
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
         init_distributed_environment(1, 0, f"file://{folder}/group", 0, "gloo")

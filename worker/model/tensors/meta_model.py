@@ -68,6 +68,7 @@ def account(config: Mapping[str, Any], found: Headers, *, quantized: bool) -> Ac
             state_dict=headers.on_meta(given),
             dtype="float32",
             device_map="meta",
+            use_kernels=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
