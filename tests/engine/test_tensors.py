@@ -330,6 +330,13 @@ def test_an_adapters_base_is_checked_too(plan, saved, lora, tmp_path, merge):
         plan(MODEL_NAME=lora[0], BASE_MODEL=base, MERGE_ADAPTER=merge).review()
 
 
+def test_a_merge_notices_a_gap_in_a_base_that_could_not_be_checked(plan, saved, lora, tmp_path):
+    base = damage.remove(damage.copy(saved(), tmp_path / "base"), DOWN)
+    damage.configure(base, auto_map={"AutoModel": "a.B"})
+    with pytest.raises(ModelError, match=f"lacks {DOWN}"):
+        plan(MODEL_NAME=lora[0], BASE_MODEL=base, MERGE_ADAPTER=1).review()
+
+
 @pytest.mark.parametrize(
     ("architecture", "targets"),
     [

@@ -18,6 +18,7 @@ from worker.host import disks, terminal, trust
 from worker.log import logger
 from worker.model import cache, checks, files, sizing
 from worker.model.sources.source import Source
+from worker.model.tensors import verdict
 from worker.settings import Settings
 
 _STEPS = 4  # Load the base, load the adapter, merge, save.
@@ -223,8 +224,20 @@ def _load_base(
         loader = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     options |= head_options(shapes) if task in _AUTO_CLASSES else {}
-    # Newer releases would fetch kernels from the Hub and run them.
-    return loader.from_pretrained(base.folder, use_kernels=False, **options)
+    options["use_kernels"] = False  # Newer releases would fetch them from the Hub and run them.
+    model, info = loader.from_pretrained(base.folder, output_loading_info=True, **options)
+    # Only here can a model with its own code show that a parameter would stay random.
+    parameters = dict(model.named_parameters()).keys() & info["missing_keys"]
+    lacking = sorted(
+        name
+        for name in parameters
+        if f"base_model.model.{name}" not in shapes and (task == "SEQ_CLS" or "pooler." not in name)
+    )
+    if lacking:
+        verdict.refuse(
+            settings, f"{base.name} lacks {verdict.some(lacking)}.", "Save or copy it again."
+        )
+    return model
 
 
 def head_options(shapes: dict[str, Any]) -> dict[str, int]:

@@ -57,19 +57,19 @@ def settle(settings: Settings, model: Model, *, starts: bool) -> None:
         return
     answer = _ask_in_child(settings, model, question)
     if answer.failure and question.fault:
-        return review.refuse(settings, question.fault)
+        return verdict.refuse(settings, question.fault)
     if answer.failure and not starts:
         cause = f"vLLM cannot load {model.name}: {answer.failure}"
-        return review.refuse(settings, cause, CANNOT_LOAD)
+        return verdict.refuse(settings, cause, CANNOT_LOAD)
     if answer.missing:
         cause = f"The weights of {model.name} do not fill {some(answer.missing)}."
-        return review.refuse(settings, cause, question.fault or "Save or copy the model again.")
+        return verdict.refuse(settings, cause, question.fault or "Save or copy the model again.")
     for name, layers in answer.skipped.items():
         cause = f"vLLM's LoRA cannot adapt {some(layers)} of {name}."
         if model.served_by_lora:
             verdict.store(settings, question.key, Verdict(needs_merge=True))
             raise NeedsMergeError(cause)
-        return review.refuse(settings, cause, "Serve it as MODEL_NAME, where it is merged.")
+        return verdict.refuse(settings, cause, "Serve it as MODEL_NAME, where it is merged.")
     result = Verdict()
     if answer.doubt and not question.doubt and not starts:
         logger.warning("Cannot tell whether vLLM will load %s: %s.", model.name, answer.doubt)

@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 # Constants that some releases of transformers save and others compute, and KV cache scales.
 _BUFFER = re.compile(
     r"""(?x) (inv_freq|position_ids|_cached|masked_bias|causal_mask|num_batches_tracked
-    |_extra_state|\.(attn|attention)\.bias|embed_positions(\.\w+)?|\.([qkv]|kv|prob)_scale)$"""
+    |_extra_state|\.(attn|attention)\.bias|embed_positions(\.weights)?|_float_tensor|\.([qkv]|kv|prob)_scale)$"""
 )
 # transformers would stack these with the weights whose names they resemble.
 _QUANTIZED_PART = re.compile(r"\.weight_\w+$|_scales$")

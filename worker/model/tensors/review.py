@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from worker.errors import HostError, ModelError
+from worker.errors import HostError
 from worker.log import logger
 from worker.model import files
 from worker.model.sources.source import Source
@@ -13,7 +13,6 @@ from worker.model.tensors.headers import Headers
 from worker.model.tensors.verdict import MisfitError, Verdict, some
 from worker.settings import Settings
 
-OVERRIDE = "TENSOR_CHECKS=warn serves it anyway."
 _PLAIN_FORMATS = """auto hf safetensors pt npcache mistral fastsafetensors instanttensor
     runai_streamer bitsandbytes""".split()
 
@@ -120,7 +119,7 @@ class Review:
             logger.warning("The tensors of %s were not checked: %s", name, error.cause)
             return Verdict()
         except MisfitError as error:
-            refuse(self._settings, error.cause, error.remedy)
+            verdict.refuse(self._settings, error.cause, error.remedy)
             return Verdict()
         verdict.store(self._settings, key, found)
         return found
@@ -159,12 +158,6 @@ class Review:
         return repair.apply(
             self._settings, source, weights, key=found.renamed, contents=contents, convert=convert
         )
-
-
-def refuse(settings: Settings, cause: str, remedy: str = "") -> None:
-    if settings.tensor_checks == "error":
-        raise ModelError(cause, f"{remedy} {OVERRIDE}".strip())
-    logger.warning("%s", cause)
 
 
 def tell_of_doubt(name: str, answer: Verdict) -> None:

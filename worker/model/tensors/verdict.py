@@ -11,6 +11,7 @@ from typing import Any
 
 from worker.config import table
 from worker.errors import ModelError, StartupError
+from worker.log import logger
 from worker.model import cache, files
 from worker.settings import Settings
 
@@ -55,6 +56,12 @@ def store(settings: Settings, key: str, verdict: Verdict) -> None:
     with contextlib.suppress(StartupError, OSError):  # It can be made again.
         path = cache.writable_place(settings, f"verdicts/{key}.json")
         cache.write_atomically(path, json.dumps(dataclasses.asdict(verdict)))
+
+
+def refuse(settings: Settings, cause: str, remedy: str = "") -> None:
+    if settings.tensor_checks == "error":
+        raise ModelError(cause, f"{remedy} TENSOR_CHECKS=warn serves it anyway.".strip())
+    logger.warning("%s", cause)
 
 
 def some(names: Iterable[str]) -> str:
