@@ -20,6 +20,7 @@ from tests.harness.processes import http_worker
 
 MIB = 2**20
 CHAT, TEXT, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+COUNT = "/v1/messages/count_tokens"
 BATCH = "/invocations as lines"
 TURN = {"role": "user", "content": "a"}
 ONE = {"max_tokens": 1}
@@ -49,10 +50,12 @@ def generation_bodies():
     yield "a pattern that repeats", TEXT, SHORT | {"structured_outputs": {"regex": "a{1,999999}"}}
     shared = {"prompt": ["a"] * 1024, "structured_outputs": schema(20), **ONE}
     yield "1,024 prompts with a schema", TEXT, shared
+    shared = {"prompt": ["a"] * 200, "structured_outputs": schema(200), **ONE}
+    yield "200 prompts with a large schema", TEXT, shared
     yield "4,000 Responses items", "/v1/responses", {"input": [TURN] * 4000}
     yield "100,000 empty messages", CHAT, {"messages": [{}] * 100_000}
-    yield "16,000 messages", CHAT, {"messages": [TURN] * 16_000}
-    yield "16,000 Anthropic messages", "/v1/messages", {"messages": [TURN] * 16_000, **ONE}
+    yield "16,000 messages", "/tokenize", {"messages": [TURN] * 16_000}
+    yield "16,000 Anthropic messages", COUNT, {"messages": [TURN] * 16_000}
     yield "100,000 bad words", TEXT, SHORT | {"bad_words": [f"a{n}" for n in range(100_000)]}
     yield "49,000 biases", TEXT, SHORT | {"logit_bias": dict.fromkeys(range(49_000), 1)}
     yield "400,000 bad records", BATCH, b"{}\n" * 400_000
@@ -69,7 +72,7 @@ def generation_bodies():
     )
     yield "30 MB of []", TEXT, under_unknown_key(b"[]", 10**7)
     yield "30 MB of long numbers", TEXT, under_unknown_key(b"9" * 399, 75_000)
-    yield "1,900,000 fractions", TEXT, under_unknown_key(b"1.234567890e-123", 1_900_000)
+    yield "390,000 fractions", TEXT, under_unknown_key(b"1e-123", 390_000)
     yield "30 MB of escapes", TEXT, SHORT | {"x": "\\" * 15_000_000}
     yield "TGI's stop, 30 MB", "/", {"inputs": "a", "parameters": {"stop": [1] * 15_000_000}}
     yield "30 MB prompt with an emoji", TEXT, {"prompt": "word " * 6_000_000 + "🦜"}
@@ -88,8 +91,11 @@ def embedding_bodies():
     yield "2,048 inputs", EMBED, {"input": ["a"] * 2048}
     yield "2,048 pairs", "/score", {"data_1": "a", "data_2": ["b"] * 2048}
     yield "2,048 chats of 8 bad turns", EMBED, {"messages": [[{}] * 8] * 2048}
+    yield "2,048 inputs for TEI", "/embed", {"inputs": ["a"] * 2048}
     yield "100,000 under data_2", "/score", {"data_1": "a", "data_2": ["b"] * 100_000}
+    yield "2,048 inputs of 200 ids", EMBED, {"input": [[1000] * 200] * 2048}
     yield "1,900,000 ids", EMBED, {"input": [1] * 1_900_000}
+    yield "1,900,000 nulls for TEI", "/embed", {"inputs": [None] * 1_900_000}
     yield "1,900,000 digits in a pair", "/score", {"data_1": "a", "data_2": "1 " * 950_000}
     yield "12 MB to truncate", EMBED, {"input": "word " * 2_400_000, "truncate_prompt_tokens": 5}
     yield "2,048 inputs, each too long", EMBED, {"input": ["word " * 3000] * 2048}
@@ -198,8 +204,8 @@ def main():
     held = True
     for model, bodies, growth in map(SUITES.get, options.suite):
         with http_worker({"MODEL_NAME": models.snapshot(model)}) as server:
-            report_growth(Meter(server), growth)
             held &= report_bounds(Meter(server), bodies, options.only)
+            report_growth(Meter(server), growth)
     sys.exit(0 if held else 1)
 
 

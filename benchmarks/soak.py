@@ -122,6 +122,8 @@ class Soak:
             process.wait_for_log("Taking up to")
             began = time.monotonic()
             self._run(process, lambda: any(job.ended_at > began for _, job in self.open))
+            if until == len(self.kinds):
+                self._slow_down(process)
             self._run(process, lambda: len(self.jobs) - len(self.open) >= until)
             process.popen.send_signal(stop)
             stopped_at = time.monotonic()
@@ -133,6 +135,13 @@ class Soak:
             if job.taken.is_set() and not job.results and kind != "cancelled":
                 self.requeued += 1
                 self.queue.requeue(job)
+
+    def _slow_down(self, process):
+        """Fill every place at once, so that later growth is a leak and not just a new peak."""
+        over = time.monotonic() + 6
+        self.queue.round_trip = 2
+        self._run(process, lambda: time.monotonic() > over)
+        self.queue.round_trip = ROUND_TRIP
 
     def _run(self, process, done):
         progress = (0, time.monotonic())
@@ -154,7 +163,7 @@ class Soak:
     def _is_open(self, kind, job):
         if kind == "cancelled" and job.taken.is_set():
             self.queue.cancel(job)  # Again and again, since a stop signal can be lost too.
-            return time.monotonic() < self.cancelled_at.setdefault(job.id, time.monotonic()) + 8
+            return time.monotonic() < self.cancelled_at.setdefault(job.id, time.monotonic()) + 15
         return not job.ended.is_set()
 
 

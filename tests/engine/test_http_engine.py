@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub import errors as hub_errors
 
-from tests.harness import models
+from tests.harness import bodies, models
 from tests.harness.manual import example_curls
 from tests.harness.models import CHAT_MODEL
 from tests.harness.processes import (
@@ -280,6 +280,15 @@ def test_a_batch_keeps_its_order_and_survives_bad_records(server, reference):
     assert "not valid JSON" in broken["error"]["message"]
     assert refused["error_type"] == "validation"
     assert last["choices"][0]["message"]["content"] == reference(MESSAGES)[2]
+
+
+def test_no_body_gives_a_500(server):
+    assert bodies.servers_faults(server.http, bodies.OPENAI + bodies.INPUTS, 200) == []
+
+
+def test_vllm_stops_at_the_first_bad_message(server):
+    answer = server.http.post("/v1/chat/completions", json={"messages": [{}] * 5000})
+    assert int(re.match(r"(\d+) validation errors", answer.json()["error"]["message"])[1]) < 50
 
 
 def raw_request(server, target, body):

@@ -6,11 +6,12 @@ import re
 import httpx
 import pytest
 
-from tests.harness import models
+from tests.harness import bodies, models
 from tests.harness.console import CONSOLE_DEFAULTS
 from tests.harness.manual import example_jobs
 from tests.harness.models import CHAT_MODEL, answer_of, greedy_job
 from tests.harness.processes import SMALL_ENGINE, eventually, run_job, worker
+from tests.harness.properties import examples
 from tests.harness.queue import Queue, events, streamed_text
 from tests.harness.server import free_port
 
@@ -161,6 +162,12 @@ class TestChatModel:
         assert (
             "generate" in queue.submit(openai_job("/v1/embeddings", input="x")).error()["message"]
         )
+
+    def test_no_body_gives_a_500(self, queue):
+        jobs = queue.submit_all(examples(bodies.jobs(bodies.JOBS), 100))
+        failed = [job for job in jobs if "error" in job.result()]
+        assert 0 < len(failed) < len(jobs)
+        assert [(job.input, job.error()) for job in failed if job.error()["code"] >= 500] == []
 
     def test_admin_routes_are_out_of_reach_even_in_dev_mode(self, queue):
         paths = ["/sleep", "/v1/../sleep", "//pause", "/%73leep", "/v1/models/../../pause"]

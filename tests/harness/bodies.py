@@ -90,7 +90,7 @@ _KEYS = """model n best_of stream stream_options temperature top_p top_k min_p s
     tool_choice response_format structured_outputs chat_template chat_template_kwargs documents
     continue_final_message vllm_xargs kv_transfer_params cache_salt request_id prompt_embeds
     mm_processor_kwargs reasoning reasoning_effort thinking previous_response_id background text
-    instructions include prompt messages input inputs parameters adapters adapter_id do_sample
+    instructions include parameters adapters adapter_id do_sample
     typical_p top_n_tokens decoder_input_details return_full_text grammar dimensions normalize
     type role content name value max_batch_size""".split()
 _EDGES = [None, True, 0, -1, 2, 0.5, 2**31, 2**63, -(2**70), 1e308, 1e-300, float("nan"), "", "2"]

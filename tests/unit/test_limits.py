@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections.abc import Iterable
 from typing import Literal
 
 import fastapi
@@ -39,7 +38,7 @@ async def test_any_list_on_a_pooling_route_is_a_batch(path, key):
 
 
 @pytest.mark.parametrize("path", ["/invocations", "/generate", routes.CHAT, "/tokenize"])
-@pytest.mark.parametrize("item", ["[]", "{}", '""', '"\\\\"', "1,1,1,1,1,1,1,1,1,1"])
+@pytest.mark.parametrize("item", ["[]", "{}", '""', '"\\\\"', "1,1,1,1,1,1,1,1,1,1", "0.5,1e-9"])
 async def test_many_values_are_refused_under_any_key(path, item):
     body = f'{{"inputs": "x", "other": [{",".join([item] * 1001)}]}}'
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
@@ -61,7 +60,7 @@ def count(value):
 @seeded
 @given(st.lists(json_values | st.text('"\\[{,x', max_size=30), min_size=1, max_size=8))
 def test_values_are_counted_exactly_whatever_the_strings_hold(values):
-    values = [values, [""] * 10]
+    values = [values, [""] * 100]
     data = json.dumps(values).encode()
     require_few_values(data, count(values))
     with pytest.raises(RequestError, match="MAX_JSON_VALUES"):
@@ -79,6 +78,8 @@ def test_values_are_counted_exactly_whatever_the_strings_hold(values):
         (routes.CHAT, dict.fromkeys(map(str, range(1001))), "1001 fields"),
         (routes.COMPLETIONS, {"prompt": ["a"] * 1000, "stop": "x" * 40_000}, "stop is too large"),
         (routes.COMPLETIONS, {"prompt": "a", "n": 128, "any": [1] * 40_000}, "any is too large"),
+        (routes.COMPLETIONS, {"prompt": ["a"] * 1000, "bad_words": ["a"] * 100}, "too large"),
+        (routes.COMPLETIONS, {"prompt": ["a"] * 99, "response_format": "x" * 20_000}, "too large"),
         ("/rerank", {"query": "a " * 50_000, "documents": ["a"] * 2000}, "query is too large"),
         (routes.COMPLETIONS, {"prompt": "a " * 2**20, "truncate_prompt_tokens": 5}, "MAX_PROMPT_"),
         ("/v1/responses", {"input": [{"a": "a " * 999}] * 1100, "truncation": "auto"}, "MAX_PROMP"),
@@ -155,34 +156,53 @@ async def test_large_real_requests_pass(path, body):
 
 class Turn(pydantic.BaseModel):
     role: Literal["user"]
-    content: str | Iterable[int]
+    content: str | list[int]
 
 
 class Chat(pydantic.BaseModel):
     messages: list[Turn]
     weights: dict[str, float] = {}
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def trusts_a_type(cls, body):
+        body.get("options", {}).get("any")
+        return body
 
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [
-        ({"messages": [TURN, *[{}] * 5000]}, "messages.1.role: Field required"),
-        ({"messages": [TURN | {"content": [1, *["x"] * 5000]}]}, "messages.0.content.1: Input"),
-        ({"messages": [], "weights": dict.fromkeys(map(str, range(5000)))}, "weights.0: Input"),
-    ],
-    ids=["list", "nested", "object"],
-)
-async def test_a_long_list_is_refused_at_its_first_bad_item(body, cause):
+
+@pytest.fixture
+def web_app():
     app = fastapi.FastAPI()
 
     @app.post(routes.CHAT)
     def chat(request: Chat):
         return len(request.messages)
 
+    @app.exception_handler(ValueError)  # As vLLM's does.
+    @app.exception_handler(fastapi.exceptions.RequestValidationError)
+    def refuse(request, error):
+        message = str(error) if isinstance(error, ValueError) else f"{len(error.errors())} errors"
+        return fastapi.responses.JSONResponse({"message": message}, 400)
+
+    return gateway(app)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"messages": [TURN, *[{}] * 5000]}, "^2 errors"),
+        ({"messages": [TURN | {"content": [1, *["x"] * 5000]}]}, "^2 errors"),
+        ({"messages": [], "weights": dict.fromkeys(map(str, range(5000)))}, "^1 errors"),
+        ({"messages": [], "options": 5}, "wrong type"),
+        ({"messages": [], "structured_outputs": 5}, "structured_outputs must be an object"),
+    ],
+    ids=["list", "nested", "object", "a check that fails", "structured_outputs"],
+)
+async def test_the_app_stops_at_the_first_bad_item_and_blames_the_body(web_app, body, cause):
     with pytest.raises(RequestError, match=cause) as caught:
-        await gateway(app).json("POST", routes.CHAT, body)
-    assert caught.value.__context__.error_count() <= 2
-    assert await gateway(app).json("POST", routes.CHAT, {"messages": [TURN] * 5000}) == 5000
+        await web_app.json("POST", routes.CHAT, body)
+    assert caught.value.status == 400
+    assert await web_app.json("POST", routes.CHAT, {"messages": [TURN] * 5000}) == 5000
 
 
 @pytest.mark.parametrize(

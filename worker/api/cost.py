@@ -19,6 +19,8 @@ _NUMBERS = {int, float, bool, type(None)}
 _RESPONSES_WEIGHT = 4  # An item of its `input` is tried against some thirty shapes.
 _BYTES_PER_VALUE = 8
 _MOST_COPIED_BYTES = 32 * 2**20
+# vLLM compiles or tokenizes these for each prompt, on the event loop, at the price of many copies.
+_COMPILED = {"structured_outputs": 24, "response_format": 24, "text": 24, "bad_words": 128}
 _CHEAP_TEXT_BYTES = 200_000  # Tokenizing takes up to 400 bytes of memory for each.
 _USUAL_BYTES_PER_TOKEN = 5
 _SLICE_CHARS = 32_000
@@ -77,20 +79,22 @@ async def require_bearable(
             f"the limit is {settings.max_list_objects} (MAX_LIST_OBJECTS)."
         )
     batches = limits.batches(path, body)
-    copies = max(map(len, batches.values()), default=1) * limits.n_of(body)
-    for key in sizes.keys() - {*batches, *_PROMPT_KEYS} if copies > 1 else ():
+    prompts = max(map(len, batches.values()), default=1)
+    results = prompts * limits.n_of(body)
+    for key in sizes.keys() - {*batches, *_PROMPT_KEYS}:
+        copies = max(results, prompts * _COMPILED.get(key, 0))
         copied = sizes[key].text_bytes + sizes[key].values * _BYTES_PER_VALUE
-        if copied * copies > _MOST_COPIED_BYTES:
+        if copies > 1 and copied * copies > _MOST_COPIED_BYTES:
             raise RequestError(
-                f"{key[:100]} is too large to be copied for each of {copies} results; send fewer "
-                "inputs at a time.",
+                f"{key[:100]} is too large for a request with {results} results; make it smaller, "
+                "or ask for fewer at a time.",
                 param=key[:100],
             )
     if whole.text_bytes > min(_CHEAP_TEXT_BYTES, settings.max_prompt_chars or math.inf):
-        prompts = [await measure(item, key) for key, items in batches.items() for item in items]
-        prompts.append(_sum(size for key, size in sizes.items() if key not in batches))
+        each = [await measure(item, key) for key, items in batches.items() for item in items]
+        each.append(_sum(size for key, size in sizes.items() if key not in batches))
         must_fit = path in routes.GENERATING and not _truncates(body)
-        for prompt in prompts:
+        for prompt in each:
             if must_fit and encode and await is_far_beyond(prompt, context, encode):
                 raise RequestError(  # Clients know an overlong prompt by vLLM's first words.
                     f"This model's maximum context length is {context} tokens. However, the "

@@ -17,7 +17,6 @@ from worker.settings import Settings
 _REMOVED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 # What clients send as `model` when they are given only a URL.
 _PLACEHOLDERS = (None, "", "tgi", "dummy", "gpt-3.5-turbo", "gpt-3.5-turbo-instruct", "whisper-1")
-_FEW_VALUES = 100  # So few cannot make many errors.
 
 
 class Tokenizer(Protocol):
@@ -98,8 +97,9 @@ class Gateway:
                 path, body, self.settings, served.max_model_len, encode
             )
             body = await self._checked_and_filled_in(path, body)
-            if size.values > _FEW_VALUES:
-                body = await asyncio.to_thread(self._as_valid_json, path, body)
+            validation.use_quick_validator(self._app, path)
+            if size.values > self.settings.max_json_values // 4:  # A job comes parsed, uncounted.
+                body = await asyncio.to_thread(self._as_counted_json, body)
         async with self.own_call(method, path, body, headers) as call:
             call.headers |= warnings
             yield call
@@ -185,6 +185,9 @@ class Gateway:
                     f'"structured_outputs": {{"{key.removeprefix("guided_")}": ...}}.',
                     param=key,
                 )
+        if not isinstance(shape := body.get("structured_outputs"), dict | None):
+            message = f"structured_outputs must be an object, not {excerpt(shape)}."
+            raise RequestError(message, param="structured_outputs")
         body = body | {"model": self.model_name(body.get("model"))}
         if pooling := self.served.pooling:
             body = pooling.completed(path, body, self.settings.auto_truncate)
@@ -212,12 +215,9 @@ class Gateway:
         tasks = ", ".join(self.served.tasks)
         return RequestError(f"This model ({tasks}) has no {path}.", 404, "NotFoundError")
 
-    def _as_valid_json(self, path: str, body: dict[str, Any]) -> bytes:
+    def _as_counted_json(self, body: dict[str, Any]) -> bytes:
         data = _as_json(body)
-        if len(data) > self.settings.max_body_bytes:
-            raise limits.too_large(self.settings)
-        json_count.require_few_values(data, self.settings.max_json_values)  # A job comes parsed.
-        validation.require_valid(self._app, path, body)
+        json_count.require_few_values(data, self.settings.max_json_values)
         return data
 
     async def _default_max_tokens(self, body: dict[str, Any]) -> int:

@@ -22,13 +22,14 @@ def require_few_values(data: bytes, limit: int) -> None:
     if values <= limit:
         outside = b'"'.join(data.split(b'"')[::2])
         values += outside.count(b"[") + outside.count(b"{")
-        values = max(values, outside.count(b",") // NUMBERS_PER_VALUE)
+        fractions = sum(map(outside.count, (b".", b"e", b"E")))  # Five times as slow to read.
+        values = max(values, outside.count(b",") // NUMBERS_PER_VALUE, fractions // 2)
         if values <= limit and b"0" * (_LONGEST_NUMBER + 1) in outside.translate(_DIGITS_TO_ZERO):
             raise RequestError(f"The request holds a number of over {_LONGEST_NUMBER} digits.")
     if values > limit:
         raise RequestError(
             f"The request holds over {limit} keys, strings, lists and objects, or over "
-            f"{limit * NUMBERS_PER_VALUE} numbers (MAX_JSON_VALUES).",
+            f"{limit * NUMBERS_PER_VALUE} whole numbers (MAX_JSON_VALUES).",
             413,
             "PayloadTooLargeError",
         )

@@ -1,7 +1,8 @@
-"""Try a body against the app's own request model, stopping at the first bad item of each list.
+"""Have request models stop at the first bad item of each list.
 
-The app reports every error, and tries each item against every shape that it could have: 300 kB of
-bad messages make over a million errors.
+pydantic reports every error, and tries each item against every shape that it could have. So 300 kB
+of bad messages make over a million errors, and even valid token ids for an embedding take 5 kB each
+while they are tried as messages.
 """
 
 import functools
@@ -11,40 +12,35 @@ import pydantic
 from pydantic_core import SchemaValidator
 
 from worker.api.asgi import App
-from worker.errors import RequestError, excerpt
 
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
 _NOT_SCHEMAS = ("default", "expected", "metadata")
 
 
-def require_valid(app: App, path: str, body: dict[str, Any]) -> None:
-    """The model's validators may change `body`."""
-    if not (validator := _validator(app, path)):
-        return
-    try:
-        validator.validate_python(body)
-    except pydantic.ValidationError as error:
-        # Of the shapes that were tried, the one that got furthest is most likely what was meant.
-        problem = max(error.errors(include_url=False), key=lambda one: _progress(one["loc"]))
-        place = _place(body, problem["loc"], missing=problem["type"] == "missing")
-        given = "" if problem["type"] == "missing" else f". Given: {excerpt(problem['input'])}"
-        message = f"{place or 'The body'}: {problem['msg'][:1000]}{given}"
-        raise RequestError(message, param=place or None) from None
-    except Exception:
-        return  # A validator's own error comes alone, and the app words it better.
-
-
-def quick_validator(shape: Any) -> SchemaValidator:
-    schema = pydantic.TypeAdapter[Any](shape).core_schema
-    return SchemaValidator(_failing_fast(schema), _use_prebuilt=False)
+def quick_validator(adapter: pydantic.TypeAdapter[Any]) -> SchemaValidator:
+    """It accepts what the adapter accepts, with the same result."""
+    return SchemaValidator(_failing_fast(adapter.core_schema), _use_prebuilt=False)
 
 
 @functools.cache
-def _validator(app: App, path: str) -> SchemaValidator | None:
+def use_quick_validator(app: App, path: str) -> None:
+    """If FastAPI serves this route. It has no option for this."""
     for route in getattr(app, "routes", ()):
         if getattr(route, "path", None) == path and (field := getattr(route, "body_field", None)):
-            return quick_validator(field.field_info.rebuild_annotation())
-    return None
+            field._type_adapter.validator = _BlamesTheBody(quick_validator(field._type_adapter))
+
+
+class _BlamesTheBody:
+    """vLLM's own checks run before those of the types, and some then fail with a 500."""
+
+    def __init__(self, validator: SchemaValidator) -> None:
+        self._validator = validator
+
+    def validate_python(self, body: object, **options: Any) -> Any:
+        try:
+            return self._validator.validate_python(body, **options)
+        except (AttributeError, LookupError) as error:
+            raise ValueError(f"A field has the wrong type or lacks a key: {error!r}") from None
 
 
 def _failing_fast(schema: Any) -> Any:
@@ -57,21 +53,4 @@ def _failing_fast(schema: Any) -> Any:
         key: value if is_schema and key in _NOT_SCHEMAS else _failing_fast(value)
         for key, value in schema.items()
     }
-    if is_schema and schema["type"] == "generator":  # Its items would be checked only on use.
-        return copy | {"type": "list", "fail_fast": True}
     return copy | {"fail_fast": True} if is_schema and schema["type"] in _COLLECTIONS else copy
-
-
-def _progress(location: tuple[int | str, ...]) -> list[int]:
-    return [step for step in location if isinstance(step, int)]
-
-
-def _place(body: Any, location: tuple[int | str, ...], *, missing: bool) -> str:
-    """A location without the names of the shapes that were tried."""
-    steps = []
-    for step in location[:-1] if missing else location:
-        in_list = isinstance(body, list) and isinstance(step, int) and step < len(body)
-        if in_list or (isinstance(body, dict) and step in body):
-            body = body[step]
-            steps.append(step)
-    return ".".join(map(str, [*steps, *location[-1:]] if missing else steps))[:200]

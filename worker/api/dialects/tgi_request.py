@@ -4,7 +4,15 @@ import functools
 import json
 from typing import Annotated, Any, Literal, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from worker.api import limits, validation
 from worker.api.dialects.openai import structured_outputs
@@ -13,7 +21,6 @@ from worker.settings import Settings
 
 _Body = TypeVar("_Body", bound=BaseModel)
 Text = Annotated[str, Field(min_length=1)]
-_validator = functools.cache(validation.quick_validator)
 # LangChain sends this unasked. From here up, leaving it out changes little.
 _MILD_TYPICAL_P = 0.95
 
@@ -94,6 +101,11 @@ class Request(Strict):
     inputs: Text
     parameters: Parameters = Parameters(do_sample=True)
     stream: bool = False
+
+
+@functools.cache
+def _validator(shape: type[BaseModel]) -> Any:
+    return validation.quick_validator(TypeAdapter(shape))
 
 
 def validated(shape: type[_Body], body: object) -> _Body:
