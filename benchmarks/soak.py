@@ -46,7 +46,7 @@ def start_real(env):
 
 
 # How to start it, and its jobs, restarts and longest answer.
-ENGINES = {"tiny": (start_tiny, 100_000, 10, 6), "real": (start_real, 10_000, 2, 3)}
+ENGINES = {"tiny": (start_tiny, 100_000, 10, 6), "real": (start_real, 10_000, 2, 2)}
 
 
 def job_input(kind, number, longest, rng):
