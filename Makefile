@@ -62,7 +62,7 @@ request-costs: $(READY)
 # The property-based tests, with many more examples and no fixed seed.
 fuzz: $(READY)
 	FUZZ_TIMES=50 $(BIN)/pytest tests/unit -m hypothesis --timeout 0 $(ARGS)
-	FUZZ_TIMES=10 $(BIN)/pytest tests/engine -k no_body_gives_a_500 --timeout 0 $(ARGS)
+	FUZZ_TIMES=10 $(BIN)/pytest tests/engine -k "gives_a_500 or lmi_with" --timeout 0 $(ARGS)
 
 # The clients have an environment of their own, since they and vLLM pin the same libraries.
 client-test: $(READY)

@@ -49,6 +49,12 @@ def outcomes(tmp_path_factory):
     return {name: results[index :: len(local)] for index, name in enumerate(SNIPPETS)}
 
 
+@pytest.fixture(scope="module")
+def continuations(reference):
+    chat = [{"role": "user", "content": QUESTION}]
+    return {QUESTION: reference(chat, TOKENS)[2], PROMPT: reference(PROMPT, TOKENS)[2]}
+
+
 def test_the_table_links_to_every_snippet():
     anchors = {re.sub(r"[^\w -]", "", name).lower().replace(" ", "-") for name in SNIPPETS}
     assert anchors == set(re.findall(r"\]\(#([\w-]+)\)", PAGE))
@@ -56,10 +62,11 @@ def test_the_table_links_to_every_snippet():
 
 
 @pytest.mark.parametrize("name", SNIPPETS)
-def test_a_snippet_answers_whole_and_streamed_and_shows_an_errors_cause(outcomes, reference, name):
+def test_a_snippet_answers_whole_and_streamed_and_shows_an_errors_cause(
+    outcomes, continuations, name
+):
     answers, errors = outcomes[name]
-    asked = [{"role": "user", "content": QUESTION}] if QUESTION in SNIPPETS[name] else PROMPT
-    expected = reference(asked, TOKENS)[2]
+    expected = continuations[QUESTION if QUESTION in SNIPPETS[name] else PROMPT]
     for answer in answers:
         assert "printed" in answer, answer["raised"]
         if name in SAMPLING:

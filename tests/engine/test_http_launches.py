@@ -9,7 +9,7 @@ import httpx
 import pytest
 from aiohttp import web
 
-from tests.harness import models
+from tests.harness import bodies, models
 from tests.harness.hub import Hub
 from tests.harness.processes import http_worker, run_command
 from tests.harness.server import LoopbackServer, free_port
@@ -121,6 +121,7 @@ def test_lmi_with_an_adapter_as_the_model_data_and_no_network(adapters, tmp_path
             chunks = map(json.loads, server.http.post("/invocations", json=body).text.splitlines())
             assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == text
             assert httpx.post(f"{server.url}/invocations", json=body).status_code == 401
+            assert bodies.servers_faults(server.http, bodies.INPUTS[4:6], 50) == []
         assert hub.requests == []
     assert not (tmp_path / "ran").exists()
     assert sorted(data.iterdir()) == before
