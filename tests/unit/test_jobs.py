@@ -241,3 +241,11 @@ async def test_the_result_limit_never_cuts_an_event_in_two():
     app = TinyApp([event("a"), event("x" * 9000)])
     outputs = await run(app, STREAM, MAX_CHUNK_BYTES=2000, MAX_RESULT_BYTES=5000)
     assert events(outputs[:-1])[1:] == [{"error": error_of(outputs)}]
+
+
+async def test_a_parser_that_panics_on_the_request_gives_a_400():
+    async def app(scope, receive, send):
+        raise type("PanicException", (BaseException,), {})("not a char boundary")
+
+    error = error_of(await run(app, STREAM))
+    assert (error["code"], "not a char boundary" in error["message"]) == (400, True)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
-from worker.errors import RequestError
+from worker.errors import RequestError, excerpt
 from worker.log import logger
 
 Message = MutableMapping[str, Any]
@@ -115,6 +115,13 @@ class Call:
         except Exception as error:  # Starlette raises again after it has sent its 500.
             logger.exception("The app failed on %s.", scope["path"])
             problem = f"{type(error).__name__}: {error}"
+        except BaseException as error:
+            # A parser written in Rust, such as that of grammars, panics on some bad input.
+            if type(error).__name__ != "PanicException":
+                raise
+            logger.warning("A parser panicked on a request to %s.", scope["path"])
+            message = f"A schema, grammar or text cannot be read: {excerpt(str(error), 500)}"
+            self.abort(RequestError(message))
         finally:
             if not self._complete:
                 failure = RequestError(f"Internal error: {problem}", 500, "InternalServerError")
