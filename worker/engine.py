@@ -14,12 +14,11 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any, Self
 
-from worker.errors import RequestError
-from worker.host import environment, media, process
+from worker.host import environment, process
+from worker.host.media_connector import fetch_audio, guard_media
 from worker.model import engine_options, pooling, tasks, vllm_config
 from worker.model.parsers import serving, verdict
 from worker.model.resolve import NO_LORA_LAYERS, Model, Plan
@@ -28,6 +27,8 @@ from worker.settings import Settings
 from worker.tokenizer import Tokenizer
 
 _TICK_SECONDS = 0.2
+_CHAT_SERVERS = """anthropic_serving_messages openai_serving_chat openai_serving_chat_batch
+    openai_serving_responses""".split()
 _LATE_APP_MODULES = """openai.chat_completion.api_router openai.completion.api_router
     openai.responses.api_router anthropic.api_router generate.api_router scale_out.factories
     generate.structured_decisions.api_router generate.generative_scoring.api_router
@@ -52,36 +53,6 @@ def finished_totals() -> tuple[float, float]:
     names = ("vllm:request_prompt_tokens", "vllm:request_generation_tokens")
     lengths = [metric for metric in get_metrics_snapshot() if metric.name in names]
     return sum(one.count for one in lengths) / len(names), sum(one.sum for one in lengths)
-
-
-def guard_media(networks: Sequence[str]) -> None:
-    """Have vLLM fetch media through `media.guarded_session`, unless another connector is named."""
-    from vllm.connections import HTTPConnection
-    from vllm.exceptions import VLLMValidationError
-    from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
-
-    class Connection(HTTPConnection):  # type: ignore[misc]
-        async def async_get_bytes(self, url: str, **options: Any) -> Any:
-            try:
-                async with media.guarded_session(networks) as session:
-                    connection = HTTPConnection()
-                    connection._async_client = session
-                    return await connection.async_get_bytes(url, **options)
-            except media.ForbiddenAddressError as error:
-                raise VLLMValidationError(str(error), parameter="url") from None
-
-        def get_bytes(self, url: str, deadline: object = None, **options: Any) -> Any:
-            # `deadline` bounds a slow sender, which aiohttp's `timeout` does by itself.
-            with ThreadPoolExecutor(1) as pool:  # This thread may be running a loop already.
-                return pool.submit(asyncio.run, self.async_get_bytes(url, **options)).result()
-
-    class Connector(MediaConnector):  # type: ignore[misc]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs)
-            self.connection = Connection()
-
-    MEDIA_CONNECTOR_REGISTRY.register("llm-worker")(Connector)
-    environment.use_media_connector("llm-worker")
 
 
 class Engine:
@@ -224,37 +195,22 @@ class Engine:
         self.app.state.server = SimpleNamespace(should_exit=False)  # Its error handler sets this.
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
 
-    def extend_messages_defaults(self, of_request: Callable[[], Mapping[str, Any]]) -> None:
-        """Anthropic's request has no field for `stop_token_ids` and the like, but vLLM reads the
-        defaults of that route anew for each request."""
+    def extend_chat_defaults(self, of_request: Callable[[], Mapping[str, Any]]) -> None:
+        """Give the chat routes defaults that differ by request; vLLM reads them anew for each.
+
+        Anthropic's request has no field for `stop_token_ids` and the like.
+        """
 
         class Defaults(dict[str, Any]):
             def get(self, key: str, default: Any = None) -> Any:
                 return of_request().get(key, super().get(key, default))
 
-        if serving := getattr(self.app.state, "anthropic_serving_messages", None):
-            serving.default_sampling_params = Defaults(serving.default_sampling_params)
+        for name in _CHAT_SERVERS:
+            if server := getattr(self.app.state, name, None):
+                server.default_sampling_params = Defaults(server.default_sampling_params)
 
     async def fetch_audio(self, url: str) -> bytes:
-        """A file as it is, under the same guards and limits as the media in a chat."""
-        from vllm import envs
-        from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, AudioMediaIO
-
-        class Undecoded(AudioMediaIO):  # type: ignore[misc]
-            def load_bytes(self, data: bytes) -> bytes:
-                return data
-
-        domains = self.model_config().allowed_media_domains
-        connector = MEDIA_CONNECTOR_REGISTRY.load(
-            envs.VLLM_MEDIA_CONNECTOR, allowed_media_domains=domains
-        )
-        seconds = envs.VLLM_AUDIO_FETCH_TIMEOUT
-        try:
-            fetched = connector.load_from_url_async(url, Undecoded(), fetch_timeout=seconds)
-            return bytes(await fetched)
-        except Exception as error:
-            cause = str(error) or f"no end after {seconds} s (VLLM_AUDIO_FETCH_TIMEOUT)"
-            raise RequestError(f"The audio cannot be fetched: {cause}", param="file") from None
+        return await fetch_audio(url, self.model_config().allowed_media_domains)
 
     def request_fields(self) -> dict[str, frozenset[str]]:
         """The keys that vLLM understands, by route. It silently ignores any other."""

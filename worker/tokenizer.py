@@ -154,7 +154,8 @@ def load(
         if result.start_ids:
             result.start_text = loaded.decode(result.start_ids, skip_special_tokens=False)
         if has_turns and (found or not template):
-            result.turn_end = turns.turn_end(loaded, replacement)
+            processors = found.text if found and not loaded.chat_template else None
+            result.turn_end = turns.turn_end(loaded, replacement or processors)
     return result
 
 

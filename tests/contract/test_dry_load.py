@@ -53,6 +53,20 @@ def test_part_of_a_joined_layer_is_missed_where_transformers_cannot_tell(check, 
         check(MODEL_NAME=damage.remove(folder, "1.self_attn.k_proj"))
 
 
+def test_a_head_that_vllm_would_ignore_is_refused(check, tmp_path):
+    folder = architectures.build(tmp_path, "CohereForCausalLM", tie_word_embeddings=False)
+    assert check(MODEL_NAME=folder, MODEL_IMPL="transformers") == []
+    if _has_own_class("CohereForCausalLM"):
+        with pytest.raises(ModelError, match="MODEL_IMPL=transformers"):
+            check(MODEL_NAME=folder)
+
+
+def _has_own_class(architecture):
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    return "transformers" not in ModelRegistry.models[architecture].module_name
+
+
 def test_an_architecture_that_dies_in_vllms_wrapper_of_transformers(check):
     folder = models.snapshot("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     with pytest.raises(ModelError, match=r"vLLM cannot load.*Choose an architecture"):
@@ -73,6 +87,7 @@ def test_layers_that_vllms_lora_would_skip_are_found(check, tmp_path):
     base = architectures.build(tmp_path / "base")
     models.adapter(adapter := tmp_path / "adapter", base=base)
     damage.rename(adapter, lambda name: name.replace("self_attn", "attention"))
+    damage.add(base, "model.layers.0.mlp.down_proj.bias", 128)  # Only vLLM passes over it.
     damage.configure(base, auto_map={"AutoModel": "a.B"})
     with pytest.raises(ModelError, match=r"cannot adapt.*attention.q_proj.*Serve it as MODEL_NAME"):
         check(MODEL_NAME=base, LORA_MODULES=f"a={adapter}")
@@ -81,7 +96,7 @@ def test_layers_that_vllms_lora_would_skip_are_found(check, tmp_path):
 
 
 def test_the_anthropic_route_reads_its_defaults_for_each_request():
-    """`Engine.extend_messages_defaults` relies on it."""
+    """`Engine.extend_chat_defaults` relies on it."""
     from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 

@@ -22,7 +22,8 @@ def server(tmp_path_factory, adapters):
     folder = damage.closing_prompts(damage.with_wrong_end(models.copy_of(root / "model")))
     adapter = shutil.copytree(adapters("plain")[0], root / "adapter")
     damage.rename(adapter, lambda name: name.replace("model.model.", "model."))
-    (adapter / "generation_config.json").write_text('{"top_k": 1, "eos_token_id": [0, 28]}')
+    defaults = '{"top_k": 1, "eos_token_id": [0, 28], "max_new_tokens": 3}'
+    (adapter / "generation_config.json").write_text(defaults)
     env = {
         "MODEL_NAME": folder,
         "CHAT_TEMPLATE": damage.ESCAPED_TEMPLATE,
@@ -106,6 +107,8 @@ def test_an_adapters_generation_config_counts_without_a_merge(server, adapters):
     assert choice["token_ids"] == adapted_ids(adapters)
     assert complete(server, model="own", logit_bias={28: 100})[0]["token_ids"] == [28]
     assert len(complete(server, logit_bias={28: 100})[0]["token_ids"]) == 12
+    chat = post(server, "/v1/chat/completions", model="own", messages=CHAT, logit_bias={50: 100})
+    assert chat["usage"]["completion_tokens"] == 3
 
 
 def test_an_adapter_registered_at_run_time_is_repaired_or_refused(server, adapters):

@@ -197,8 +197,15 @@ def test_a_quantized_model_is_judged_by_its_layers(
 ):
     folder = _quantized(damage.copy(saved(architecture), tmp_path / "m"), method, leaves.split())
     assert plan(MODEL_NAME=folder).review().question is None
-    with pytest.raises(ModelError, match=r"lacks.*o_proj"):
-        plan(MODEL_NAME=damage.remove(folder, "1.self_attn.o_proj")).review()
+    matrix, scale = leaves.split()[0], next(x for x in leaves.split() if "scale" in x or "max" in x)
+    for leaf in (matrix, scale):
+        gone, spoilt = (
+            f"model.layers.1.self_attn.o_proj.{leaf}",
+            damage.copy(folder, tmp_path / leaf),
+        )
+        damage.rename(spoilt, lambda name, gone=gone: None if name == gone else name)
+        with pytest.raises(ModelError, match=r"lacks.*o_proj"):
+            plan(MODEL_NAME=spoilt).review()
 
 
 def test_prediction_heads_and_old_buffers_are_no_fault(plan, saved, tmp_path):
@@ -206,6 +213,21 @@ def test_prediction_heads_and_old_buffers_are_no_fault(plan, saved, tmp_path):
     for name in ("mtp.fc.weight", "model.layers.2.eh_proj.weight", "model.rotary_emb.inv_freq"):
         damage.add(folder, name, 4)
     assert plan(MODEL_NAME=folder).review().question is None
+
+
+def test_a_shard_of_any_name_belongs_to_the_model_if_the_index_says_so(plan, saved, tmp_path):
+    folder = damage.copy(saved(shard_size="10MB"), tmp_path / "model")
+    shard, index = next(folder.glob("model-00002*")), folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace(shard.name, "mtp.safetensors"))
+    shard.rename(folder / "mtp.safetensors")
+    assert plan(MODEL_NAME=folder).review().folder == folder
+
+
+def test_weights_in_two_formats_get_a_warning(plan, saved, tmp_path, caplog):
+    folder = damage.copy(saved(), tmp_path / "model")
+    shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
+    plan(MODEL_NAME=folder).review()
+    assert "LOAD_FORMAT=hf" in caplog.text
 
 
 def test_a_tied_pickle_stays_tied(plan, saved, tmp_path):
@@ -328,6 +350,24 @@ def test_an_adapters_base_is_checked_too(plan, saved, lora, tmp_path, merge):
     base = damage.remove(damage.copy(saved(), tmp_path / "base"), DOWN)
     with pytest.raises(ModelError, match=DOWN):
         plan(MODEL_NAME=lora[0], BASE_MODEL=base, MERGE_ADAPTER=merge).review()
+
+
+def test_a_base_with_own_code_and_the_usual_layers_checks_its_adapter(plan, saved, lora, tmp_path):
+    base = damage.configure(damage.copy(saved(), tmp_path / "base"), auto_map={"AutoModel": "a.B"})
+    folder = _narrower(damage.copy(lora[0], tmp_path / "adapter"))
+    with pytest.raises(ModelError, match="for a layer of"):
+        plan(MODEL_NAME=folder, BASE_MODEL=base).review()
+
+
+def test_an_adapters_template_wins_over_its_bases_file(plan, saved, lora, tmp_path):
+    from transformers import AutoTokenizer
+
+    base, folder = damage.copy(saved(), tmp_path / "base"), damage.copy(lora[0], tmp_path / "lora")
+    (base / "chat_template.jinja").write_text("{{ 'base' }}")
+    shutil.copy(base / "tokenizer_config.json", folder)
+    models.edit_json(folder / "tokenizer_config.json", chat_template="{{ 'own' }}")
+    served = plan(MODEL_NAME=folder, BASE_MODEL=base).model.tokenizer
+    assert AutoTokenizer.from_pretrained(served).chat_template == "{{ 'own' }}"
 
 
 def test_a_merge_notices_a_gap_in_a_base_that_could_not_be_checked(plan, saved, lora, tmp_path):

@@ -63,7 +63,7 @@ def _boot(settings, meanwhile):
         kv_cache_tokens=None,
         request_fields=lambda: FIELDS,
         wait_for_failure=lambda _: asyncio.Event().wait(),
-        extend_messages_defaults=lambda _: None,
+        extend_chat_defaults=lambda _: None,
         model_config=lambda: None,
         stop=lambda: None,
     )

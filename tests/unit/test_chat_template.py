@@ -55,3 +55,8 @@ def test_a_models_own_file_in_utf_16_is_refused_by_name(tmp_path):
     (tmp_path / "chat_template.jinja").write_bytes(TEMPLATE.encode("utf-16"))
     with pytest.raises(ModelError, match=r"chat_template\.jinja is not UTF-8"):
         chat_template.find(tmp_path)
+
+
+def test_a_template_that_only_the_processor_has_is_found(tmp_path):
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    assert chat_template.find(tmp_path).text == TEMPLATE

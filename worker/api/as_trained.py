@@ -10,9 +10,8 @@ from worker.api import routes
 
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
 _CHATS = (routes.CHAT, f"{routes.CHAT}/batch", _RESPONSES, _MESSAGES)
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-# The sampling parameters of the present request that Anthropic's body cannot carry.
-messages_defaults = ContextVar[Mapping[str, Any]]("defaults", default=MappingProxyType({}))
+# The sampling parameters of the present request that its body cannot carry.
+chat_defaults = ContextVar[Mapping[str, Any]]("defaults", default=MappingProxyType({}))
 
 
 @dataclass
@@ -49,10 +48,9 @@ def with_ends(path: str, body: dict[str, Any], training: Training) -> dict[str, 
     ends: list[int | str] = list(defaults.pop("stop_token_ids", ()))
     if path in _CHATS and training.turn_end is not None:
         ends.append(training.turn_end)
-    if limit := defaults.pop("max_tokens", None):
-        defaults["max_output_tokens" if path == _RESPONSES else "max_tokens"] = limit
+    # As a default, vLLM cuts it to what the context leaves. As a field, it would be refused.
+    limit = {"max_tokens": count} if (count := defaults.pop("max_tokens", None)) else {}
     given = {key for key, value in body.items() if value is not None}
-    given |= set(_LIMITS) if given.intersection(_LIMITS) else set()
     added = {key: value for key, value in defaults.items() if key not in given}
 
     key = "stop_sequences" if path == _MESSAGES else "stop"
@@ -72,7 +70,5 @@ def with_ends(path: str, body: dict[str, Any], training: Training) -> dict[str, 
             added["stop_token_ids"] = [*ids, *tokens]
         if markers := [end for end in ends if isinstance(end, str)]:
             body = body | {key: [*stop, *markers]}
-    if path != _MESSAGES:
-        return body | added
-    messages_defaults.set(added)
-    return body
+    chat_defaults.set(limit | added if path == _MESSAGES else limit)
+    return body if path == _MESSAGES else body | added

@@ -117,12 +117,11 @@ def _print(report: dict[str, Any], file: TextIO) -> None:
         width = 3 if report["ok"] else 5
         terminal.table([row[:width] for row in rows], header[:width], file=file)
     lines = list(report["notes"])
-    if report.get("drift") is not None:
-        lines.append(
-            f"The model is quantized, so its drift of {report['drift']:.2g} is not judged."
-        )
     if error := report.get("error"):
         lines.append(f"Not verified: {error['cause']} {error['remedy']}".strip())
+    elif report["ok"] and report.get("drift") is not None:
+        drift = f"{report['drift']:.2g}"
+        lines.append(f"Prompts and ends agree. The model is quantized, and drifts by {drift}.")
     else:
         verb = "answers" if report["ok"] else "does NOT answer"
         lines.append(f"In {report['dtype']}, the worker {verb} as the model does in transformers.")

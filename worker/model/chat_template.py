@@ -13,6 +13,7 @@ from worker.errors import ModelError
 from worker.model import files
 
 FILE = "chat_template.jinja"
+PROCESSORS_FILE = "chat_template.json"
 _ESCAPE = re.compile(r"""\\(["'\\/nrt]|u[0-9a-fA-F]{4})""")
 _SIGNS_OF_ESCAPING = re.compile(r'\\n|\\"|\\u00[0-9a-fA-F]{2}|&lt;\S+&gt;')
 
@@ -39,6 +40,7 @@ def find(folder: Path, given: str | None = None) -> Template | None:
         except UnicodeDecodeError:
             raise ModelError(f"{file} is not UTF-8.", "Save it as UTF-8.") from None
     text = files.read_json(folder / "tokenizer_config.json").get("chat_template")
+    text = text or files.read_json(folder / PROCESSORS_FILE).get("chat_template")
     return Template(text) if text else None
 
 

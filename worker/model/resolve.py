@@ -130,7 +130,7 @@ class Plan:
         if tensors.verdict.config:
             self.config = checks.model_config(self.base, self.settings)
 
-        key = tensors.key(adapters)
+        key = tensors.key(adapters, bool(self.adapter), self.model.merged_for)
         answer = verdict.stored(self.settings, key)
         if answer and answer.needs_merge:
             self._must_merge = self._must_merge or NO_LORA_LAYERS
@@ -143,7 +143,8 @@ class Plan:
             return model
         by_lora = adapters[1:] if model.merged_for else adapters
         loads = not fetch or bool(tensors.verdict.doubt and not model.merged_for)
-        return dataclasses.replace(model, question=tensors.question(key, by_lora, loads=loads))
+        question = tensors.question(key, by_lora, model.config, loads=loads)
+        return dataclasses.replace(model, question=question)
 
     def fetch(self) -> Model:
         for source in self.adapters():
@@ -224,6 +225,12 @@ class Plan:
             for name in files.small(source.listing)
             if "/" not in name and name != "adapter_config.json"
         }
+        if chat_template.find(self.adapter.folder):  # The base's file would win over it.
+            for name in {
+                chat_template.FILE,
+                chat_template.PROCESSORS_FILE,
+            } - self.adapter.listing.keys():
+                contents.pop(name, None)
         folder = cache.overlay(settings, contents)
         return Source(self.adapter.name, self.adapter.variable, folder, files.listing(folder))
 

@@ -110,7 +110,7 @@ def _check_template(loaded: Any, folder: Path, given: str | None, report: Report
         return ""
     report.template = "from the settings" if given else "the tokenizer's own"
     try:
-        template = found.text if found and given else None
+        template = found.text if found and (given or not loaded.chat_template) else None
         rendered = turns.render(loaded, template, [turns.QUESTION], prompt=True)
     except Exception as problem:
         if type(problem) in (jinja2.TemplateError, jinja2.UndefinedError, ValueError):

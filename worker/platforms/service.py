@@ -59,7 +59,7 @@ class Service:
             pooling=abilities.pooling(settings, model, engine),
             fetch_audio=engine.fetch_audio if "transcription" in engine.tasks else None,
         )
-        engine.extend_messages_defaults(as_trained.messages_defaults.get)
+        engine.extend_chat_defaults(as_trained.chat_defaults.get)
         self.gateway = Gateway(engine.app, settings, served, self._engine_failure)
         self._cache_saver = threading.Thread(target=booted.keep_caches, daemon=True)
         self._capacity = Capacity(engine.max_sequences, engine.kv_cache_tokens)

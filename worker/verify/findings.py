@@ -1,5 +1,6 @@
 """One row of the report, and how far the numbers may differ."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,9 @@ class Judge:
     @property
     def tolerance(self) -> float:
         return _TOLERANCES[self.dtype]
+
+    def is_too_far(self, difference: float, tolerance: float) -> bool:
+        return not math.isfinite(difference) or (difference > tolerance and not self.quantized)
 
     def compare_ids(
         self, finding: Finding, served: list[int], right: list[int], tokenizer: Any

@@ -142,7 +142,7 @@ class Generation:
     def _compare_numbers(self, finding: Finding, answer: Answer, table: Any) -> None:
         judge, differences = self._judge, _differences(answer, table)
         finding.difference = fmean(differences)
-        if not finding.difference <= judge.tolerance and not judge.quantized:  # Or not a number.
+        if judge.is_too_far(finding.difference, judge.tolerance):
             at = next(at for at, one in enumerate(differences) if not one <= judge.tolerance)
             token, best = answer.ids[at], int(table[at].argmax())
             tokenizer = self._reference.tokenizer

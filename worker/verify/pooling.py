@@ -71,7 +71,7 @@ class Pooling:
             if self._embeds:
                 served, right = normalize(served, dim=0), normalize(right, dim=0)
             finding.difference = float((served - right).norm())
-            if not finding.difference <= tolerance and not judge.quantized:
+            if judge.is_too_far(finding.difference, tolerance):
                 at = int((served - right).abs().argmax())
                 finding.fail(
                     f"value {at + 1} is {served[at]:.4f}, not {right[at]:.4f}",

@@ -77,7 +77,9 @@ class Reference:
         if not text:
             return role_tokens.template(self.tokenizer, self._roles) if self._roles else None
         render = lambda other: turns.try_render(self.tokenizer, other, turns.QUESTION)  # noqa: E731
-        return chat_template.repaired(text, render)[0]
+        text, damage = chat_template.repaired(text, render)
+        self.notes += [f"The chat template {damage}; both sides undo that."] if damage else []
+        return text
 
     @cached_property
     def _roles(self) -> list[int]:
@@ -90,7 +92,9 @@ class Reference:
             found = chat_template.find(folder)
             text = found.text if found else None
             if not (found and found.file):  # A processor may keep it in a file of its own.
-                text = files.read_json(folder / "chat_template.json").get("chat_template", text)
+                text = files.read_json(folder / chat_template.PROCESSORS_FILE).get(
+                    "chat_template", text
+                )
             if isinstance(text, list):
                 text = {one["name"]: one["template"] for one in text}.get("default")
             if text:

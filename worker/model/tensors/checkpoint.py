@@ -17,7 +17,9 @@ WRAPPER = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
     r"|^(_orig_mod\.)?(module\.)+"
 )
-TOWER = re.compile(r"visual|vision_|audio_tower|projector|merger|connector")
+TOWER = re.compile(
+    r"visual|vision_|audio_tower|embed_vision|embed_audio|projector|merger|connector"
+)
 _VALUE_HEAD = re.compile(r"(v_head|value_head)\.")
 _PREDICTION_HEAD = re.compile(r"(^|[._])mtp([._]|$)")
 # transformers 5 can save CLIP and SigLIP without the `vision_model.` that vLLM looks for.
@@ -43,7 +45,7 @@ class Checkpoint:
         self._quantized = bool(
             checks.quantization_of(self._seen(config))
             or checks.quantization_of(config.get("text_config") or {})
-            or any(_is_packed(header.dtype, header.shape) for header in found.values())
+            or any(map(meta_model.is_packed, found.values()))  # Some say so in another file.
         )
 
     def judge(self, *, repair: bool) -> Verdict:
@@ -54,9 +56,11 @@ class Checkpoint:
                 "Save the model's state_dict with save_pretrained; a training checkpoint that "
                 "wraps it in another dict does not load.",
             )
-        if holes := meta_model.missing_experts(self._found):
+        if holes := meta_model.missing_experts(self._found) + meta_model.missing_scales(
+            self._found
+        ):
             raise MisfitError(f"{self._name} lacks {some(holes)}.", _INCOMPLETE)
-        verdict = self._without_wrappers() if repair else Verdict()
+        verdict = unwrapped = self._without_wrappers() if repair else Verdict()
         try:
             account = self._account(verdict)
             for propose in (self._prefixes, self._extras, self._configs) if repair else ():
@@ -66,9 +70,16 @@ class Checkpoint:
         except CannotTellError as reason:
             verdict.doubt = str(reason)
             return verdict
+        if account.faults and has_own_code(self._config):
+            unwrapped.doubt = "the model comes with its own code"
+            return unwrapped
         if account.faults:
             return self._refuse_or_doubt(verdict, account)
-        return self._for_vllm(verdict, account) if repair else verdict
+        verdict = self._for_vllm(verdict, account) if repair else verdict
+        verdict.usually_tied = bool(
+            getattr(type(account.model.config), "tie_word_embeddings", False)
+        )
+        return verdict
 
     def _seen(self, config: dict[str, Any]) -> dict[str, Any]:
         return with_overrides(config, self._options)
@@ -83,7 +94,8 @@ class Checkpoint:
         needless = [f"{head}.", "cls.", "lm_head."] if head else []
         if "Classification" not in type(model).__name__:
             needless += ["pooler.", f"{model.base_model_prefix}.pooler."]
-        text_only = self._options.get("language_model_only")
+        limits = self._options.get("limit_mm_per_prompt") or {}
+        text_only = self._options.get("language_model_only") or 0 in limits.values()
         account.missing = [
             name
             for name in account.missing
@@ -238,6 +250,11 @@ class Checkpoint:
 _INCOMPLETE = "The save was cut short or a shard is missing. Save or copy the model again."
 
 
+def has_own_code(config: Mapping[str, Any]) -> bool:
+    """Its layers may then differ from those of transformers' class of the same name."""
+    return any(name.startswith("AutoModel") for name in config.get("auto_map") or ())
+
+
 def with_overrides(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """As vLLM applies HF_OVERRIDES: a nested config is updated, and any other value replaced."""
     overrides = options.get("hf_overrides")
@@ -268,11 +285,6 @@ def _remedy(account: Account) -> str:
             "config.json. Otherwise save the model again with its head."
         )
     return _INCOMPLETE
-
-
-def _is_packed(dtype: str, shape: tuple[int, ...]) -> bool:
-    """Some quantized models say so only in a file of their own."""
-    return len(shape) == 2 and dtype.startswith(("float8", "int8", "int32", "uint8"))
 
 
 def _path_of(model: Any, module: Any) -> str | None:

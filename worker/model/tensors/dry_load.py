@@ -5,6 +5,7 @@ adapter's layers exist in vLLM. It runs in a forked child, since it sets up vLLM
 """
 
 import collections
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -44,6 +45,8 @@ class Answer:
     doubt: str = ""  # Why nothing could be found out.
     failure: str = ""  # What vLLM raised, as it will in a start.
     missing: list[str] = field(default_factory=list)
+    always_ties: bool = False
+    settled: bool = True  # Whether another try would give the same answer.
     skipped: dict[str, list[str]] = field(default_factory=dict)  # Layers, by adapter.
 
 
@@ -64,6 +67,9 @@ def settle(settings: Settings, model: Model, *, starts: bool) -> None:
     if answer.missing:
         cause = f"The weights of {model.name} do not fill {some(answer.missing)}."
         return verdict.refuse(settings, cause, question.fault or "Save or copy the model again.")
+    if answer.always_ties:
+        cause = f"{model.name} has an output head of its own, which vLLM's class for it ignores."
+        return verdict.refuse(settings, cause, "Set MODEL_IMPL=transformers.")
     for name, layers in answer.skipped.items():
         cause = f"vLLM's LoRA cannot adapt {some(layers)} of {name}."
         if model.served_by_lora:
@@ -71,12 +77,15 @@ def settle(settings: Settings, model: Model, *, starts: bool) -> None:
             raise NeedsMergeError(cause)
         return verdict.refuse(settings, cause, "Serve it as MODEL_NAME, where it is merged.")
     result = Verdict()
-    if answer.doubt and not question.doubt and not starts:
-        logger.warning("Cannot tell whether vLLM will load %s: %s.", model.name, answer.doubt)
     if question.doubt and (why := answer.doubt or answer.failure):
         result.doubt = f"{question.doubt}, and {why}. {question.fault}".strip()
+    elif answer.doubt and not starts:
+        logger.warning("Cannot tell whether vLLM will load %s: %s.", model.name, answer.doubt)
+        return None  # A start may have a GPU, and find out.
+    elif answer.doubt:
+        result.doubt = f"{answer.doubt}."
     review.tell_of_doubt(model.name, result)
-    return verdict.store(settings, question.key, result)
+    return verdict.store(settings, question.key, result) if answer.settled else None
 
 
 def _ask_in_child(settings: Settings, model: Model, question: Question) -> Answer:
@@ -98,12 +107,9 @@ def _ask_in_child(settings: Settings, model: Model, question: Question) -> Answe
     child = context.Process(target=work, name="llm-worker-dry-load", daemon=True)
     child.start()
     theirs.close()
-    try:
-        answer: Answer = (
-            ours.recv() if ours.poll(_SECONDS) else Answer("vLLM's model took too long")
-        )
-    except EOFError:
-        answer = Answer("the process that tried vLLM's model ended")
+    answer = Answer("the process that tried vLLM's model gave no answer", settled=False)
+    with contextlib.suppress(EOFError):
+        answer = ours.recv() if ours.poll(_SECONDS) else answer
     child.kill()
     child.join()
     return answer
@@ -136,13 +142,16 @@ def ask(options: dict[str, Any], question: Question) -> Answer:
             return Answer(failure=_short(error))
         skipped = {name: _skipped(model, names) for name, names in question.adapters.items()}
         answer = Answer(skipped={name: layers for name, layers in skipped.items() if layers})
-        if getattr(model, "secondary_weights", None):
-            answer.doubt = "it loads further files"
+        served = config.model_config
+        if question.untied and served.runner_type == "generate" and not served.quantization:
+            rows = served.get_vocab_size()
+            answer.always_ties = sum(p.ndim == 2 and len(p) >= rows for p in model.parameters()) < 2
+        own_loader = "bitsandbytes" in (served.quantization, config.load_config.load_format)
+        if question.found and (own_loader or getattr(model, "secondary_weights", None)):
+            answer.doubt = "vLLM reads its weights in a way of their own"
         elif question.found:
             try:
-                answer.missing = _load(
-                    model, question, quantized=bool(config.model_config.quantization)
-                )
+                answer.missing = _load(model, question, quantized=bool(served.quantization))
             except Exception as error:
                 setattr(answer, "doubt" if _needs_data(error) else "failure", _short(error))
     return answer
@@ -168,12 +177,9 @@ def _load(model: Any, question: Question, *, quantized: bool) -> list[str]:
         # A layer that joins q, k and v is listed as loaded once it has any of them.
         joined = hasattr(model.get_submodule(layer), "output_sizes") and leaf in _MATRICES
         absent = loaded is not None and name not in loaded and not count
-        if (
-            absent
-            and weight.numel()
-            and (leaf in _MATRICES or not quantized)
-            and "scale" not in leaf
-        ) or (joined and not quantized and 0 < count < weight.numel()):
+        needed = weight.numel() and (leaf in _MATRICES or not quantized) and "scale" not in leaf
+        partial = joined and not quantized and 0 < count < weight.numel()
+        if (absent and needed) or partial:
             missing.append(name)
     return missing
 

@@ -53,9 +53,12 @@ class AdapterFiles:
         self._base_name = base_name
 
     def judge(
-        self, base_config: dict[str, Any], base: Headers, *, alone: bool, repair: bool
+        self, base_config: dict[str, Any], base: Headers, doubt: str, *, alone: bool, repair: bool
     ) -> Verdict:
-        """Raises `MisfitError` for what is surely wrong. `alone` means it is the served model."""
+        """Raises `MisfitError` for what is surely wrong.
+
+        `doubt` says why transformers' class may not be the base's. `alone` marks the served model.
+        """
         require_tensors(self._name, self._found)
         clean = {name: _ADAPTER_NAME.sub("", WRAPPER.sub("", name)) for name in self._found}
         if len(set(clean.values())) < len(clean):
@@ -70,6 +73,8 @@ class AdapterFiles:
         head_class = merge.auto_class(self._config) if alone else None
         verdict, places = Verdict(), {one.layer: one.layer for one in tensors.values()}
         try:
+            if doubt:
+                raise meta_model.CannotTellError(doubt)
             model = meta_model.build(base_config, head_class)
         except meta_model.CannotTellError as reason:
             verdict.doubt = str(reason)

@@ -23,6 +23,8 @@ _BUFFER = re.compile(
 )
 # transformers would stack these with the weights whose names they resemble.
 _QUANTIZED_PART = re.compile(r"\.weight_\w+$|_scales$")
+_BESIDE_MATRIX = re.compile(r"bias|scale|zero|idx|shape|format|SCB")
+_SCALE = re.compile(r"(?<!input_)(?<!output_)(?<!global_)scales?(_inv)?$|absmax|SCB")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
 
 
@@ -103,6 +105,21 @@ def missing_experts(found: Headers) -> list[str]:
     ]
 
 
+def missing_scales(found: Headers) -> list[str]:
+    """Quantized matrices without a scale, in a model whose others have one."""
+    scaled = {re.sub(r"\.(weight\..*|[^.]+)$", "", name) for name in found if _SCALE.search(name)}
+    packed = {
+        name.rpartition(".")[0]
+        for name, header in found.items()
+        if name.endswith((".weight", ".qweight", ".weight_packed")) and is_packed(header)
+    }
+    return [f"the scale of {layer}" for layer in sorted(packed - scaled)] if packed & scaled else []
+
+
+def is_packed(header: Header) -> bool:
+    return len(header.shape) == 2 and header.dtype.startswith(("float8", "int8", "int32", "uint8"))
+
+
 def _is_learned(header: Header | None) -> bool:
     return header is None or "float" in header.dtype
 
@@ -116,7 +133,7 @@ def _as_plain_layers(found: Headers) -> dict[str, Header]:
             continue
         if not _QUANTIZED_PART.search(name):
             plain[name.removesuffix("_blocks")] = header._replace(dtype="float32")
-        if leaf not in ("weight", "bias") and f"{layer}.weight" not in found:
+        if not _BESIDE_MATRIX.search(leaf) and f"{layer}.weight" not in found:
             plain[f"{layer}.weight"] = Header((2, 2), "float32")
     return plain
 
@@ -125,8 +142,6 @@ def _class_and_config(config: Mapping[str, Any]) -> tuple[Any, Any]:
     import transformers
 
     architecture = (config.get("architectures") or ["no architecture"])[0]
-    if any(name.startswith("AutoModel") for name in config.get("auto_map") or ()):
-        raise CannotTellError("the model comes with its own code")
     loader: Any = getattr(transformers, architecture, None)
     if transformers.PreTrainedModel not in getattr(loader, "__mro__", ()):
         raise CannotTellError(f"transformers has no class for {architecture}")

@@ -48,7 +48,7 @@ def apply(
     fetched: as links, or written anew by `convert`. `key` stands for what `convert` does.
     """
     original, changed = dataclasses.replace(source), dict(contents or {})
-    main = [name for name in weights if is_main(name, weights)]
+    main = main_files(source, weights)
     new_names = {name: name for name in weights} | (_converted_names(main) if convert else {})
     written = {name: data for name, data in changed.items() if data is not None}
     copied = [
@@ -103,10 +103,13 @@ def apply(
     return sorted(sizes)
 
 
-def is_main(name: str, weights: Sequence[str]) -> bool:
-    """Whether a weight file holds the model itself, rather than a head or sub-model beside it."""
-    standard = any(map(files.MAIN_WEIGHTS.fullmatch, weights))
-    return "/" not in name and (not standard or bool(files.MAIN_WEIGHTS.fullmatch(name)))
+def main_files(source: Source, weights: Sequence[str]) -> list[str]:
+    """The weight files that hold the model itself, rather than a head or sub-model beside it."""
+    indexed = files.indexed(source.folder, _INDEX)
+    if indexed and set(indexed) <= set(weights):
+        return indexed
+    top = [name for name in weights if "/" not in name]
+    return list(filter(files.MAIN_WEIGHTS.fullmatch, top)) or top
 
 
 def _is_index(name: str) -> bool:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from worker.errors import HostError
 from worker.log import logger
@@ -26,6 +27,7 @@ class Question:
     doubt: str
     fault: str
     adapters: dict[str, list[str]] = field(default_factory=dict)  # Their tensors' names.
+    untied: bool = False  # Whether vLLM's class has to be asked for a head of its own.
 
 
 class Review:
@@ -40,12 +42,15 @@ class Review:
         self._found: dict[object, Headers] = {}
         # Other formats hold other files, and a speculator's are not the served model's.
         plain = settings.engine.get("load_format", "auto") in _PLAIN_FORMATS
-        self.applies = plain and "speculators_config" not in base.json("config.json")
+        self.applies = (
+            plain and bool(weights) and "speculators_config" not in base.json("config.json")
+        )
 
     def check_model(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         """`meanwhile` is called before the slow part, which a stored verdict spares."""
         if not self.applies:
             return
+        self._warn_of_two_formats()
         base = self._base
         key = verdict.key(self._settings, repair.identity(base, self.weights))
         self.verdict = self._verdict(key, base.name, lambda: self._judge_model(meanwhile))
@@ -64,20 +69,29 @@ class Review:
                 "text_config" in config or own.get("task_type") != "CAUSAL_LM"
             )
             stored = self.read(base, self._main()) if needs_files else {}
-            return adapter.judge(config, stored, alone=alone, repair=settings.repair_model)
+            own_code = self.applies and checkpoint.has_own_code(config)
+            doubt = self._judge_model(lambda: None).doubt if own_code else ""
+            return adapter.judge(config, stored, doubt, alone=alone, repair=settings.repair_model)
 
         identities = repair.identity(source, weights), repair.identity(base, self.weights)
         found = self._verdict(verdict.key(settings, identities, alone), source.name, judge)
+        if found.doubt:
+            logger.warning(
+                "Cannot tell whether %s has its base's shapes: %s.", source.name, found.doubt
+            )
         if found.repairs:
             self._repair(source, weights, found, "adapter_config.json")
 
-    def key(self, adapters: Sequence[Source]) -> str:
-        """For vLLM's answer about this model with these adapters."""
+    def key(self, adapters: Sequence[Source], *roles: object) -> str:
+        """For vLLM's answer about this model, with these adapters served in this way."""
         parts = [repair.identity(one, files.adapter_weights(one.listing)) for one in adapters]
-        return verdict.key(self._settings, "vLLM", repair.identity(self._base, self.weights), parts)
+        base = repair.identity(self._base, self.weights)
+        return verdict.key(self._settings, "vLLM", base, parts, roles)
 
-    def question(self, key: str, adapters: Sequence[Source], *, loads: bool) -> Question | None:
-        """`loads` asks whether vLLM takes the model's own tensors too."""
+    def question(
+        self, key: str, adapters: Sequence[Source], config: dict[str, Any], *, loads: bool
+    ) -> Question | None:
+        """`config` is the served one. `loads` asks whether vLLM takes the model's tensors too."""
         main = self._main()
         top = [
             n for n in self.weights if n in main or ("/" not in n and n.endswith(".safetensors"))
@@ -88,7 +102,9 @@ class Review:
         except HostError:  # The checks above have said so.
             return None
         doubt, fault = (self.verdict.doubt, self.verdict.fault) if found else ("", "")
-        return Question(key, found, doubt, fault, names) if found or names else None
+        untied = self.verdict.usually_tied and config.get("tie_word_embeddings") is False
+        question = Question(key, found, doubt, fault, names, untied)
+        return question if found or names or untied else None
 
     def adapter_names(self, source: Source) -> list[str]:
         found = self.read(source, files.adapter_weights(source.listing))
@@ -108,7 +124,7 @@ class Review:
         return self._found[key]
 
     def _main(self) -> list[str]:
-        return [name for name in self.weights if repair.is_main(name, self.weights)]
+        return repair.main_files(self._base, self.weights)
 
     def _verdict(self, key: str, name: str, judge: Callable[[], Verdict]) -> Verdict:
         if found := verdict.stored(self._settings, key):
@@ -123,6 +139,20 @@ class Review:
             return Verdict()
         verdict.store(self._settings, key, found)
         return found
+
+    def _warn_of_two_formats(self) -> None:
+        """Mistral publishes both. Saving a fine-tune into such a folder leaves its format stale."""
+        base, is_chosen = self._base, "load_format" in self._settings.engine
+        if is_chosen or base.name.lower().startswith("mistralai/"):
+            return
+        if self.weights[0].startswith("consolidated") and files.weights(
+            base.folder, base.listing, "hf"
+        ):
+            logger.warning(
+                "%s has weights in Mistral's format and in transformers'; serving the first. If it "
+                "was fine-tuned with transformers, set LOAD_FORMAT=hf and CONFIG_FORMAT=hf.",
+                base.name,
+            )
 
     def _judge_model(self, meanwhile: Callable[[], object]) -> Verdict:
         base, options, main = self._base, self._settings.engine, self._main()

@@ -32,6 +32,7 @@ class Verdict:
     leftovers: list[str] = field(default_factory=list)  # Files that must not be loaded.
     doubt: str = ""  # Why this check is not enough.
     fault: str = ""  # What is wrong by transformers' reading, which vLLM may not share.
+    usually_tied: bool = False  # vLLM's class may then have no head of its own.
     needs_merge: bool = False
 
     def convert(self, tensors: dict[str, Any]) -> dict[str, Any]:
