@@ -25,7 +25,9 @@ _FETCH = """from worker.model.resolve import Plan
 from worker.settings import Settings
 Plan(Settings()).fetch()"""
 _LIBRARIES = {
-    "Hub": "import huggingface_hub as h; h.snapshot_download('org/m', cache_dir='.')",
+    "Hub": """import huggingface_hub as h, concurrent.futures as f
+names = [one.rfilename for one in h.model_info('org/m', revision='main').siblings]
+list(f.ThreadPoolExecutor(8).map(lambda n: h.hf_hub_download('org/m', n, cache_dir='.'), names))""",
     "S3": """import boto3, concurrent.futures as f
 s3 = boto3.client('s3')
 keys = [one['Key'] for one in s3.list_objects_v2(Bucket='models', Prefix='m/')['Contents']]

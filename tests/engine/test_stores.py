@@ -1,0 +1,78 @@
+"""What one process stores serves the next: after a kill, and in a new container."""
+
+import json
+import random
+import shutil
+import sys
+import time
+
+import boto3
+import pytest
+
+from tests.harness import models
+from tests.harness.hub import Hub
+from tests.harness.models import answer_of, edit_json, greedy_job
+from tests.harness.processes import ROOT, Process, eventually, run_job, worker
+from tests.harness.stores import leftovers
+
+pytestmark = pytest.mark.engine
+
+PROMPT = "The capital of France is"
+_COMPILE = """
+import json
+from pathlib import Path
+from worker.host import environment
+from worker.model.resolve import Model
+from worker.settings import Settings
+from worker.startup.engine_cache import EngineCache
+
+settings = Settings()
+model = Model("m", Path("/m"), Path("/m"), {}, {}, None, None)
+cache = EngineCache(settings, environment.export(settings), model)
+cache.restore()
+before = cache.contents()
+import torch
+
+result = torch.compile(lambda x: (x * 3).relu().sum())(torch.arange(-4.0, 5)).item()
+cache.publish(before)
+kernels = [name for name in cache.contents() - before if name.endswith(".so")]
+print(json.dumps([result, len(kernels), torch._dynamo.utils.counters["inductor"]]))
+"""
+
+
+def test_prepare_killed_while_it_downloads_and_merges_leaves_a_cache_that_starts(tmp_path):
+    base, adapter, stored = tmp_path / "base", tmp_path / "adapter", tmp_path / "stored"
+    adapted = models.adapter(adapter, base=models.tiny_llama(base), use_dora=True)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="org/base")
+    rate, chance = (base / "model.safetensors").stat().st_size / 2, random.Random(13)
+    with Hub({"org/base": base, "org/adapter": adapter}, bytes_per_second=rate) as hub:
+        env = {"MODEL_NAME": "org/adapter", "HF_ENDPOINT": hub.url}
+        env |= {"DOWNLOAD_DIR": stored / "hub", "CACHE_DIR": stored / "cache"}
+        for event in (r"\d+ files of org/base", "Downloading 1 files of org/base", "Merging"):
+            with worker(env, "prepare") as prepare:
+                prepare.wait_for_log(event)
+                time.sleep(chance.uniform(0, 0.3))
+                prepare.popen.kill()
+                assert eventually(lambda: prepare.family() == [], 30)
+                assert "Prepared" not in prepare.log
+        result, _ = run_job(env, greedy_job(PROMPT))
+    assert answer_of(result["output"]) == models.greedy(*adapted, PROMPT)
+    assert leftovers(stored) == []
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_new_container_compiles_nothing_with_the_cache_in_s3(aws, tmp_path):
+    boto3.client("s3").create_bucket(Bucket="caches")
+    env = aws | {"COMPILE_CACHE": "s3://caches/llm", "VLLM_CACHE_ROOT": tmp_path / "local"}
+    env |= {"ENFORCE_EAGER": 0, "CACHE_DIR": None, "PYTHONPATH": ROOT}
+
+    def new_container():
+        shutil.rmtree(tmp_path / "local", ignore_errors=True)
+        with Process([sys.executable, "-c", _COMPILE], env) as process:
+            assert process.wait() == 0, process.log
+            return json.loads(process.stdout)
+
+    result, kernels, counts = new_container()
+    assert (result, kernels > 0, counts.get("fxgraph_cache_hit")) == (30, True, None)
+    result, kernels, counts = new_container()
+    assert (result, kernels, counts.get("fxgraph_cache_hit")) == (30, 0, 1)
