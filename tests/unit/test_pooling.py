@@ -23,6 +23,7 @@ MODELS = {
     "embedder": ("embed", Pooling(7, prompts={"query": "q: "})),
     "instructor": ("embed", Pooling(7, prompts={"query": "q: "}, pools_prompt=False)),
     "reranker": ("classify", Pooling(7, ["score"])),
+    "decoder": ("classify", Pooling(800, ["score"], needs_its_end=True)),
     "classifier": ("classify", Pooling(7, ["no", "yes"])),
     "tagger": ("classify", Pooling(7, ["no", "yes"], "multi_label_classification")),
     "writer": ("generate", None),
@@ -88,6 +89,13 @@ async def test_texts_are_cut_where_the_client_expects_it(path, body, env, kept):
     app = TinyApp(whole=VECTORS)
     assert (await post(app, "embedder", path, body, **env)).status_code == 200
     assert app.requests[0][1].get("truncate_prompt_tokens") == kept
+
+
+async def test_a_decoder_that_reranks_keeps_the_end_of_its_template():
+    app = TinyApp(whole={"data": [{"score": 0.0}]})
+    await post(app, "decoder", "/rerank", {"query": "a", "texts": ["b"]}, AUTO_TRUNCATE="true")
+    sent = app.requests[0][1]
+    assert (sent["max_tokens_per_doc"], sent["truncate_prompt_tokens"]) == (700, None)
 
 
 async def test_lmi_gets_a_list_of_vectors_and_its_own_errors():

@@ -23,6 +23,7 @@ class Pooling:
     default_prompt: str = ""  # From the settings, never from the model alone.
     pools_prompt: bool = True
     lower_case: bool = False
+    needs_its_end: bool = False  # A decoder that reranks answers at the end of its template.
 
     def prompt(self, name: object) -> str:
         if name is None:
@@ -41,7 +42,11 @@ class Pooling:
 
     def truncating(self, body: dict[str, Any]) -> dict[str, Any]:
         """Without `truncation_side` the tokenizer cuts, and so keeps its special tokens."""
-        return {"truncate_prompt_tokens": self.longest} | body
+        if "truncate_prompt_tokens" in body:
+            return body
+        if self.needs_its_end and "documents" in body:  # The rest is for the query and template.
+            return {"max_tokens_per_doc": self.longest * 7 // 8} | body
+        return body | {"truncate_prompt_tokens": self.longest}
 
     def completed(self, path: str, body: dict[str, Any], truncate: bool | None) -> dict[str, Any]:
         """A request to one of vLLM's routes. What is malformed is left for vLLM."""

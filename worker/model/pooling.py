@@ -37,10 +37,11 @@ def check(settings: Settings, model: Model, model_config: Any) -> None:
     if model_config.runner_type != "pooling":
         return
     modules, asked = _modules(model.folder), settings.engine.get("pooler_config") or {}
+    has_head = _has_head(model.config.get("architectures"))
     if not {"pooling_type", "seq_pooling_type", "task"} & set(asked):
         if "Pooling" in dict(modules):
             _require_supported(model, modules)
-        elif not modules and model_config.attn_type == "encoder_only" and not _has_head(model):
+        elif not modules and model_config.attn_type == "encoder_only" and not has_head:
             logger.warning(
                 "%s does not say how it pools (modules.json), so vLLM's default applies. "
                 "sentence-transformers would take the mean; for that set POOLING=mean.",
@@ -70,6 +71,7 @@ def describe(settings: Settings, model: Model, model_config: Any) -> dict[str, A
     config, encoder = model_config.hf_config, model_config.encoder_config or {}
     stated = files.read_json(model.tokenizer / "tokenizer_config.json").get("model_max_length")
     longest = encoder.get("max_seq_length") or stated
+    classifies = _has_head(config.architectures) or model_config.convert_type == "classify"
     labels = getattr(config, "id2label", None) or {}
     return {
         "longest": int(min(longest or model_config.max_model_len, model_config.max_model_len)),
@@ -78,6 +80,7 @@ def describe(settings: Settings, model: Model, model_config: Any) -> dict[str, A
         "prompts": _prompts(model),
         "default_prompt": _default_prompt(settings, model),
         "pools_prompt": _pools_prompt(model),
+        "needs_its_end": classifies and model_config.attn_type == "decoder",
         "lower_case": bool(encoder.get("do_lower_case")),
     }
 
@@ -133,8 +136,8 @@ def _require_supported(model: Model, modules: list[tuple[str, Path]]) -> None:
                 )
 
 
-def _has_head(model: Model) -> bool:
-    return any(name.endswith("Classification") for name in model.config.get("architectures") or ())
+def _has_head(architectures: list[str] | None) -> bool:
+    return any(name.endswith("Classification") for name in architectures or ())
 
 
 def _prompts(model: Model) -> dict[str, str]:
