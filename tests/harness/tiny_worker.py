@@ -33,14 +33,21 @@ class _Completions(TinyApp):
         await send(
             {"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]}
         )
-        texts = [f" {n}" if body.get("echo") else " token" for n in range(1, count + 1)]
-        texts[0] = body["prompt"] + texts[0] if body.get("echo") else texts[0]
-        for number, text in enumerate(texts, 1):
+
+        def text(number):
+            if not body.get("echo"):
+                return " token"
+            return f"{body['prompt'] if number == 1 else ''} {number}"
+
+        for number in range(1, count + 1):
             await asyncio.sleep(pause)
             if body.get("stream"):
-                part = event(text, number, finish_reason="length" if number == count else None)
+                part = event(
+                    text(number), number, finish_reason="length" if number == count else None
+                )
                 await send({"type": "http.response.body", "body": part, "more_body": True})
-        whole = json.dumps({"choices": [{"text": "".join(texts)}], "usage": USAGE}).encode()
+        answer = "".join(map(text, range(1, count + 1)))
+        whole = json.dumps({"choices": [{"text": answer}], "usage": USAGE}).encode()
         last = b"data: [DONE]\n\n" if body.get("stream") else whole
         await send({"type": "http.response.body", "body": last})
 
