@@ -4,11 +4,14 @@ It starts no engine, so `make contract` can run it on the official CUDA wheels w
 """
 
 import argparse
+import ast
 import asyncio
 import dataclasses
+import importlib.util
 import inspect
 import json
 import os
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -70,7 +73,8 @@ def configured(settings):
 def test_the_table_is_what_vllms_parser_says_now():
     surveyed = option_table.survey()
     assert set(surveyed["options"]) == set(table.load().options)
-    if json.loads(table.SHIPPED.read_text())["versions"] == table.versions():
+    plugin = importlib.util.find_spec("vllm_bnb_plugin")  # It adds a quantization.
+    if json.loads(table.SHIPPED.read_text())["versions"] == table.versions() and not plugin:
         assert option_table.render(surveyed) == table.SHIPPED.read_text(), "run `make generated`"
 
 
@@ -167,6 +171,20 @@ def test_check_needs_no_gpu_for_a_gpus_model(quantization, tmp_path):
     settings = Settings(environ={"MODEL_NAME": str(folder), "KV_CACHE_DTYPE": "fp8"})
     parsed = engine.Engine.from_settings(settings, Plan(settings).model, for_serving=False)
     assert (parsed.model_config().runner_type, parsed.tokenizer.report.size) == ("generate", 49152)
+
+
+@pytest.mark.skipif(not table.vllm_version().startswith("0.32."), reason="Only 0.32 is given them.")
+def test_the_fusion_limits_are_vllms_own():
+    import vllm
+
+    # Read, because the module imports only where there is a GPU.
+    module = Path(vllm.__file__).parent / "compilation/passes/fusion/allreduce_rms_fusion.py"
+    literal = re.search(
+        r"^FI_ALLREDUCE_FUSION_MAX_SIZE_MB.*?= (.*?^})", module.read_text(), re.S | re.M
+    )
+    own = ast.literal_eval(literal[1])
+    for capability, limits in engine_options.FUSION_LIMITS.items():
+        assert limits.items() <= own[round(capability * 10)].items()
 
 
 def test_texts_and_names_that_we_recognise():

@@ -227,6 +227,16 @@ def test_optimization_level_0_skips_every_warm_up(machine):
     assert "enforce_eager" not in engine_options.options(machine(1, OPTIMIZATION_LEVEL=1), MODEL)
 
 
+def test_several_h100s_get_the_fusion_limit_unless_compilation_is_configured(machine):
+    def config(gpus, **env):
+        settings = machine(gpus, card=("H100", 80, 9.0), **env)
+        return engine_options.options(settings, MODEL).get("compilation_config")
+
+    assert config(4) == {"pass_config": {"fi_allreduce_fusion_max_size_mb": 2}}
+    assert config(4, COMPILATION_CONFIG='{"mode": 0}') == {"mode": 0}
+    assert config(1) is None
+
+
 def test_weights_above_the_containers_limit_are_not_read_ahead(monkeypatch):
     monkeypatch.setattr(memory, "_left_in_cgroups", lambda: [2**20])
     assert not engine_options.fits_in_page_cache(dataclasses.replace(MODEL, weights={"a": 2**20}))

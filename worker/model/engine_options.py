@@ -14,6 +14,12 @@ from worker.settings import Settings
 
 _CPU_KV_CACHE_BYTES = 2**30
 _RUNTIME_ADAPTER_RANK = 64
+# vLLM 0.32's own limits on a fused all-reduce, in MiB, by capability and by the number of GPUs.
+FUSION_LIMITS: dict[float, dict[int, float]] = {
+    9.0: {2: 64, 4: 2, 8: 0.5},
+    10.0: {2: 64, 4: 32, 8: 1},
+    10.3: {2: 64, 4: 64, 8: 4},
+}
 
 
 def options(settings: Settings, model: Model) -> dict[str, Any]:
@@ -40,7 +46,7 @@ def options(settings: Settings, model: Model) -> dict[str, Any]:
     if model.adapters or settings.allow_adapter_routes:
         chosen |= _lora(settings, model, chosen)
     chosen |= this_machine.options(settings, model, chosen)
-    return chosen
+    return _fork_safe_fusion(settings, chosen) | chosen
 
 
 def arguments(chosen: dict[str, Any]) -> list[str]:
@@ -98,6 +104,16 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
         spare = memory.available() // 4
         defaults["kv_cache_memory_bytes"] = min(_CPU_KV_CACHE_BYTES, spare)
     return defaults
+
+
+def _fork_safe_fusion(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """To look this up, vLLM 0.32 imports FlashInfer, which initializes CUDA before the fork."""
+    gpus = hardware.gpus(settings)
+    if not gpus or not (table.vllm_version() or "").startswith("0.32."):
+        return {}
+    limit = FUSION_LIMITS.get(gpus[0].capability, {}).get(chosen["tensor_parallel_size"])
+    passes = {"pass_config": {"fi_allreduce_fusion_max_size_mb": limit}}
+    return {"compilation_config": passes} if limit else {}
 
 
 def lora_limits(
