@@ -4,8 +4,6 @@ import pytest
 from huggingface_hub import InferenceClient
 
 from tests.harness import models, references
-from tests.harness.processes import http_worker, worker
-from tests.harness.queue import Queue
 from tests.harness.task_examples import run_example
 
 pytestmark = pytest.mark.engine
@@ -45,8 +43,8 @@ def fine_tune(library, tmp_path_factory):
 class TestEmbeddings:
     @pytest.fixture(scope="class")
     @classmethod
-    def server(cls, fine_tune):
-        with http_worker({"HF_MODEL_ID": fine_tune[0], "MAX_BATCH_INPUTS": 3}) as server:
+    def server(cls, workers, fine_tune):
+        with workers.http({"HF_MODEL_ID": fine_tune[0], "MAX_BATCH_INPUTS": 3}) as server:
             yield server
 
     @pytest.fixture(scope="class")
@@ -103,28 +101,28 @@ class TestEmbeddings:
             assert (answer.status_code, "MAX_BATCH_INPUTS" in answer.text) == (status, True)
 
 
-def test_jobs_for_an_uncased_model_with_a_default_prompt(library):
+def test_jobs_for_an_uncased_model_with_a_default_prompt(workers, library):
     model = library.SentenceTransformer(str(models.snapshot(models.EMBEDDING_MODEL)), device="cpu")
     expected = model.encode([QUERY, LONG], prompt="query: ")
     env = {"MODEL_NAME": models.EMBEDDING_MODEL, "DEFAULT_PROMPT": "query: ", "AUTO_TRUNCATE": "1"}
     routed = {"openai_route": "/v1/embeddings", "openai_input": {"input": [QUERY, LONG]}}
-    with Queue() as queue, worker(env | queue.env) as process:
+    with workers.queue(env) as queue:
         for job in ({"input": [QUERY, LONG]}, routed):
             (result,) = queue.submit(job).output()
             assert [item["embedding"] for item in result["data"]] == close(expected)
         (result,) = queue.submit({"query": QUERY, "docs": TEXTS, "return_docs": True}).output()
         assert [one["document"] for one in result["results"]] == TEXTS[::-1]
-        assert "Tokenizer:" not in process.log
+        assert "Tokenizer:" not in queue.log
 
 
-def test_a_reranker_scores_as_the_cross_encoder(library):
+def test_a_reranker_scores_as_the_cross_encoder(workers, library):
     import torch
 
     model = library.CrossEncoder(str(models.snapshot(models.RERANK_MODEL)), device="cpu")
     texts = [*TEXTS, LONG]
     logits = model.predict([(QUERY, text) for text in texts])
     order = list(logits.argsort()[::-1])
-    with http_worker({"MODEL_NAME": models.RERANK_MODEL}) as server:
+    with workers.http({"MODEL_NAME": models.RERANK_MODEL}) as server:
         body = {"query": QUERY, "texts": texts}
         raw = server.http.post("/rerank", json=body | {"raw_scores": True}).json()
         assert [rank["index"] for rank in raw] == order
@@ -141,7 +139,7 @@ def test_a_reranker_scores_as_the_cross_encoder(library):
         assert [one["relevance_score"] for one in cut["results"]] == close(logits[order])
 
 
-def test_a_classifier_scores_texts_and_pairs(library, tmp_path):
+def test_a_classifier_scores_texts_and_pairs(workers, library, tmp_path):
     import torch
     import transformers
 
@@ -167,7 +165,7 @@ def test_a_classifier_scores_texts_and_pairs(library, tmp_path):
     def like(results):
         return [{"label": one["label"], "score": close(one["score"])} for one in results]
 
-    with http_worker({"MODEL_NAME": tmp_path}) as server:
+    with workers.http({"MODEL_NAME": tmp_path}) as server:
         expected = [like(pipeline(text)[0]) for text in TEXTS]
         assert server.http.post("/invocations", json={"inputs": TEXTS[0]}).json() == expected[0]
         batch = {"inputs": [[text] for text in TEXTS]}

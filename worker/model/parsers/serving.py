@@ -1,5 +1,6 @@
 """Put a verdict into effect in vLLM's config, and in its app."""
 
+import json
 from typing import Any
 
 from worker.model.parsers.verdict import Verdict, splits_reasoning
@@ -47,9 +48,12 @@ def fit_to_requests(settings: Settings, verdict: Verdict, state: Any) -> None:
             forced = request.tool_choice not in (None, "none", "auto")
             if forced and "tool_strict_level" not in settings.engine:
                 self.tool_strict_level = ToolStrictLevel.PARAMETER
+            has_template = hasattr(self.model_tokenizer, "get_chat_template")
+            if forced and has_template and verdict.tool == "mistral":
+                _force_mistral_call(request, self.model_tokenizer)
             request = super().adjust_request(request)
             # The trial showed the parsers every marker, special or not.
-            if chosen and hasattr(self.model_tokenizer, "get_chat_template"):
+            if chosen and has_template:
                 request.skip_special_tokens = False
             return request
 
@@ -72,3 +76,34 @@ def fit_to_requests(settings: Settings, verdict: Verdict, state: Any) -> None:
     for name, attribute in _PARSING.items():
         if serving := getattr(state, name, None):
             setattr(serving, attribute, by_request(DelegatingParser if "batch" in name else None))
+
+
+def _force_mistral_call(request: Any, tokenizer: Any) -> None:
+    """With a Hugging Face tokenizer, vLLM forces no call, or one that its parser does not read."""
+    from vllm.sampling_params import StructuredOutputsParams
+
+    if "[ARGS]" in tokenizer.get_vocab():
+        begin, end = "[TOOL_CALLS]{}[ARGS]", ""
+    else:
+        begin, end = '[TOOL_CALLS][{{"name": "{}", "arguments": ', "}]"
+    # A chat nests what the Responses API has flat.
+    choice, *tools = (
+        getattr(one, "function", one) for one in (request.tool_choice, *request.tools)
+    )
+    calls = [
+        {
+            "type": "tag",
+            "begin": begin.format(tool.name),
+            "content": {
+                "type": "json_schema",
+                "json_schema": tool.parameters or {"type": "object"},
+            },
+            "end": end,
+        }
+        for tool in tools
+        if hasattr(tool, "parameters") and getattr(choice, "name", tool.name) == tool.name
+    ]
+    if calls:
+        grammar = {"type": "structural_tag", "format": {"type": "or", "elements": calls}}
+        request.structured_outputs = StructuredOutputsParams(structural_tag=json.dumps(grammar))
+        setattr(request, "text" if hasattr(request, "text") else "response_format", None)

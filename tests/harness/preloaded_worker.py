@@ -1,0 +1,48 @@
+"""A running worker that is forked from a `Preloaded`, one at a time."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import httpx
+import psutil
+
+from tests.harness.preloaded import Preloaded
+from tests.harness.processes import eventually
+from tests.harness.queue import Queue
+from tests.harness.server import free_port
+
+
+class Workers(Preloaded):
+    @contextlib.contextmanager
+    def http(self, env):
+        """A ready server, with `url`, `http` (a client for it) and `log` (of its start)."""
+        url = f"http://127.0.0.1:{(port := free_port())}"
+        with (
+            self._running(env | {"PORT": port}, "serve", "Listening on") as log,
+            httpx.Client(base_url=url, timeout=120) as http,
+        ):
+            yield SimpleNamespace(url=url, http=http, log=log)
+
+    @contextlib.contextmanager
+    def queue(self, env):
+        """A queue from which a worker takes jobs. It has `log` too."""
+        with (
+            Queue() as queue,
+            self._running(env | queue.env, "runpod", "Taking up to") as queue.log,
+        ):
+            yield queue
+
+    @contextlib.contextmanager
+    def _running(self, env, command, ready):
+        (log := self._folder / "stderr").write_text("")
+        with ThreadPoolExecutor(1) as pool:
+            ended = pool.submit(self.run, env, command)
+            try:
+                eventually(lambda: ended.done() or ready in log.read_text(errors="replace"), 300)
+                assert not ended.done()
+                yield log.read_text(errors="replace")
+            finally:
+                for child in psutil.Process(self._server.pid).children():
+                    child.kill()
+                print(ended.result()[2][-6000:])
