@@ -156,7 +156,10 @@ def test_a_builder_that_is_alive_is_waited_for(settings, monkeypatch):
     builder.join()
 
 
-def test_another_hosts_leftovers_go_once_their_pulse_has_stopped(settings):
+@pytest.mark.parametrize("reverse", [False, True])
+def test_another_hosts_leftovers_go_once_their_pulse_has_stopped(settings, monkeypatch, reverse):
+    glob = Path.glob
+    monkeypatch.setattr(Path, "glob", lambda *args: iter(sorted(glob(*args), reverse=reverse)))
     (parent := settings.base_path / "llm-worker/v1/archives").mkdir(parents=True)
     for name, age in ((".partial-far-1-dead", 200), (".partial-far-1-busy", 0)):
         (parent / name).mkdir()

@@ -118,7 +118,7 @@ def sweep(parent: Path) -> None:
         with contextlib.suppress(OSError):
             if (name := _NAME.match(path.name)) and _is_abandoned(path, name):
                 _pulse(parent / name[0]).unlink(missing_ok=True)  # First: `require_kept` asks it.
-                remove(path)
+                remove(parent / name[0])
 
 
 def remove(path: Path) -> None:
