@@ -18,6 +18,7 @@ from tests.harness.tiny_worker import tiny_worker
 ENDLESS = {"prompt": "1 2 3", "max_tokens": 8000, "ignore_eos": True}
 SHORT = {"prompt": "1 2 3", "max_tokens": 20, "ignore_eos": True}
 OLD_SDK = Path(sys.prefix, "runpod-1.10")
+each_sdk = pytest.mark.parametrize("sdk", [{}, {"PYTHONPATH": OLD_SDK}], ids=["1.12", "1.10"])
 
 
 # It closes once it holds a job, and is slow to see that it is idle, so the SDK has time to poll.
@@ -39,7 +40,7 @@ runpod.Intake(lambda: 4, closed, lambda: math.inf, print).run(handler, ())
 """
 
 
-@pytest.mark.parametrize("sdk", [{}, {"PYTHONPATH": OLD_SDK}], ids=["1.12", "1.10"])
+@each_sdk
 def test_a_closing_worker_does_not_poll_when_its_last_job_ends(sdk):
     with Queue() as queue:
         last = queue.submit("last")
@@ -115,7 +116,7 @@ runpod.Intake(lambda: 4, lambda: bool(stops), lambda: math.inf, print).run(handl
 """
 
 
-@pytest.mark.parametrize("sdk", [{}, {"PYTHONPATH": OLD_SDK}], ids=["1.12", "1.10"])
+@each_sdk
 def test_a_job_that_is_cancelled_before_it_begins_frees_its_place(sdk):
     with Queue() as queue:
         job = queue.submit("cancelled")
