@@ -79,10 +79,10 @@ def generation_bodies():
     yield "30 MB of media with an emoji", TEXT, SHORT | {"url": "a" * 30_000_000 + "🦜"}
     cut = {"prompt": "word " * 390_000, "truncate_prompt_tokens": 5, **ONE}
     yield "2 MB to truncate" + TOKENIZED, TEXT, cut
-    strings = {"prompt": "1" * 1_990_000, "return_token_strs": True}
-    yield "2 MB for /tokenize" + TOKENIZED, "/tokenize", strings
+    strings = {"prompt": "1" * 990_000, "return_token_strs": True}
+    yield "1 MB for /tokenize" + TOKENIZED, "/tokenize", strings
     yield "2 MB for TGI's /tokenize" + TOKENIZED, "/tokenize", {"inputs": "1" * 1_990_000}
-    yield "a schema of 10,000 fields", TEXT, SHORT | {"structured_outputs": schema(10_000)}
+    yield "a schema of 500 fields", TEXT, SHORT | {"structured_outputs": schema(500)}
     yield "100,000 choices", TEXT, SHORT | {"structured_outputs": choices(100_000)}
 
 

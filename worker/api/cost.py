@@ -21,6 +21,7 @@ _BYTES_PER_VALUE = 8
 _MOST_COPIED_BYTES = 32 * 2**20
 # vLLM compiles or tokenizes these for each prompt, on the event loop, at the price of many copies.
 _COMPILED = {"structured_outputs": 24, "response_format": 24, "text": 24, "bad_words": 128}
+_MOST_SPELLED_BYTES = 1_000_000  # vLLM spells each token out on the event loop.
 _CHEAP_TEXT_BYTES = 200_000  # Tokenizing takes up to 400 bytes of memory for each.
 _USUAL_BYTES_PER_TOKEN = 5
 _SLICE_CHARS = 32_000
@@ -78,6 +79,9 @@ async def require_bearable(
             f"The messages, parts, tools and other listed objects count as {objects:.0f}; "
             f"the limit is {settings.max_list_objects} (MAX_LIST_OBJECTS)."
         )
+    if limits.is_on(body.get("return_token_strs")) and whole.text_bytes > _MOST_SPELLED_BYTES:
+        message = f"return_token_strs takes up to {_MOST_SPELLED_BYTES} bytes of text."
+        raise RequestError(message, 413, "PayloadTooLargeError", "return_token_strs")
     batches = limits.batches(path, body)
     prompts = max(map(len, batches.values()), default=1)
     results = prompts * limits.n_of(body)
