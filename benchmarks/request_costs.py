@@ -82,7 +82,8 @@ def generation_bodies():
     strings = {"prompt": "1" * 990_000, "return_token_strs": True}
     yield "1 MB for /tokenize" + TOKENIZED, "/tokenize", strings
     yield "2 MB for TGI's /tokenize" + TOKENIZED, "/tokenize", {"inputs": "1" * 1_990_000}
-    yield "a schema of 500 fields", TEXT, SHORT | {"structured_outputs": schema(500)}
+    yield "a schema of 1,000 fields", TEXT, SHORT | {"structured_outputs": schema(1000)}
+    yield "a schema of 10,000 fields", TEXT, SHORT | {"structured_outputs": schema(10_000)}
     yield "100,000 choices", TEXT, SHORT | {"structured_outputs": choices(100_000)}
 
 

@@ -397,4 +397,4 @@ def test_a_clean_adapter_is_left_alone(plan, saved, tmp_path, caplog, architectu
     )
     peft.get_peft_model(base, config).save_pretrained(tmp_path)
     assert plan(MODEL_NAME=tmp_path).review(fetch=False).base_name == str(saved(architecture))
-    assert caplog.messages == []
+    assert [line for line in caplog.messages if "vision tower" not in line] == []

@@ -1,13 +1,14 @@
 """Refuse a parsed request whose shape would cost far more than its size, under whatever keys."""
 
 import asyncio
+import json
 import math
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from worker.api import limits, routes
+from worker.api import json_count, limits, routes
 from worker.errors import RequestError
 from worker.settings import Settings
 
@@ -22,6 +23,7 @@ _MOST_COPIED_BYTES = 32 * 2**20
 # vLLM compiles or tokenizes these for each prompt, on the event loop, at the price of many copies.
 _COMPILED = {"structured_outputs": 24, "response_format": 24, "text": 24, "bad_words": 128}
 _MOST_SPELLED_BYTES = 1_000_000  # vLLM spells each token out on the event loop.
+_MOST_PROPERTIES = 1000  # A grammar's cost grows faster than the square of an object's width.
 _CHEAP_TEXT_BYTES = 200_000  # Tokenizing takes up to 400 bytes of memory for each.
 _USUAL_BYTES_PER_TOKEN = 5
 _SLICE_CHARS = 32_000
@@ -35,6 +37,7 @@ class Size:
     objects: float = 0
     texts: list[str] = field(default_factory=list)  # Without media.
     text_bytes: int = 0
+    property_pairs: int = 0  # The squares of the widths of a schema's objects, added up.
 
 
 async def measure(value: object, key: str = "") -> Size:
@@ -45,7 +48,8 @@ async def measure(value: object, key: str = "") -> Size:
         key, value, in_list, weight = pending.pop()
         if isinstance(value, dict):
             size.values += len(value)
-            size.text_bytes += sum(map(len, value))
+            size.text_bytes += sum(map(len, map(str, value)))
+            size.property_pairs += len(value) ** 2 if key == "properties" else 0
             pending += ((k, child, False, 1 if in_list else 0.1) for k, child in value.items())
         elif isinstance(value, list):
             size.values += len(value)
@@ -55,10 +59,21 @@ async def measure(value: object, key: str = "") -> Size:
                 pending += ((key, one, True, weight) for one in value if type(one) not in _NUMBERS)
         elif isinstance(value, str) and not _is_media(key, value):
             size.texts.append(value)
+            if key in ("json", "schema") and value.lstrip().startswith("{"):  # A schema as text.
+                size.property_pairs += await _property_pairs_in(value)
             size.text_bytes += len(value) if value.isascii() else len(limits.utf8(value))
         if (turn := turn + 1) % 10_000 == 0:
             await asyncio.sleep(0)
     return size
+
+
+async def _property_pairs_in(text: str) -> int:
+    json_count.require_few_values(limits.utf8(text), _MOST_PROPERTIES * 100)
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError):
+        return 0  # vLLM says what is wrong with it.
+    return (await measure(schema)).property_pairs
 
 
 def _is_media(key: str, text: str) -> bool:
@@ -78,6 +93,11 @@ async def require_bearable(
         raise RequestError(
             f"The messages, parts, tools and other listed objects count as {objects:.0f}; "
             f"the limit is {settings.max_list_objects} (MAX_LIST_OBJECTS)."
+        )
+    if whole.property_pairs > _MOST_PROPERTIES**2:
+        raise RequestError(
+            f"A schema is too wide to compile: one object may have {_MOST_PROPERTIES} properties, "
+            "and several objects fewer each. Group them into nested objects."
         )
     if limits.is_on(body.get("return_token_strs")) and whole.text_bytes > _MOST_SPELLED_BYTES:
         message = f"return_token_strs takes up to {_MOST_SPELLED_BYTES} bytes of text."
@@ -148,4 +168,5 @@ def _sum(sizes: Iterable[Size]) -> Size:
         total.objects += size.objects
         total.texts += size.texts
         total.text_bytes += size.text_bytes
+        total.property_pairs += size.property_pairs
     return total
