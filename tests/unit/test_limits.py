@@ -84,6 +84,7 @@ def test_values_are_counted_exactly_whatever_the_strings_hold(values):
         (routes.COMPLETIONS, {"prompt": ["a"] * 99, "response_format": "x" * 20_000}, "too large"),
         (routes.COMPLETIONS, {"prompt": "a", "structured_outputs": {"json": WIDE}}, "too wide"),
         (routes.CHAT, {"structured_outputs": {"json": json.dumps(WIDE)}}, "too wide"),
+        (routes.CHAT, {"structured_outputs": {"choice": ["a"] * 10_010}}, "too wide"),
         (routes.CHAT, {"tools": [{"function": {"parameters": WIDE}}]}, "too wide"),
         ("/tokenize", {"prompt": "1" * 2**20, "return_token_strs": True}, "return_token_strs"),
         ("/rerank", {"query": "a " * 50_000, "documents": ["a"] * 2000}, "query is too large"),

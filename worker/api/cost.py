@@ -54,6 +54,7 @@ async def measure(value: object, key: str = "") -> Size:
         elif isinstance(value, list):
             size.values += len(value)
             size.objects += len(value) * weight
+            size.property_pairs += (len(value) // 10) ** 2 if key in ("choice", "enum") else 0
             if not set(map(type, value)) <= _NUMBERS:
                 size.objects += sum(type(item) is dict for item in value) * (1 - weight)
                 pending += ((key, one, True, weight) for one in value if type(one) not in _NUMBERS)
@@ -97,7 +98,7 @@ async def require_bearable(
     if whole.property_pairs > _MOST_PROPERTIES**2:
         raise RequestError(
             f"A schema is too wide to compile: one object may have {_MOST_PROPERTIES} properties, "
-            "and several objects fewer each. Group them into nested objects."
+            f"or one list {_MOST_PROPERTIES * 10} choices, and several of them fewer each."
         )
     if limits.is_on(body.get("return_token_strs")) and whole.text_bytes > _MOST_SPELLED_BYTES:
         message = f"return_token_strs takes up to {_MOST_SPELLED_BYTES} bytes of text."
