@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from unittest import mock
 
 import httpx
@@ -10,6 +11,8 @@ from tests.harness.processes import AWS_CREDENTIALS, NO_OUTSIDE_CALLS
 from tests.harness.server import free_port
 
 os.environ.update(NO_OUTSIDE_CALLS)
+# A shell starts a background job with Ctrl-C ignored, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
