@@ -253,9 +253,12 @@ def test_transformers_raises_where_it_would_ask(monkeypatch):
     from transformers import dynamic_module_utils as loader
 
     monkeypatch.setattr("builtins.input", pytest.fail)
-    trust.forbid_prompts(trusted=False)
+    question = {"has_local_code": False, "has_remote_code": True}
+    trust.forbid_prompts(trusted=True)
+    assert loader.resolve_trust_remote_code(None, "m", **question)
+    trust.forbid_prompts(trusted=False)  # Trust in one model does not carry over to the next.
     with pytest.raises(ValueError, match="trust_remote_code"):
-        loader.resolve_trust_remote_code(None, "m", has_local_code=False, has_remote_code=True)
+        loader.resolve_trust_remote_code(None, "m", **question)
 
 
 def test_finished_requests_are_read_from_vllms_metrics(configured):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _RESOLVER = "resolve_trust_remote_code"
@@ -13,10 +14,15 @@ def forbid_prompts(trusted: bool) -> None:
     from transformers import dynamic_module_utils as loader
 
     loader.TIME_OUT_REMOTE_CODE = 0  # Makes it raise where it would ask.
-    resolve = getattr(loader, _RESOLVER)
-    if not trusted:
-        return
+    current = getattr(loader, _RESOLVER)
+    original = inspect.unwrap(current)  # An earlier model in this process may have been trusted.
+    wanted = _trusting(original) if trusted else original
+    for name, module in list(sys.modules.items()):
+        if name.startswith("transformers.") and vars(module).get(_RESOLVER) is current:
+            setattr(module, _RESOLVER, wanted)
 
+
+def _trusting(resolve: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(resolve)
 
     @functools.wraps(resolve)
@@ -26,6 +32,4 @@ def forbid_prompts(trusted: bool) -> None:
             call["trust_remote_code"] = call["has_remote_code"] or None
         return resolve(**call)
 
-    for name, module in list(sys.modules.items()):
-        if name.startswith("transformers.") and vars(module).get(_RESOLVER) is resolve:
-            setattr(module, _RESOLVER, resolve_trusted)
+    return resolve_trusted
