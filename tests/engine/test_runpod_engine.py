@@ -246,8 +246,10 @@ def test_the_consoles_defaults_and_a_byte_level_tokenizer_labelled_llama(referen
     assert " " not in mislabelled.decode(mislabelled.encode(PROMPT))
     env = dict.fromkeys(SMALL_ENGINE) | CONSOLE_DEFAULTS | {"MODEL_NAME": folder}
     # ENFORCE_EAGER=false costs minutes of C++ compilation on a CPU, so torch is told not to.
-    result, log = run_job(env | {"TORCH_COMPILE_DISABLE": 1}, greedy_job(PROMPT))
-    assert answer_of(result["output"]) == reference(PROMPT)
+    env["TORCH_COMPILE_DISABLE"] = 1
+    clear = "January, February, March, April,"  # No near tie that bfloat16 could turn.
+    result, log = run_job(env, greedy_job(clear))
+    assert answer_of(result["output"]) == reference(clear)
     *ignored, corrected = re.findall(r"^WARNING .*\[llm-worker\] (.*)", log, re.M)
     assert ["has no effect" in warning for warning in ignored] == [True, True]
     assert "tokenizer.json" in corrected

@@ -29,6 +29,9 @@ def takes(thing, released):
 
 def test_every_released_name_imports_and_takes_the_same_arguments(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "sagemaker")
+    # RunPod's SDK imports a package with the name of our script. It is put back afterwards.
+    monkeypatch.setitem(sys.modules, "invoke", None)
+    del sys.modules["invoke"]
     assert len(NAMES) > 400
     for line in NAMES:
         address, *parameters = line.split()
