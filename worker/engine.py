@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
-from worker.host import environment, process
+from worker.host import environment, memory, process, start_tuning
 from worker.host.media_connector import fetch_audio, guard_media
 from worker.model import engine_options, pooling, tasks, vllm_config
 from worker.model.parsers import serving, verdict
@@ -68,6 +68,7 @@ class Engine:
         self.app: Any = None
         self.tasks: tuple[str, ...] = ()
         self._lifespan = contextlib.AsyncExitStack()
+        self._tokenizer_copies = start_tuning.TokenizerCopies()
         self._children: list[multiprocessing.process.BaseProcess] = []
 
     @classmethod
@@ -158,13 +159,16 @@ class Engine:
 
         _ = self.tokenizer, self.parsers  # They may change the config that the engine will get.
         set_ulimit()
-        self.client = AsyncLLM.from_vllm_config(
-            vllm_config=self.config,
-            usage_context=UsageContext.OPENAI_API_SERVER,
-            enable_log_requests=self._engine_args.enable_log_requests,
-            aggregate_engine_logging=self._engine_args.aggregate_engine_logging,
-            disable_log_stats=self._engine_args.disable_log_stats,
-        )
+        # A multimodal model's warm-up uses the tokenizer from the fork on.
+        may_wait = not self.config.model_config.is_multimodal_model
+        with self._tokenizer_copies.postponed(may_wait), start_tuning.trimming_the_engines_heap():
+            self.client = AsyncLLM.from_vllm_config(
+                vllm_config=self.config,
+                usage_context=UsageContext.OPENAI_API_SERVER,
+                enable_log_requests=self._engine_args.enable_log_requests,
+                aggregate_engine_logging=self._engine_args.aggregate_engine_logging,
+                disable_log_stats=self._engine_args.disable_log_stats,
+            )
         self._children = [c for c in multiprocessing.active_children() if "EngineCore" in c.name]
         await self.client.reset_mm_cache()
         self.tasks = await self.client.get_supported_tasks()
@@ -175,6 +179,7 @@ class Engine:
         from vllm.renderers.hf import resolve_chat_template
         from vllm.tokenizers.registry import cached_tokenizer_from_config
 
+        self._tokenizer_copies.make()
         model = self.config.model_config
         tokenizer = cached_tokenizer_from_config(model)
         # The search for a template loads the tokenizer once more, as a processor. A multimodal
@@ -194,6 +199,7 @@ class Engine:
             serving.fit_to_requests(self._made_from[0], self.parsers, self.app.state)
         self.app.state.server = SimpleNamespace(should_exit=False)  # Its error handler sets this.
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
+        memory.trim_heap()
 
     def extend_chat_defaults(self, of_request: Callable[[], Mapping[str, Any]]) -> None:
         """Give the chat routes defaults that differ by request; vLLM reads them anew for each.

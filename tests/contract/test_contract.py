@@ -12,12 +12,14 @@ import inspect
 import json
 import os
 import re
+import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from tests.harness import models
+from tests.harness.processes import ROOT, Process
 from worker import engine, tokenizer
 from worker.api import routes
 from worker.cli import option_table
@@ -138,6 +140,37 @@ def test_the_rehearsal_spares_the_app_a_load_of_the_processor(configured):
         renderers_own = renderer_from_config(configured.config).tokenizer
         assert "im_start" in hf.resolve_chat_template(renderers_own, None, None, model_config=model)
     load.assert_not_called()
+
+
+@pytest.mark.parametrize("rehearsed", [True, False])
+def test_the_tokenizer_is_made_thread_safe_after_the_fork(configured, rehearsed):
+    from vllm.renderers import renderer_from_config
+    from vllm.tokenizers.hf import ThreadSafeHFTokenizerMixin
+
+    made, safe = [], []
+
+    def start(vllm_config, **_):
+        made.append(renderer_from_config(vllm_config).tokenizer)
+        safe.append(isinstance(made[0], ThreadSafeHFTokenizerMixin))  # vLLM forks here.
+        if rehearsed:
+            configured.rehearse_app()
+        safe.append(isinstance(made[0], ThreadSafeHFTokenizerMixin))
+        return mock.AsyncMock(**{"get_supported_tasks.return_value": ("generate",)})
+
+    with (
+        mock.patch("vllm.v1.engine.async_llm.AsyncLLM.from_vllm_config", start),
+        mock.patch.object(configured, "client"),
+    ):
+        asyncio.run(configured.load())
+    assert safe == [False, rehearsed]
+    assert isinstance(made[0], ThreadSafeHFTokenizerMixin)
+    assert isinstance(renderer_from_config(configured.config).tokenizer, ThreadSafeHFTokenizerMixin)
+
+
+def test_the_engines_process_ends_its_start_with_the_function_that_we_extend():
+    from vllm.v1.engine import core
+
+    assert "freeze_gc_heap" in core.EngineCore.__init__.__code__.co_names
 
 
 def test_the_steps_of_a_start_take_what_we_pass():
@@ -274,3 +307,18 @@ def test_the_sdks_job_count():
     from worker.platforms import runpod
 
     assert runpod._jobs_held() == 0
+
+
+def test_importing_the_sdk_does_not_wait_for_the_processors_name():
+    script = """
+import sys
+from worker.platforms import runpod
+sys.addaudithook(lambda event, details: event == "subprocess.Popen" and print(details[1]))
+runpod.import_sdk()
+import cpuinfo
+print(cpuinfo.get_cpu_info.__module__)
+"""
+    with Process([sys.executable, "-c", script], {"PYTHONPATH": ROOT}) as process:
+        assert process.wait() == 0, process.log
+        *commands, restored = process.stdout.splitlines()
+    assert (restored, [one for one in commands if "cpuinfo" in one]) == ("cpuinfo.cpuinfo", [])

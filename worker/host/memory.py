@@ -1,6 +1,7 @@
 """The memory that this container may use, which psutil mistakes for the host's."""
 
 import contextlib
+import ctypes
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,12 @@ _VERSIONS = (
 def available() -> int:
     """Bytes that can be taken now. Cached files count as free, since they make way."""
     return min([int(psutil.virtual_memory().available), *_left_in_cgroups()])
+
+
+def trim_heap() -> None:
+    """Give the system back what this process has freed. Only glibc needs to be asked."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_shared() -> int | None:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import os
+import platform
 import sys
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
 from worker.api.dialects import job
 from worker.errors import RequestError, SettingsError, StartupError
@@ -129,7 +131,9 @@ def import_sdk() -> None:
     environment.export_for_runpod()
     with contextlib.suppress(OSError):  # runpod 1.10 would count a killed worker's jobs for ever.
         Path(".runpod_jobs.pkl").unlink()
-    import runpod  # noqa: F401
+    # The SDK names the processor for a debugging aid, by a subprocess that sleeps for a second.
+    with mock.patch("cpuinfo.get_cpu_info", lambda: {"brand_raw": platform.machine()}):
+        import runpod  # noqa: F401
 
 
 class Intake:
