@@ -14,12 +14,16 @@ from benchmarks.contenders import BASELINE, OURS, OURS_HTTP, PEER
 from tests.harness import models
 from tests.harness.processes import HANDLER, Process
 
-STARTS = {"start": starts.warm, "first-start": starts.first, "unprepared": starts.unprepared}
+STARTS = {
+    "start": starts.warm,
+    "first-start": starts.first,
+    "unprepared": starts.unprepared,
+    "compile-cache": starts.compiling,
+}
 EXTRAS = {
     "fast-stream": lambda env: fast_stream.measure(),
     "warm-up": extras.warm_up,
     "overlap": extras.overlap,
-    "compile-cache": extras.compile_cache,
     "merge-memory": extras.merge_memory,
     "faults": extras.faults,
 }

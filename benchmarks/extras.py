@@ -1,4 +1,4 @@
-"""Our worker alone: warm-up, overlap, cache reuse, merge memory, faults and limits."""
+"""Our worker alone: warm-up, overlap, merge memory, faults and limits."""
 
 import contextlib
 import json
@@ -58,29 +58,6 @@ def overlap(env):
         "cached start, s": cached.start_seconds,
         "start with the download, s": first.start_seconds,
     }
-
-
-def compile_cache(env):
-    """Two new containers on one volume, with compilation on."""
-    results = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "volume").mkdir()
-        for host in ("first", "second"):
-            own = {"VLLM_CACHE_ROOT": f"{scratch}/local", "BASE_PATH": f"{scratch}/volume"}
-            given = env | own | {"ENFORCE_EAGER": "false", "CACHE_DIR": None}
-            if contenders.ON_CPU:  # Else a dummy run of the largest batch takes most of the time.
-                given |= {"MAX_NUM_BATCHED_TOKENS": 256, "MAX_NUM_SEQS": 16}
-            with contenders.on_queue(given) as worker:
-                action = "Kept vLLM's cache in" if host == "first" else "Restored vLLM's cache from"
-                worker.host.process.wait_for_log(f"{action} .*compiled-")
-                results[f"{host} start with compilation, s"] = worker.start_seconds
-                # The restore is over long before the engine exists.
-                since = worker.host.process.engine().create_time()
-                kernels = [path.stat().st_mtime for path in Path(scratch, "local").rglob("*.so")]
-                results[f"{host} start, kernels compiled"] = sum(at > since for at in kernels)
-                results[f"{host} start, kernels reused"] = sum(at <= since for at in kernels)
-            Path(scratch, "local").rename(f"{scratch}/{host}")
-    return results
 
 
 def merge_memory(_):
