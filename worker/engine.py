@@ -161,7 +161,11 @@ class Engine:
         set_ulimit()
         # A multimodal model's warm-up uses the tokenizer from the fork on.
         may_wait = not self.config.model_config.is_multimodal_model
-        with self._tokenizer_copies.postponed(may_wait), start_tuning.trimming_the_engines_heap():
+        with (
+            self._tokenizer_copies.postponed(may_wait),
+            start_tuning.trimming_the_engines_heap(),
+            start_tuning.reusing_a_cpus_compiled_model(self.config),
+        ):
             self.client = AsyncLLM.from_vllm_config(
                 vllm_config=self.config,
                 usage_context=UsageContext.OPENAI_API_SERVER,

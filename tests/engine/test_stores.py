@@ -13,6 +13,7 @@ from tests.harness import models
 from tests.harness.hub import Hub
 from tests.harness.models import answer_of, edit_json, greedy_job
 from tests.harness.processes import ROOT, Process, eventually, run_job, worker
+from tests.harness.queue import Queue
 from tests.harness.stores import leftovers
 
 pytestmark = pytest.mark.engine
@@ -76,3 +77,29 @@ def test_a_new_container_compiles_nothing_with_the_cache_in_s3(aws, tmp_path):
     assert (result, kernels > 0, counts.get("fxgraph_cache_hit")) == (30, True, None)
     result, kernels, counts = new_container()
     assert (result, kernels, counts.get("fxgraph_cache_hit")) == (30, 0, 1)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_new_container_loads_the_compiled_model_and_answers_with_new_weights(tmp_path):
+    import torch
+
+    folder = models.tiny_llama(tmp_path / "model", num_hidden_layers=1)
+    env = {"MODEL_NAME": folder, "ENFORCE_EAGER": 0, "MAX_NUM_BATCHED_TOKENS": 64}
+    env |= {"MAX_NUM_SEQS": 4, "MAX_MODEL_LEN": 64}
+    env |= {"VLLM_CACHE_ROOT": tmp_path / "local", "CACHE_DIR": tmp_path / "volume"}
+    model, tokenizer = models.load(folder)
+    first = models.greedy(model, tokenizer, PROMPT)
+    with Queue() as queue, worker(env | queue.env) as process:
+        process.wait_for_log("Kept vLLM's cache in .*compiled-", 600)
+        assert answer_of(queue.submit(greedy_job(PROMPT)).output()) == first
+
+    shutil.rmtree(tmp_path / "local")
+    torch.manual_seed(1)
+    for weight in model.model.layers.parameters():  # The part that is compiled.
+        weight.data += torch.randn_like(weight) * 0.2
+    model.save_pretrained(folder)
+    result, log = run_job(env, greedy_job(PROMPT))
+    assert answer_of(result["output"]) == models.greedy(model, tokenizer, PROMPT) != first
+    assert "Directly load AOT compilation" in log
+    assert "saved AOT compiled function" not in log

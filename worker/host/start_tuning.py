@@ -1,4 +1,4 @@
-"""Two changes to vLLM's own start: an earlier fork, and a smaller process after it."""
+"""Changes to vLLM's own start that make it quicker or leave it smaller."""
 
 import contextlib
 import functools
@@ -56,3 +56,20 @@ def trimming_the_engines_heap() -> Iterator[None]:
 
     with mock.patch.object(core, "freeze_gc_heap", and_trim):
         yield
+
+
+def reusing_a_cpus_compiled_model(config: Any) -> contextlib.AbstractContextManager[object]:
+    """An engine that is forked meanwhile loads the model that an earlier one compiled.
+
+    vLLM ends that load with a method that only its GPU backend has, so on a CPU it fails and
+    traces the model again.
+    """
+    if config.device_config.device_type != "cpu":
+        return contextlib.nullcontext()
+    import torch._inductor.config as inductor
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable as Compiled
+
+    options = config.compilation_config.inductor_compile_config
+    if inductor.freezing or options.get("freezing") or options.get("max_autotune"):
+        return contextlib.nullcontext()  # These put the weights into the code, but not in its key.
+    return mock.patch.object(Compiled, "finalize_loading", lambda *_: None, create=True)
