@@ -41,6 +41,7 @@ def main():
     parser.add_argument("--shards", type=int, default=4)
     parser.add_argument("--rate", type=float, default=4, help="MB/s for each connection")
     parser.add_argument("--only", nargs="+", choices=("libraries", "fetch", "start"))
+    parser.add_argument("--sources", nargs="+", choices=("Hub", "S3"), default=("Hub", "S3"))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         model = _random_model(Path(scratch, "model"), options.gb * 1e9, options.shards)
@@ -64,7 +65,8 @@ def _measurements(model, scratch, options):
         env = contenders.shared_env(str(model), scratch) | {"HF_HUB_OFFLINE": None}
         env |= {"DTYPE": "bfloat16", "MAX_MODEL_LEN": 256, "KV_CACHE_MEMORY_BYTES": "256M"}
         env |= {"DOWNLOAD_DIR": scratch / "new", "CACHE_DIR": scratch / "new"}
-        for name, source in sources.items():
+        for name in options.sources:
+            source = sources[name]
             if "libraries" in parts:
                 yield f"{name}, its own library / bare", _run(_LIBRARIES[name], source) / bare
             if "fetch" in parts:
@@ -142,6 +144,7 @@ def _run(script, env):
 
 def _start(env):
     with contenders.on_queue(env) as worker:
+        print(worker.process.wait_for_log("Ready in .*")[0], flush=True)
         return worker.start_seconds
 
 
