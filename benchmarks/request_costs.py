@@ -140,7 +140,7 @@ class Meter:
         began, pings = self.cpu(), []
 
         def post():
-            with httpx.stream("POST", url, content=data, headers=headers, timeout=120) as answer:
+            with httpx.stream("POST", url, content=data, headers=headers, timeout=900) as answer:
                 sum(map(len, answer.iter_bytes()))
                 return answer.status_code
 
