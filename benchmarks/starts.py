@@ -11,6 +11,7 @@ import httpx
 
 from benchmarks import chart
 from benchmarks.contenders import ON_CPU, OURS, PEER
+from tests.harness.moto_server import moto_server
 from tests.harness.processes import AWS_CREDENTIALS
 
 
@@ -71,15 +72,8 @@ def compiling(who, start, env, pause):
 @contextlib.contextmanager
 def _compile_cache_in_s3():
     """Gives the variables that name an empty bucket on loopback."""
-    from moto.server import ThreadedMotoServer
-
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    with moto_server() as url:
         httpx.post(f"{url}/moto-api/reset").raise_for_status()
         httpx.put(f"{url}/caches").raise_for_status()
         yield AWS_CREDENTIALS | {"AWS_ENDPOINT_URL": url, "COMPILE_CACHE": "s3://caches"}
-    finally:
-        server.stop()

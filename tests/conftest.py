@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from tests.harness import models
+from tests.harness.moto_server import moto_server
 from tests.harness.processes import AWS_CREDENTIALS, NO_OUTSIDE_CALLS
 from tests.harness.server import free_port
 
@@ -69,12 +70,8 @@ def anyio_backend():
 
 @pytest.fixture(scope="session")
 def _moto():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
+    with moto_server() as url:
+        yield url
 
 
 @pytest.fixture
