@@ -1,5 +1,6 @@
 """Tool calls on the real engine, with only the model set. Every marker is a special token."""
 
+import itertools
 import json
 
 import anthropic
@@ -36,6 +37,7 @@ CALLS = {
     "mistral_medium_3_5": f"[TOOL_CALLS]get_weather[ARGS]{_JSON}",
     "qwen3_coder": _XML,
 }
+SERVERS = list(itertools.product(CALLS, ["http", "behind_a_queue"]))
 
 
 def script(call):
@@ -43,10 +45,11 @@ def script(call):
     return {REPORT: ANSWER, "in Paris?": call, "in Rome?": off_schema}
 
 
-@pytest.fixture(scope="class", params=CALLS)
+@pytest.fixture(scope="class", params=SERVERS, ids="-".join)
 def server(workers, request, tmp_path_factory):
-    env = scripted(tmp_path_factory.mktemp("model"), request.param, script(CALLS[request.param]))
-    with workers.http(env | {"SERVED_MODEL_NAME": "m"}) as server:
+    family, platform = request.param
+    env = scripted(tmp_path_factory.mktemp("model"), family, script(CALLS[family]))
+    with getattr(workers, platform)(env | {"SERVED_MODEL_NAME": "m"}) as server:
         server.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
         server.anthropic = anthropic.Anthropic(base_url=server.url, api_key="unused")
         yield server

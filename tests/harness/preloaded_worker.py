@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import httpx
 import psutil
 
+from tests.harness.openai_route import OpenAIRoute
 from tests.harness.preloaded import Preloaded
 from tests.harness.processes import eventually
 from tests.harness.queue import Queue
@@ -32,6 +33,16 @@ class Workers(Preloaded):
             self._running(env | queue.env, "runpod", "Taking up to") as queue.log,
         ):
             yield queue
+
+    @contextlib.contextmanager
+    def behind_a_queue(self, env):
+        """As `http`, but each request reaches the worker as a job."""
+        with (
+            self.queue(env) as queue,
+            OpenAIRoute(queue) as route,
+            httpx.Client(base_url=route.url, timeout=120) as http,
+        ):
+            yield SimpleNamespace(url=route.url, http=http, log=queue.log)
 
     @contextlib.contextmanager
     def _running(self, env, command, ready):

@@ -16,6 +16,7 @@ import pydantic
 from aiohttp import web
 from pydantic import Field
 
+from tests.harness.openai_route import answer_by_job
 from tests.harness.queue import Queue
 from tests.harness.server import LoopbackServer, free_port
 
@@ -310,8 +311,7 @@ class RunPod(LoopbackServer):
         if operation == "runsync":
             return web.json_response(await asyncio.to_thread(queue.submit(body["input"]).result))
         if operation == "openai":
-            job = queue.submit({"openai_route": f"/{rest}", "openai_input": body})
-            return web.json_response((await asyncio.to_thread(job.output))[0])
+            return await answer_by_job(queue, f"/{rest}", body)
         job = queue.jobs[rest]
         state = {"id": job.id, "status": "IN_PROGRESS" if job.taken.is_set() else "IN_QUEUE"}
         if job.ended.is_set():
