@@ -1,5 +1,6 @@
 """Embeddings, rerank and classification on the real engine, against sentence-transformers."""
 
+import openai
 import pytest
 from huggingface_hub import InferenceClient
 
@@ -10,6 +11,8 @@ pytestmark = pytest.mark.engine
 
 TEXTS = ["Cats purr.", "Paris is the capital of France."]
 QUERY = "capital of France"
+# TEXTS in cl100k_base, as LangChain's OpenAIEmbeddings sends them by default.
+OPENAIS_IDS = [[34, 1900, 4087, 81, 13], [60704, 374, 279, 6864, 315, 9822, 13]]
 LONG = " ".join(f"Sentence number {number} is about rivers." for number in range(200))
 
 
@@ -95,6 +98,22 @@ class TestEmbeddings:
         assert "truncate_prompt_tokens" in refusal["message"]
         assert "AUTO_TRUNCATE" in refusal["message"]
 
+    def test_ids_from_openais_tokenizer_are_refused(self, server):
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+        for ids in OPENAIS_IDS:  # Only the second go beyond the model's vocabulary.
+            with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+                client.embeddings.create(model="tgi", input=[ids])
+
+    def test_the_models_own_ids_are_served(self, server, encode, fine_tune):
+        create = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused").embeddings.create
+        ids = fine_tune[1].tokenizer(TEXTS)["input_ids"]
+        vectors = [item.embedding for item in create(model="tgi", input=ids).data]
+        assert vectors == close(encode(TEXTS, normalize_embeddings=False))
+        bare = [one[1:-1] for one in ids]
+        by_hand = server.http.post("/v1/embeddings", json={"input": bare}).json()["data"]
+        meant = create(model="tgi", input=bare, extra_body={"add_special_tokens": False}).data
+        assert [item.embedding for item in meant] == close([one["embedding"] for one in by_hand])
+
     def test_too_many_inputs_are_refused(self, server):
         for path, key, status in (("/invocations", "input", 400), ("/embed", "inputs", 422)):
             answer = server.http.post(path, json={key: TEXTS * 2})
@@ -113,6 +132,17 @@ def test_jobs_for_an_uncased_model_with_a_default_prompt(workers, library):
         (result,) = queue.submit({"query": QUERY, "docs": TEXTS, "return_docs": True}).output()
         assert [one["document"] for one in result["results"]] == TEXTS[::-1]
         assert "Tokenizer:" not in queue.log
+
+
+def test_an_endpoint_moved_from_lmi_gives_a_bare_list_of_vectors(workers, library):
+    model = library.SentenceTransformer(str(models.snapshot(models.EMBEDDING_MODEL)), device="cpu")
+    env = {"OPTION_MODEL_ID": models.EMBEDDING_MODEL, "OPTION_TASK": "text-embedding"}
+    with workers.http(env) as server:
+        for inputs, texts in ((TEXTS, TEXTS), (QUERY, [QUERY])):
+            answer = server.http.post("/invocations", json={"inputs": inputs})
+            assert answer.json() == close(model.encode(texts, normalize_embeddings=True))
+        refusal = server.http.post("/invocations", json={"inputs": LONG})
+        assert (refusal.status_code, refusal.json()["code"]) == (424, 424)
 
 
 def test_a_reranker_scores_as_the_cross_encoder(workers, library):

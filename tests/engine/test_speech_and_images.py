@@ -14,6 +14,7 @@ from huggingface_hub import InferenceClient
 
 from tests.harness import models
 from tests.harness.processes import ROOT
+from tests.harness.queue import events, streamed_text
 from tests.harness.server import LoopbackServer
 from tests.harness.task_examples import run_example
 
@@ -39,6 +40,15 @@ def encoded(sound, container, codec, rate=RATE):
         frame.sample_rate = RATE
         output.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()
+
+
+def said_twice():
+    """A file in which the second time is past 30 s."""
+    import numpy
+
+    said = samples(ENGLISH)
+    sound = numpy.concatenate([said, numpy.zeros(26 * RATE, "float32"), said])
+    return encoded(sound, "wav", "pcm_s16le")
 
 
 @pytest.fixture(scope="module")
@@ -81,16 +91,18 @@ class TestSpeechOverHttp:
         answer = server.audio.transcriptions.create(model=WHISPER, file=file, language="en")
         assert "very nice today" in answer.text
 
-    def test_past_30_seconds(self, server):
-        import numpy
+    def test_a_stream_has_the_events_that_the_openai_client_knows(self, server, heard):
+        create = server.audio.transcriptions.create
+        *parts, last = create(model=WHISPER, file=ENGLISH, stream=True)
+        assert {part.type for part in parts} == {"transcript.text.delta"}
+        assert "".join(part.delta for part in parts) == heard["english"]
+        assert (last.type, last.text) == ("transcript.text.done", heard["english"])
+        *_, last = create(model=WHISPER, file=said_twice(), language="en", stream=True)
+        assert last.text.count("very nice today") == 2
 
-        said = samples(ENGLISH)
-        sound = numpy.concatenate([said, numpy.zeros(26 * RATE, "float32"), said])
+    def test_past_30_seconds(self, server):
         answer = server.audio.transcriptions.create(
-            model=WHISPER,
-            file=encoded(sound, "wav", "pcm_s16le"),
-            language="en",
-            response_format="verbose_json",
+            model=WHISPER, file=said_twice(), language="en", response_format="verbose_json"
         )
         late = "".join(segment.text for segment in answer.segments if segment.end > 31)
         assert (answer.text.count("very nice today"), late.count("very nice today")) == (2, 1)
@@ -136,6 +148,9 @@ def test_speech_in_jobs(workers, heard):
             assert [one["text"] for one in queue.submit(job).output()] == [heard["english"]]
         job = {"audio": allowed.url, "translate": True, "language": "de"}
         assert queue.submit(job).output() == [{"text": heard["translated"]}]
+        chunks = queue.submit(job | {"stream": True}).output()
+        assert streamed_text(chunks) == heard["translated"]
+        assert events(chunks)[-1]["text"] == heard["translated"]
         assert "ALLOWED_MEDIA_NETWORKS" in queue.submit({"audio": private.url}).error()["message"]
 
 

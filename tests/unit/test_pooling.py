@@ -173,3 +173,32 @@ def test_vectors_that_would_differ_from_training_stop_the_start(tmp_path, mode, 
     with pytest.raises(StartupError, match=words):
         check(tmp_path, mode, more, **env)
     check(tmp_path, MEAN if env else mode, more, POOLING="mean")
+
+
+class LowerCase(Letters):
+    """Adds no special tokens, and never gives the id of a capital."""
+
+    async def encode(self, text):
+        return await super().encode(text.lower())
+
+
+@pytest.mark.parametrize(
+    ("given", "refused"),
+    [
+        ({"input": [list(b"own"), list(b"ids" * 200)]}, False),
+        ({"input": [list(b"own"), list(b"Foreign")]}, True),
+        ({"input": [list(b"Foreign" * 200)]}, True),
+        ({"input": [[2**40]]}, True),
+        ({"input": [list(b"own")], "model": "text-embedding-ada-002"}, True),
+        ({"input": ["Text"], "model": "text-embedding-ada-002"}, False),
+        ({"input": [list(b"Meant")], "add_special_tokens": False}, False),
+        ({"input": [list(b"Meant")], "encoding_format": "float"}, False),
+    ],
+)
+async def test_foreign_ids_are_known_without_special_tokens_too(given, refused):
+    served = behind(app := TinyApp(whole=VECTORS), "embedder")
+    served.served.tokenizer = LowerCase()
+    routed = {"route": "/v1/embeddings", "body": {"encoding_format": "base64"} | given}
+    (output,) = [one async for one in job.run(served, routed)]
+    assert ("check_embedding_ctx_length" in output.get("error", "")) == refused
+    assert [body["input"] for _, body in app.requests] == ([] if refused else [given["input"]])

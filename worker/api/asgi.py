@@ -33,6 +33,7 @@ class Call:
     def __init__(
         self, app: App, method: str, path: str, body: bytes, headers: Mapping[str, str]
     ) -> None:
+        self.path = path
         self.status = 0
         self.headers: dict[str, str] = {}
         self._request: bytes | None = body

@@ -1,4 +1,4 @@
-"""Turn a request to a speech route into the form that vLLM takes."""
+"""Between a speech route's callers and vLLM: the form that it takes, and the stream it gives."""
 
 import base64
 import io
@@ -8,6 +8,7 @@ import wave
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from worker.api import sse
 from worker.errors import RequestError, excerpt
 
 TRANSCRIPTIONS, TRANSLATIONS = ROUTES = "/v1/audio/transcriptions", "/v1/audio/translations"
@@ -32,6 +33,31 @@ async def form(body: dict[str, Any], fetch: Fetch) -> tuple[bytes, str]:
         return urllib3.encode_multipart_formdata(parts)
     except UnicodeEncodeError:
         raise RequestError("The request holds half of a UTF-16 surrogate pair.") from None
+
+
+class Transcript:
+    """vLLM streams chunks like a chat's, in which OpenAI's clients would find no text."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+
+    def for_openais_clients(self, events: list[str]) -> list[str]:
+        """Each chunk gains OpenAI's `type` and `delta`, and one with the whole text ends them."""
+        results = []
+        for event in events:
+            chunk = sse.payload(event)
+            if chunk and "choices" in chunk:
+                piece = "".join(one["delta"].get("content") or "" for one in chunk["choices"])
+                self._pieces.append(piece)
+                results.append(
+                    sse.encode(chunk | {"type": "transcript.text.delta", "delta": piece})
+                )
+                continue
+            if event.startswith("data: [DONE]"):
+                whole = {"type": "transcript.text.done", "text": "".join(self._pieces)}
+                results.append(sse.encode(whole | {"choices": [{"delta": {"content": ""}}]}))
+            results.append(event)
+        return results
 
 
 def silence() -> bytes:

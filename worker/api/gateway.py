@@ -7,16 +7,35 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from worker.api import as_trained, audio, cost, json_count, limits, routes, sse, validation
+from worker.api import (
+    as_trained,
+    audio,
+    cost,
+    foreign_ids,
+    json_count,
+    limits,
+    routes,
+    sse,
+    validation,
+)
 from worker.api.asgi import App, Call
-from worker.api.pooling import TOO_LONG_REMEDY, Pooling
+from worker.api.pooling import EMBEDDINGS, TOO_LONG_REMEDY, Pooling
 from worker.api.tools import Tools
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
 _REMOVED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 # What clients send as `model` when they are given only a URL.
-_PLACEHOLDERS = (None, "", "tgi", "dummy", "gpt-3.5-turbo", "gpt-3.5-turbo-instruct", "whisper-1")
+_PLACEHOLDERS = (
+    None,
+    "",
+    "tgi",
+    "dummy",
+    "gpt-3.5-turbo",
+    "gpt-3.5-turbo-instruct",
+    "whisper-1",
+    foreign_ids.LANGCHAINS_MODEL,
+)
 
 
 class Tokenizer(Protocol):
@@ -147,8 +166,11 @@ class Gateway:
     async def events(self, call: Call) -> AsyncIterator[list[str]]:
         """Whole events, as many at a time as have arrived. An error event is raised instead."""
         splitter = sse.Splitter()
+        transcript = audio.Transcript() if call.path in audio.ROUTES else None
         while data := await call.read():
             events = splitter.feed(data)
+            if transcript:
+                events = transcript.for_openais_clients(events)
             for index, event in enumerate(events):
                 if failure := sse.failure(event):
                     if index:
@@ -188,11 +210,14 @@ class Gateway:
         if not isinstance(shape := body.get("structured_outputs"), dict | None):
             message = f"structured_outputs must be an object, not {excerpt(shape)}."
             raise RequestError(message, param="structured_outputs")
+        tokenizer = self.served.tokenizer
+        if tokenizer and path == EMBEDDINGS and "embed" in self.served.tasks:
+            await foreign_ids.refuse(body, tokenizer.encode, tokenizer.decode)
         body = body | {"model": self.model_name(body.get("model"))}
         if pooling := self.served.pooling:
             body = pooling.completed(path, body, self.settings.auto_truncate)
         training = self.served.training
-        if tokenizer := self.served.tokenizer:
+        if tokenizer:
             start = training.start_text
             body = await as_trained.with_one_start(path, body, start, tokenizer.encode)
         body = as_trained.with_ends(path, body, training)
