@@ -9,7 +9,7 @@ import httpx
 import pytest
 from aiohttp import web
 
-from tests.harness import bodies, models
+from tests.harness import architectures, bodies, models
 from tests.harness.hub import Hub
 from tests.harness.processes import http_worker, run_command
 from tests.harness.server import LoopbackServer, free_port
@@ -210,3 +210,19 @@ def test_a_multimodal_adapter_answers_as_peft_and_fetches_only_where_it_may(tmp_
             assert look_at(f"http://{host}:{private.port}").is_error
         assert private.hits == 0
         assert "local files" in look_at(f"file://{base}/config.json").json()["error"]["message"]
+
+
+def test_a_model_that_states_no_context_length_starts(workers, tmp_path):
+    import torch
+    import transformers
+
+    folder = architectures.build(tmp_path, "BloomForCausalLM")
+    ids = [5, 60, 700, 8000]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    written = model.generate(torch.tensor([ids]), max_new_tokens=4, do_sample=False)[0, len(ids) :]
+    with workers.http({"MODEL_NAME": folder}) as server:
+        body = {"prompt": ids, "max_tokens": 4, "temperature": 0}
+        answer = server.http.post("/v1/completions", json=body).json()
+        assert answer["choices"][0]["text"] == tokenizer.decode(written)
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 2048

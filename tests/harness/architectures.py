@@ -58,6 +58,10 @@ TEXT = {
     "BertModel": _NO_KV,
     "XLMRobertaForSequenceClassification": _NO_KV | {"num_labels": 3},
 }
+RARE = {
+    "BloomForCausalLM": _NO_KV | {"max_position_embeddings": None},
+    "BertForMaskedLM": _NO_KV,
+}
 VISION = {
     "Gemma3ForConditionalGeneration": {
         "text_config": _TEXT | _HEAD,
@@ -84,7 +88,7 @@ def build(folder, architecture="LlamaForCausalLM", shard_size="1GB", **changes):
     import torch
     import transformers
 
-    values = (VISION.get(architecture) or _TEXT | TEXT[architecture]) | changes
+    values = (VISION.get(architecture) or _TEXT | (TEXT | RARE)[architecture]) | changes
     loader = getattr(transformers, architecture)
     torch.manual_seed(0)
     model = loader(loader.config_class(**{k: v for k, v in values.items() if v is not None}))

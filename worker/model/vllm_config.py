@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import gc
 import importlib
 import multiprocessing
@@ -40,6 +41,21 @@ def import_vllm() -> None:
         gc.enable()
 
 
+@functools.cache
+def _allow_unstated_length() -> None:
+    """We ask for the longest context as -1, which vLLM takes literally when the config states no
+    length, as with BLOOM and Mamba. Those get vLLM's default."""
+    from vllm.config import ModelConfig
+
+    derive = ModelConfig.get_and_verify_max_len
+
+    def or_default(self: Any, asked: int | None) -> Any:
+        length = derive(self, asked)
+        return derive(self, None) if length == -1 else length
+
+    ModelConfig.get_and_verify_max_len = or_default
+
+
 def parse(arguments: Sequence[str]) -> tuple[Any, Any]:
     """The arguments of `vllm serve`, parsed: the server's, and the engine's."""
     from vllm.engine.arg_utils import AsyncEngineArgs
@@ -48,6 +64,7 @@ def parse(arguments: Sequence[str]) -> tuple[Any, Any]:
     from vllm.reasoning import ReasoningParserManager
     from vllm.tool_parsers import ToolParserManager
 
+    _allow_unstated_length()
     args = serve_parser().parse_args(list(arguments))
     configure_logging_from_args(args)
     _cli_args().validate_parsed_serve_args(args)
