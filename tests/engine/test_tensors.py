@@ -215,6 +215,15 @@ def test_prediction_heads_and_old_buffers_are_no_fault(plan, saved, tmp_path):
     assert plan(MODEL_NAME=folder).review().question is None
 
 
+def test_a_speech_model_needs_no_vector_for_the_masks_of_training(plan, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 1}
+    transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes)).save_pretrained(tmp_path)
+    damage.remove(tmp_path, "masked_spec_embed")
+    assert plan(MODEL_NAME=tmp_path, SKIP_TOKENIZER_INIT="1").review().folder == tmp_path
+
+
 def test_a_shard_of_any_name_belongs_to_the_model_if_the_index_says_so(plan, saved, tmp_path):
     folder = damage.copy(saved(shard_size="10MB"), tmp_path / "model")
     shard, index = next(folder.glob("model-00002*")), folder / "model.safetensors.index.json"

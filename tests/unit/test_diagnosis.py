@@ -30,8 +30,17 @@ def test_a_word_in_a_name_does_not_make_a_fault_the_hosts(word):
         (ValueError("No available memory for the cache blocks."), True, "MAX_NUM_BATCHED_TOKENS"),
         (ValueError("Cannot auto-fit max_model_len"), True, "larger or more GPUs"),
         (ValueError("256 exceeds available Mamba cache blocks (90)"), True, "Lower MAX_NUM_SEQS"),
+        (ValueError("Argument position_ids not found in the forward method"), True, "architecture"),
     ],
 )
 def test_each_fault_has_its_class_and_remedy(error, permanent, remedy):
     explained = diagnosis.explain(error, since=0)
     assert (explained.permanent, remedy in explained.remedy) == (permanent, True)
+
+
+def test_an_unsupported_architecture_is_named_without_all_the_others():
+    others = dict.fromkeys(f"Model{number}ForCausalLM" for number in range(300)).keys()
+    said = "Model architectures ['MPNetModel'] are not supported for now."
+    explained = diagnosis.explain(ValueError(f"{said} Supported architectures: {others}"), since=0)
+    assert explained.cause.endswith(said)
+    assert "choose another model" in explained.remedy

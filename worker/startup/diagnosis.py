@@ -78,7 +78,8 @@ _RULES: list[tuple[str | re.Pattern[str], type[StartupError], str]] = [
         "Build the image with a newer VLLM_VERSION, or choose another model.",
     ),
     (
-        r"no module or parameter named|not initialized from checkpoint|does not dispatch through",
+        r"no module or parameter named|not initialized from checkpoint|does not dispatch through"
+        r"|not found in the forward method",
         ModelError,
         CANNOT_LOAD,
     ),
@@ -100,7 +101,7 @@ def explain(error: BaseException, since: float) -> StartupError:
     else:
         log.logger.debug("The start-up error in full:", exc_info=error)
     cause = re.sub(r"\s*\[type=\w+, input_value=.*", "", cause, flags=re.DOTALL)  # Pydantic's dump.
-    cause = " ".join(cause.split())[:1500]
+    cause = " ".join(cause.split()).partition(" Supported architectures:")[0][:1500]
     kind, remedy = next(
         ((kind, remedy) for pattern, kind, remedy in _RULES if re.search(pattern, cause)),
         (HostError, "Try again.") if may_pass(error) else (ModelError, ""),

@@ -16,9 +16,11 @@ from worker.model.tensors.headers import Header, Headers
 
 Shape = tuple[int, ...]
 
-# Constants that some releases of transformers save and others compute, and KV cache scales.
+# Constants that some releases of transformers save and others compute, KV cache scales, and the
+# vector that masks speech in training.
 _BUFFER = re.compile(
     r"""(?x) (inv_freq|position_ids|_cached|masked_bias|causal_mask|num_batches_tracked
+    |masked_spec_embed
     |_extra_state|\.(attn|attention)\.bias|embed_positions(\.weights)?|_float_tensor|\.([qkv]|kv|prob)_scale)$"""
 )
 # transformers would stack these with the weights whose names they resemble.
