@@ -1,10 +1,12 @@
 """Embeddings, rerank and classification on the real engine, against sentence-transformers."""
 
+import json
+
 import openai
 import pytest
 from huggingface_hub import InferenceClient
 
-from tests.harness import models, references
+from tests.harness import architectures, models, references
 from tests.harness.task_examples import run_example
 
 pytestmark = pytest.mark.engine
@@ -143,6 +145,35 @@ def test_an_endpoint_moved_from_lmi_gives_a_bare_list_of_vectors(workers, librar
             assert answer.json() == close(model.encode(texts, normalize_embeddings=True))
         refusal = server.http.post("/invocations", json={"inputs": LONG})
         assert (refusal.status_code, refusal.json()["code"]) == (424, 424)
+
+
+def test_a_masked_language_model_embeds_when_a_pooling_is_set(workers, library, tmp_path):
+    folder = architectures.build(tmp_path, "BertForMaskedLM")
+    models.edit_json(folder / "tokenizer_config.json", chat_template=None)
+    expected = library.SentenceTransformer(str(folder), device="cpu").encode(
+        QUERY, normalize_embeddings=True
+    )
+    with workers.http({"MODEL_NAME": folder, "POOLING": "mean"}) as server:
+        assert server.http.post("/embed", json={"inputs": QUERY}).json() == close([expected])
+
+
+@pytest.mark.parametrize(
+    ("modules", "env", "served"),
+    [
+        ((), {}, "BertForMaskedLM"),
+        ((), {"OPTION_TASK": "text-embedding"}, "BertModel"),
+        ((), {"POOLING": "cls", "REPAIR_MODEL": "0"}, "BertForMaskedLM"),
+        (("Transformer", "Pooling"), {}, "BertModel"),
+        (("MLMTransformer", "SpladePooling"), {"CONVERT": "embed"}, "BertForMaskedLM"),
+    ],
+)
+def test_a_masked_language_model_loses_its_head_only_to_embed(plan, tmp_path, modules, env, served):
+    folder = architectures.build(tmp_path / "model", "BertForMaskedLM")
+    if modules:
+        listed = [{"type": f"sentence_transformers.{kind}", "path": ""} for kind in modules]
+        (folder / "modules.json").write_text(json.dumps(listed))
+    plan(MODEL_NAME=folder).review()  # Its stored verdict must not stand for other settings.
+    assert plan(MODEL_NAME=folder, **env).review().config["architectures"] == [served]
 
 
 def test_a_reranker_scores_as_the_cross_encoder(workers, library):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from types import SimpleNamespace
 
 import httpx
@@ -26,6 +27,7 @@ MODELS = {
     "decoder": ("classify", Pooling(800, ["score"], needs_its_end=True)),
     "classifier": ("classify", Pooling(7, ["no", "yes"])),
     "tagger": ("classify", Pooling(7, ["no", "yes"], "multi_label_classification")),
+    "marker": ("token_classify", Pooling(7, ["no", "yes"])),
     "writer": ("generate", None),
 }
 
@@ -59,6 +61,7 @@ async def post(app, kind, path, body, **env):
         ("embedder", "/embed", {"inputs": "a", "truncate": 5}, 422, "Validation", "truncate"),
         ("embedder", "/predict", {"inputs": "a"}, 424, "Backend", "embed"),
         ("instructor", "/", {"inputs": "a", "prompt_name": "query"}, 422, "Validation", "include_"),
+        ("marker", "/invocations", {"inputs": "a"}, 424, "Backend", "/pooling"),
         ("writer", "/embed", {"inputs": "a"}, 424, "Backend", "generate"),
         ("reranker", "/rerank", {"query": "a", "texts": []}, 400, "Empty", "texts"),
         ("reranker", "/predict", {"inputs": [["a"], ["b", "c"]]}, 422, "Validation", "pairs"),
@@ -173,6 +176,16 @@ def test_vectors_that_would_differ_from_training_stop_the_start(tmp_path, mode, 
     with pytest.raises(StartupError, match=words):
         check(tmp_path, mode, more, **env)
     check(tmp_path, MEAN if env else mode, more, POOLING="mean")
+
+
+def test_a_masked_language_model_is_told_how_to_embed(tmp_path, caplog):
+    config = {"architectures": ["BertForMaskedLM"]}
+    served = SimpleNamespace(runner_type="pooling", attn_type="encoder_only", **config)
+    pooling.check(
+        Settings(environ={}), Model("m", tmp_path, tmp_path, config, {}, None, None), served
+    )
+    (warning,) = caplog.messages
+    assert re.search("only /pooling.*POOLING=mean", warning)
 
 
 class LowerCase(Letters):

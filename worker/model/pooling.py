@@ -1,13 +1,12 @@
 """What a pooling model's files say about its use, and whether vLLM can pool as they say."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from worker.errors import ModelError, SettingsError, did_you_mean
 from worker.log import logger
-from worker.model import files
+from worker.model import files, sentence_modules
 from worker.model.resolve import Model
 from worker.settings import Settings
 
@@ -36,11 +35,20 @@ def check(settings: Settings, model: Model, model_config: Any) -> None:
     """Refuse a model for which vLLM would silently give other vectors than it was trained to."""
     if model_config.runner_type != "pooling":
         return
-    modules, asked = _modules(model.folder), settings.engine.get("pooler_config") or {}
+    modules, asked = (
+        sentence_modules.listed(model.folder),
+        settings.engine.get("pooler_config") or {},
+    )
     has_head = _has_head(model.config.get("architectures"))
     if not {"pooling_type", "seq_pooling_type", "task"} & set(asked):
         if "Pooling" in dict(modules):
             _require_supported(model, modules)
+        elif not modules and model.config.get("architectures") == [sentence_modules.MASKED_BERT]:
+            logger.warning(
+                "%s is a masked language model, so only /pooling answers, with each token's "
+                "logits. To embed texts with it, set POOLING=mean.",
+                model.name,
+            )
         elif not modules and model_config.attn_type == "encoder_only" and not has_head:
             logger.warning(
                 "%s does not say how it pools (modules.json), so vLLM's default applies. "
@@ -85,25 +93,8 @@ def describe(settings: Settings, model: Model, model_config: Any) -> dict[str, A
     }
 
 
-def _modules(folder: Path) -> list[tuple[str, Path]]:
-    """The class and the folder of each of sentence-transformers' own steps."""
-    if not (file := folder / "modules.json").is_file():
-        return []
-    try:
-        return [
-            (module["type"].rpartition(".")[2], folder / module["path"])
-            for module in json.loads(file.read_text(encoding="utf-8"))
-            if module["type"].startswith("sentence_transformers.")
-        ]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ModelError(
-            f"{file} is not a list of modules: {error}.",
-            "Save it as plain UTF-8, or fetch it again.",
-        ) from None
-
-
 def _pooling_config(model: Model) -> dict[str, Any]:
-    folder = dict(_modules(model.folder)).get("Pooling")
+    folder = dict(sentence_modules.listed(model.folder)).get("Pooling")
     return files.read_json(folder / "config.json") if folder else {}
 
 

@@ -25,7 +25,9 @@ class Asker:
     def __init__(self, gateway: Gateway, exchange: Exchange, body: Body, task: str) -> None:
         served = gateway.served
         if task not in served.tasks or not served.pooling:
-            raise wrong_model(f"This model ({', '.join(served.tasks)}) cannot {task}.")
+            tasks = ", ".join(served.tasks)
+            hint = f" Use {pooling.route_for_input(served.tasks)}." if served.pooling else ""
+            raise wrong_model(f"This model ({tasks}) cannot {task}.{hint}")
         self.model = served.pooling
         self._gateway = gateway
         self._adapter = invocations.take_adapter(exchange, body)

@@ -48,7 +48,7 @@ class Checkpoint:
             or any(map(meta_model.is_packed, found.values()))  # Some say so in another file.
         )
 
-    def judge(self, *, repair: bool) -> Verdict:
+    def judge(self, *, repair: bool, only_encoder: bool = False) -> Verdict:
         """Raises `MisfitError` for what is surely wrong."""
         if not self._found:
             raise MisfitError(
@@ -60,7 +60,10 @@ class Checkpoint:
             self._found
         ):
             raise MisfitError(f"{self._name} lacks {some(holes)}.", _INCOMPLETE)
-        verdict = unwrapped = self._without_wrappers() if repair else Verdict()
+        verdict = self._without_wrappers() if repair else Verdict()
+        if repair and only_encoder:
+            verdict = self._as_encoder(verdict)
+        unwrapped = verdict
         try:
             account = self._account(verdict)
             for propose in (self._prefixes, self._extras, self._configs) if repair else ():
@@ -120,6 +123,16 @@ class Checkpoint:
             return Verdict()
         wrapper = next(WRAPPER.finditer(next(iter(renamed))))[0]
         return Verdict([f"removing {wrapper} from its tensors' names"], renamed=renamed)
+
+    def _as_encoder(self, verdict: Verdict) -> Verdict:
+        """A masked BERT as sentence-transformers loads it."""
+        moved = {
+            name: None if name.startswith("cls.") else name.removeprefix("bert.")
+            for name in verdict.convert(dict(self._found))
+        }
+        verdict = self._changed(verdict, "leaving out the head that fills in masks", moved)
+        verdict.config = self._config | {"architectures": ["BertModel"]}
+        return verdict
 
     def _prefixes(self, verdict: Verdict, account: Account) -> Iterator[Verdict]:
         """A trainer that holds the model in an attribute puts that before every name."""

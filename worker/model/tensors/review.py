@@ -7,7 +7,7 @@ from typing import Any
 
 from worker.errors import HostError
 from worker.log import logger
-from worker.model import files
+from worker.model import files, sentence_modules
 from worker.model.sources.source import Source
 from worker.model.tensors import checkpoint, headers, lora, repair, verdict
 from worker.model.tensors.headers import Headers
@@ -52,7 +52,8 @@ class Review:
             return
         self._warn_of_two_formats()
         base = self._base
-        key = verdict.key(self._settings, repair.identity(base, self.weights))
+        variant = ["as encoder"] if self._only_encoder() else []
+        key = verdict.key(self._settings, repair.identity(base, self.weights), *variant)
         self.verdict = self._verdict(key, base.name, lambda: self._judge_model(meanwhile))
         if self.verdict.repairs:
             kept = [name for name in self.weights if name not in self.verdict.leftovers]
@@ -123,6 +124,13 @@ class Review:
                 self._found[key] = headers.read(source, names)
         return self._found[key]
 
+    def _only_encoder(self) -> bool:
+        """Whether the model is to embed texts, which vLLM's class for it does not."""
+        base, options = self._base, self._settings.engine
+        config = checkpoint.with_overrides(base.json("config.json"), options)
+        masked = config.get("architectures") == [sentence_modules.MASKED_BERT]
+        return masked and sentence_modules.wants_vectors(base.folder, options)
+
     def _main(self) -> list[str]:
         return repair.main_files(self._base, self.weights)
 
@@ -167,7 +175,7 @@ class Review:
         model = checkpoint.Checkpoint(
             base.name, base.json("config.json"), found, options, pools=pools
         )
-        result = model.judge(repair=self._settings.repair_model)
+        result = model.judge(repair=self._settings.repair_model, only_encoder=self._only_encoder())
         # A model in doubt may need the small files beside its own.
         wanted = self.weights if result.doubt else main
         if self._settings.repair_model and (leftovers := _leftovers(base, wanted, main)):

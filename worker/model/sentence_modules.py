@@ -1,0 +1,38 @@
+"""The steps by which sentence-transformers makes a vector, as `modules.json` lists them."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from worker.errors import ModelError
+
+MASKED_BERT = "BertForMaskedLM"  # vLLM gives its logits for each token, and never a text's vector.
+
+
+def listed(folder: Path) -> list[tuple[str, Path]]:
+    """The class and the folder of each of sentence-transformers' own steps."""
+    if not (file := folder / "modules.json").is_file():
+        return []
+    try:
+        return [
+            (module["type"].rpartition(".")[2], folder / module["path"])
+            for module in json.loads(file.read_text(encoding="utf-8"))
+            if module["type"].startswith("sentence_transformers.")
+        ]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ModelError(
+            f"{file} is not a list of modules: {error}.",
+            "Save it as plain UTF-8, or fetch it again.",
+        ) from None
+
+
+def wants_vectors(folder: Path, options: Mapping[str, Any]) -> bool:
+    """Whether the model's files or vLLM's `options` ask for one dense vector for each text."""
+    asked = options.get("pooler_config") or {}
+    if "task" in asked:
+        return bool(asked["task"] == "embed")
+    if {"pooling_type", "seq_pooling_type"} & set(asked):
+        return True
+    modules = dict(listed(folder))
+    return "Pooling" in modules if modules else options.get("convert") == "embed"
