@@ -3,8 +3,13 @@
 import os
 
 from hypothesis import HealthCheck, Phase, given, settings, strategies
+from hypothesis.internal.conjecture import providers
 
 LONGER = int(os.environ.get("FUZZ_TIMES", 1))  # `make fuzz` draws this many times more, unseeded.
+if LONGER == 1:
+    # Hypothesis also draws the literals of whichever of our modules are imported by then, so a
+    # seed's examples would change with the order of the tests and with any edit.
+    providers._get_local_constants = providers.Constants
 seeded = settings(
     derandomize=LONGER == 1,
     database=None,
