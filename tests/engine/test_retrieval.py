@@ -133,6 +133,8 @@ def test_jobs_for_an_uncased_model_with_a_default_prompt(workers, library):
             assert [item["embedding"] for item in result["data"]] == close(expected)
         (result,) = queue.submit({"query": QUERY, "docs": TEXTS, "return_docs": True}).output()
         assert [one["document"] for one in result["results"]] == TEXTS[::-1]
+        empty = queue.submit({"query": QUERY, "docs": [], "return_docs": True})
+        assert empty.error()["code"] == 400
         assert "Tokenizer:" not in queue.log
 
 

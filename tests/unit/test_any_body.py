@@ -20,10 +20,11 @@ _ITEM = {"index": 0, "embedding": [1.0], "score": 1.0, "probs": [1.0], "document
 
 async def answers_anything(scope, receive, send):
     data = (await receive())["body"]
-    streams = data.startswith(b"{") and json.loads(data).get("stream") is True
+    body = json.loads(data) if data.startswith(b"{") else {}
     token = event("a", token_ids=[97], finish_reason="length", delta={})
-    app = TinyApp([token] if streams else None)
-    app.whole |= {"data": [_ITEM], "results": [_ITEM], "text": "a"}
+    app = TinyApp([token] if body.get("stream") is True else None)
+    ranks = [] if body.get("documents") == [] else [_ITEM]
+    app.whole |= {"data": [_ITEM], "results": ranks, "text": "a"}
     await app._answer(send)
 
 
