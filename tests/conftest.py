@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 import signal
 from unittest import mock
@@ -61,6 +62,21 @@ def _own_environment():
     """The worker writes variables for its libraries, which must not reach the next test."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _own_logging():
+    """Logging that a test sets up must not reach the next one. Building vLLM's app, for one,
+    silences the root logger and its handlers, and `caplog` with them."""
+    ours = logging.getLogger("llm-worker")
+    levels = {one: one.level for one in (ours, logging.root, *logging.root.handlers)}
+    handlers, propagate = list(ours.handlers), ours.propagate
+    factory = logging.getLogRecordFactory()
+    yield
+    for one, level in levels.items():
+        one.setLevel(level)
+    ours.handlers, ours.propagate = handlers, propagate
+    logging.setLogRecordFactory(factory)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import copy
 import json
-import logging
 import pickle
 
 import pytest
@@ -304,13 +303,8 @@ def test_secrets_are_in_no_description_error_or_log_line(capsys):
         refusal(HF_TOKEN="hf_first", HUGGING_FACE_HUB_TOKEN="hf_third"),
         refusal(MODEL_LOADER_EXTRA_CONFIG='{"s3_secret_access_key": "fourth"'),
     ]
-    factory = logging.getLogRecordFactory()
     log.configure()
-    try:
-        log.logger.error("%s", "hf_first\nINFO forged", exc_info=ValueError("second-key\nforged"))
-    finally:
-        logging.setLogRecordFactory(factory)
-        log.logger.handlers, log.logger.propagate = [], True
+    log.logger.error("%s", "hf_first\nINFO forged", exc_info=ValueError("second-key\nforged"))
     logged = capsys.readouterr().err
     assert "***\\nINFO forged\nValueError: ***\\nforged" in logged
     shown = str([settings, settings.describe(), errors, logged])
