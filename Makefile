@@ -7,6 +7,8 @@ UV := $(BIN)/uv
 READY := $(VENV)/.ready
 VLLM_VERSIONS ?= 0.32.0 0.35.0
 CONTRACT_PYTHONS ?= 3.11 3.14
+CONTRACT_TESTS = $(shell grep -rl --include='*.py' pytest.mark.contract tests) \
+	tests/startup/simulated_gpu/starts.py
 # Two test files at a time on a CPU; one on a GPU, whose memory the engines would share.
 PARALLEL ?= $(if $(filter cpu,$(ENGINE)),--numprocesses 2 --dist loadfile)
 
@@ -32,7 +34,7 @@ test: $(READY)
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-quick: $(READY)
-	$(BIN)/pytest $(PARALLEL) tests/unit tests/deploy -m "not engine" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not engine" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -47,7 +49,7 @@ contract: $(READY)
 		test -d $$venv || $(UV) venv --quiet --python $$python $$venv; \
 		$(UV) pip install --quiet --python $$venv --override requirements/overrides.txt \
 			-e . peft vllm==$$version vllm-bnb-plugin pytest pytest-timeout; \
-		$$venv/bin/pytest tests/contract/test_*.py tests/contract/simulated_gpu/starts.py $(ARGS); \
+		$$venv/bin/pytest $(CONTRACT_TESTS) $(ARGS); \
 	done; done
 
 bench: $(READY)
@@ -61,8 +63,8 @@ request-costs: $(READY)
 
 # The property-based tests, with many more examples and no fixed seed.
 fuzz: $(READY)
-	FUZZ_TIMES=50 $(BIN)/pytest tests/unit -m hypothesis --timeout 0 $(ARGS)
-	FUZZ_TIMES=10 $(BIN)/pytest tests/engine -k "gives_a_500 or lmi_with" --timeout 0 $(ARGS)
+	FUZZ_TIMES=50 $(BIN)/pytest -m 'hypothesis and not engine' --timeout 0 $(ARGS)
+	FUZZ_TIMES=10 $(BIN)/pytest -m engine -k "gives_a_500 or lmi_with" --timeout 0 $(ARGS)
 
 # The clients have an environment of their own, since they and vLLM pin the same libraries.
 client-test: $(READY)

@@ -18,8 +18,8 @@ from tests.harness.processes import HANDLER, ROOT, Process
 from tests.harness.queue import Queue, events
 from tests.harness.server import free_port
 from worker.config import table
-from worker.model import engine_options
 from worker.settings import Settings
+from worker.vllm_glue import engine_options
 
 OURS, OURS_HTTP, BASELINE, PEER = "ours", "ours, HTTP", "vllm serve", "peer"
 ROUND_TRIP = 0.05

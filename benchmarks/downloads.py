@@ -18,12 +18,12 @@ from benchmarks.bucket import Bucket
 from tests.harness import models
 from tests.harness.hub import Hub
 from tests.harness.processes import AWS_CREDENTIALS, ROOT, Process
-from worker.model.sources.transfer import CONNECTIONS
+from worker.storage.transfer import CONNECTIONS
 
 _LAYER_BYTES = 2 * (4 * 2048 * 2048 + 3 * 2048 * 5632)
-_FETCH = """from worker.model.resolve import Plan
+_FETCH = """from worker.model.resolve import find_model
 from worker.settings import Settings
-Plan(Settings()).fetch()"""
+find_model(Settings()).fetch()"""
 _LIBRARIES = {
     "Hub": """import huggingface_hub as h, concurrent.futures as f
 names = [one.rfilename for one in h.model_info('org/m', revision='main').siblings]

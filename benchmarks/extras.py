@@ -72,11 +72,11 @@ def merge_memory(_):
         script = (
             "import peft, transformers\n"
             "transformers.LlamaForCausalLM\n"
-            "from worker.model.resolve import Plan\n"
+            "from worker.model.resolve import find_model\n"
             "from worker.settings import Settings\n"
             "peak = lambda: int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])\n"
             "before = peak()\n"
-            "model = Plan(Settings()).fetch()\n"
+            "model = find_model(Settings()).fetch()\n"
             "print(sum(model.weights.values()), (peak() - before) * 1024, before * 1024)"
         )
         with Process(

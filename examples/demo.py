@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from worker.host import terminal
+from worker import terminal
 
 HANDLER = Path(__file__).parents[1] / "handler.py"
 MODEL = os.environ.get("MODEL_NAME") or "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,6 +9,7 @@ import pytest
 
 from tests.harness import models
 from tests.harness.moto_server import moto_server
+from tests.harness.preloaded_worker import Workers
 from tests.harness.processes import AWS_CREDENTIALS, NO_OUTSIDE_CALLS
 from tests.harness.server import free_port
 
@@ -57,6 +58,13 @@ def custom_reference(custom_model):
     return functools.partial(models.greedy, models.load()[0], tokenizer)
 
 
+@pytest.fixture(scope="session")
+def workers():
+    """Runs the worker's commands as forks of one process that has imported vLLM."""
+    with Workers() as workers:
+        yield workers
+
+
 @pytest.fixture(autouse=True)
 def _own_environment():
     """The worker writes variables for its libraries, which must not reach the next test."""
@@ -103,10 +111,10 @@ def aws(_moto, monkeypatch):
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
-    """Makes a `Plan` from variables, with caches of its own and no way to the real Hub."""
+    """Calls `find_model` with these variables, its own caches and no way to the real Hub."""
     import huggingface_hub.constants
 
-    from worker.model.resolve import Plan
+    from worker.model.resolve import find_model
     from worker.settings import Settings
 
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
@@ -117,6 +125,6 @@ def plan(tmp_path, monkeypatch):
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         env.setdefault("DOWNLOAD_RETRY_WINDOW", 0)
-        return Plan(Settings(environ={name: str(value) for name, value in env.items()}))
+        return find_model(Settings(environ={name: str(value) for name, value in env.items()}))
 
     return make

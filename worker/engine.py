@@ -17,14 +17,14 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
-from worker.host import environment, memory, process, start_tuning
-from worker.host.media_connector import fetch_audio, guard_media
-from worker.model import engine_options, pooling, tasks, vllm_config
-from worker.model.parsers import serving, verdict
-from worker.model.resolve import NO_LORA_LAYERS, Model, Plan
-from worker.model.tensors import dry_load
+from worker.host import environment, memory, process
+from worker.model import pooling_config
+from worker.model.resolve import NO_LORA_LAYERS, Model, find_model
 from worker.settings import Settings
 from worker.tokenizer import Tokenizer
+from worker.vllm_glue import dry_load, engine_options, start_tuning, tasks, vllm_config
+from worker.vllm_glue.media_connector import fetch_audio, guard_media
+from worker.vllm_glue.parsers import selection, serving
 
 _TICK_SECONDS = 0.2
 _CHAT_SERVERS = """anthropic_serving_messages openai_serving_chat openai_serving_chat_batch
@@ -82,16 +82,18 @@ class Engine:
         vllm_config.set_up(settings)
         if not model:
             try:
-                dry_load.settle(settings, model := Plan(settings).review(), starts=for_serving)
+                dry_load.check(
+                    settings, model := find_model(settings).check_tensors(), starts=for_serving
+                )
             except dry_load.NeedsMergeError:
-                model = Plan(settings, must_merge=NO_LORA_LAYERS).review()
+                model = find_model(settings, must_merge=NO_LORA_LAYERS).check_tensors()
         engine = cls(engine_options.arguments(engine_options.options(settings, model)))
         engine._made_from = settings, model
         if for_serving:
             guard_media(settings.allowed_media_networks)
             engine.configure()
         tasks.require_usable(model.name, engine.model_config())
-        pooling.check(settings, model, engine.model_config())
+        pooling_config.check(settings, model, engine.model_config())
         return engine
 
     async def __aenter__(self) -> Self:
@@ -116,12 +118,12 @@ class Engine:
         return checked
 
     @functools.cached_property
-    def parsers(self) -> verdict.Verdict:
+    def parsers(self) -> selection.Parsers:
         """The parsers of tool calls and of reasoning, which are in effect from here on."""
         if not self._made_from or not self.tokenizer:
-            return verdict.Verdict()
+            return selection.Parsers()
         settings = self._made_from[0]
-        reached = verdict.reach(settings, self.model_config(), self.args.chat_template)
+        reached = selection.select(settings, self.model_config(), self.args.chat_template)
         if self.config:
             serving.configure(settings, reached, self.args, self.config)
         return reached
@@ -178,7 +180,7 @@ class Engine:
         self.tasks = await self.client.get_supported_tasks()
         tasks.require_route(self.tasks, self.model_config())
 
-    def rehearse_app(self) -> None:
+    def warm_app_caches(self) -> None:
         """Fill the caches that `build_app` reads, which can be done while the engine loads."""
         from vllm.renderers.hf import resolve_chat_template
         from vllm.tokenizers.registry import cached_tokenizer_from_config

@@ -9,6 +9,7 @@ RequestError      one request failed
 
 import difflib
 import errno
+import traceback
 from collections.abc import Iterable
 
 _PASSING_ERRNOS = """EIO ESTALE ENOSPC EDQUOT ENOMEM EMFILE ENFILE EAGAIN EBUSY ENETDOWN ENETUNREACH
@@ -69,7 +70,7 @@ class RequestError(Exception):
         }
 
 
-def may_pass(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """Whether an error that we have no words for is the host's or the moment's, by its type."""
     if error is None:
         return False
@@ -77,9 +78,19 @@ def may_pass(error: BaseException | None) -> bool:
         return not error.permanent
     if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _PASSING_ERRNOS:
         return True
-    return isinstance(error, ConnectionError | TimeoutError | MemoryError) or may_pass(
+    return isinstance(error, ConnectionError | TimeoutError | MemoryError) or is_transient(
         error.__cause__
     )
+
+
+def reraise_if_ours(error: Exception) -> None:
+    """For an `except Exception` around a library: raise again an error from the worker's own code.
+
+    Libraries report bad input with any type of exception, so only the place tells it from our bug.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if frame.f_globals.get("__name__", "").startswith("worker."):
+        raise error
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.75) -> str | None:

@@ -1,55 +1,34 @@
-"""Forward the module paths and names of earlier releases to where they are now."""
+"""Forward the module paths and names of earlier releases to where they are now.
+
+moved.txt is the table. An old module path gives the very module that it has moved to. What only old
+callers need is in `worker.legacy`, which is imported when one of them asks for it.
+"""
 
 import importlib
+import pkgutil
 import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-
-def _into(package: str, old_package: str, names: str) -> dict[str, str]:
-    return {f"{old_package}.{name}": f"{package}.{name}" for name in names.split()}
-
-
-MODULES = {
-    "worker.ahead": "worker.cli.check",
-    "worker.boot": "worker.startup.steps",
-    "worker.diagnosis": "worker.startup.diagnosis",
-    "worker.flags": "worker.model.engine_options",
-    "worker.model.background": "worker.startup.preparation",
-    "worker.model.engine_cache": "worker.startup.engine_cache",
-    "worker.platforms.doorman": "worker.platforms.loading_server",
-    "worker.prefault": "worker.startup.touch_memory",
-    "worker.survey": "worker.cli.option_table",
-    "worker.tokenizer_checks": "worker.model.tokenizer_checks",
-    **_into("worker.host", "worker", "environment hardware media process trust"),
-    **_into("worker.model.sources", "worker.model", "archive hub s3 source"),
-    **_into("worker.api.dialects", "worker.api", "generation invocations job job_input"),
-    **_into("worker.api.dialects", "worker.api", "lmi openai tgi tgi_request"),
-}
-# Single names, under the module that they have left.
-NAMES = {
-    "worker.cli.check.prepare": "worker.cli.prepare.prepare",
-    "worker.model.sources.hub.cache_roots": "worker.host.disks.hub_caches",
-    "worker.platforms.loading_server.Doorman": "worker.platforms.loading_server.LoadingServer",
-    **_into("worker.api.routing", "worker.api.dialects.invocations", "dispatch invoke"),
-    **_into("worker.host.disks", "worker.model.cache", "is_writable require_space"),
-    **_into("worker.host.hardware", "worker.model.engine_options", "asks_to_compile is_multi_host"),
-    **_into("worker.model.vllm_config", "worker.engine", "import_vllm inspect_models_here"),
-    **_into("worker.model.vllm_config", "worker.engine", "fill_model_registry registered_names"),
-    **_into("worker.model.vllm_config", "worker.engine", "serve_parser"),
-}
+_LINES = Path(__file__).with_suffix(".txt").read_text().splitlines()
+_ROWS = [[f"worker.{path}" for path in line.split()] for line in _LINES if line[:1].isalpha()]
+MODULES = {old: new for old, new in _ROWS if ":" not in old}
+NAMES = {old: new for old, new in _ROWS if ":" in old}
+_WITH_OLD_NAMES = {old.partition(":")[0] for old in NAMES}
 
 
 class Finder:
+    """An import hook for the modules that have moved, and for those that have lost a name."""
+
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
-        if name in MODULES:
-            spec = find_spec(MODULES[name])
-        elif any(old.rpartition(".")[0] == name for old in NAMES):
-            spec = PathFinder.find_spec(name, path)
-        else:
+        if name not in MODULES and name not in _WITH_OLD_NAMES:
             return None
+        if MODULES.get(name) == "worker.-":  # An empty package, so that its old modules import.
+            return ModuleSpec(name, _Loader(name, ""), is_package=True)
+        spec = find_spec(MODULES[name]) if name in MODULES else PathFinder.find_spec(name, path)
         assert spec and spec.origin
         forwarded = ModuleSpec(name, _Loader(name, spec.origin), origin=spec.origin)
         forwarded.has_location = True
@@ -58,14 +37,19 @@ class Finder:
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        if self.name in MODULES:  # The old path gives the very same module object.
+        if self.path and self.name in MODULES:
             sys.modules[self.name] = importlib.import_module(MODULES[self.name])
-        else:
+            return
+        if self.path:
             super().exec_module(module)
-            vars(module)["__getattr__"] = self._moved_name
+        vars(module)["__getattr__"] = self._old_name
+        for old, new in NAMES.items():
+            place, _, name = old.partition(":")
+            if place == self.name and "." in name:  # A method that was renamed within its class.
+                owner = vars(module)[name.partition(".")[0]]
+                setattr(owner, name.partition(".")[2], vars(owner)[new.rpartition(".")[2]])
 
-    def _moved_name(self, name: str) -> Any:
-        if not (new := NAMES.get(f"{self.name}.{name}")):
+    def _old_name(self, name: str) -> Any:
+        if not (new := NAMES.get(f"{self.name}:{name}")):
             raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
-        module, _, name = new.rpartition(".")
-        return getattr(importlib.import_module(module), name)
+        return pkgutil.resolve_name(new)

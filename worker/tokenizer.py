@@ -12,22 +12,20 @@ from typing import Any
 
 from worker.errors import ModelError, SettingsError, StartupError
 from worker.log import logger
-from worker.model import (
-    cache,
+from worker.model.checks import TRUST_REMEDY
+from worker.model.resolve import Model, find_model
+from worker.settings import Settings
+from worker.storage import cache, files
+from worker.tokenization import (
     chat_template,
-    checks,
-    engine_options,
-    files,
     role_tokens,
     streaming_checks,
     tokenizer_checks,
+    tokenizer_files,
     turns,
-    vllm_config,
 )
-from worker.model.checks import TRUST_REMEDY
-from worker.model.old_tokenizers.replacement import Replacement, code_failure
-from worker.model.resolve import Model, Plan
-from worker.settings import Settings
+from worker.tokenization.old_code.replacement import Replacement, code_failure
+from worker.vllm_glue import engine_options, vllm_config
 
 
 class Tokenizer:
@@ -55,7 +53,7 @@ class Tokenizer:
         cls, settings: Settings, model: Model | None = None, model_config: Any = None
     ) -> "Tokenizer":
         """Load and check the tokenizer. It needs no engine, no GPU and none of the weights."""
-        model = model or Plan(settings).model
+        model = model or find_model(settings).model
         chosen = engine_options.options(settings, model)
         if model_config is None:
             vllm_config.set_up(settings)
@@ -179,7 +177,9 @@ def streamed(loaded: Any, prompt: Sequence[int], answer: Sequence[int], **sampli
 def _load_repaired(settings: Settings, model_config: Any) -> Any:
     """Each repair is a copy of the tokenizer's files in the cache, which the engine then uses."""
     name = settings.tokenizer or settings.model
-    runs_code = settings.trust_remote_code and checks.custom_tokenizer(Path(model_config.tokenizer))
+    runs_code = settings.trust_remote_code and tokenizer_files.custom_tokenizer(
+        Path(model_config.tokenizer)
+    )
     if runs_code and model_config.tokenizer_mode in ("auto", "hf", "slow"):
         _replace_old_code(settings, model_config)
     loaded = _load(settings, model_config)

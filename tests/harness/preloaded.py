@@ -45,8 +45,8 @@ class Preloaded:
 def _serve():
     from worker import cli, engine
     from worker.host import process
-    from worker.model import vllm_config
     from worker.settings import Settings
+    from worker.vllm_glue import vllm_config
 
     answers = process.reserve_stdout()
     vllm_config.set_up(Settings())

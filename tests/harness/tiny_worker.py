@@ -53,9 +53,9 @@ class _Completions(TinyApp):
 
 
 def _boot(settings, meanwhile):
-    from worker.model.parsers.verdict import Verdict
     from worker.model.resolve import Model
     from worker.startup import steps
+    from worker.vllm_glue.parsers.selection import Parsers
 
     meanwhile()
     loop = asyncio.new_event_loop()
@@ -63,7 +63,7 @@ def _boot(settings, meanwhile):
     engine = SimpleNamespace(
         app=lambda *call: _Completions()(*call),
         tasks=("generate",),
-        parsers=Verdict(),
+        parsers=Parsers(),
         alive=True,
         max_model_len=8192,
         max_sequences=8,

@@ -81,7 +81,7 @@ def _is_media(key: str, text: str) -> bool:
     return len(text) > 1000 and " " not in text[:1000] and bool(_MEDIA_KEY.fullmatch(key))
 
 
-async def require_bearable(
+async def check_cost(
     path: str, body: dict[str, Any], settings: Settings, context: int, encode: Encode | None
 ) -> Size:
     """`context` is the model's, in tokens. Returns the size of the whole body."""

@@ -19,7 +19,7 @@ from worker.api import (
     validation,
 )
 from worker.api.asgi import App, Call
-from worker.api.pooling import EMBEDDINGS, TOO_LONG_REMEDY, Pooling
+from worker.api.pooling_requests import EMBEDDINGS, TOO_LONG_REMEDY, Pooling
 from worker.api.tools import Tools
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
@@ -112,9 +112,7 @@ class Gateway:
         elif isinstance(body, dict):
             warnings = served.tools.check(path, body, self.settings) if served.tools else {}
             encode = served.tokenizer.encode if served.tokenizer else None
-            size = await cost.require_bearable(
-                path, body, self.settings, served.max_model_len, encode
-            )
+            size = await cost.check_cost(path, body, self.settings, served.max_model_len, encode)
             body = await self._checked_and_filled_in(path, body)
             validation.use_quick_validator(self._app, path)
             if size.values > self.settings.max_json_values // 4:  # A job comes parsed, uncounted.

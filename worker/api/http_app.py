@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from worker.api import limits, routing
+from worker.api import http_dispatch, limits
 from worker.api.asgi import Message, Receive, Send
 from worker.api.exchange import Exchange
 from worker.api.gateway import Gateway
@@ -50,8 +50,8 @@ class HttpApp:
             else:
                 await exchange.reply_bytes(b"")
             return
-        row = routing.row_for(scope)
-        routing.use_errors(row, self._settings, exchange)
+        row = http_dispatch.row_for(scope)
+        http_dispatch.use_errors(row, self._settings, exchange)
         self.active += 1
         try:
             async with asyncio.timeout(self._settings.request_timeout + _WRITE_SECONDS):
@@ -61,12 +61,14 @@ class HttpApp:
         finally:
             self.active -= 1
 
-    async def _serve(self, row: routing.Row, exchange: Exchange, request: Request) -> None:
+    async def _serve(self, row: http_dispatch.Row, exchange: Exchange, request: Request) -> None:
         body = bytearray()
         try:
             self._admit(exchange)
             await self._upload(request, exchange, body)
-            await _until_disconnect(routing.answer(row, self._gateway, exchange), request.receive)
+            await _until_disconnect(
+                http_dispatch.answer(row, self._gateway, exchange), request.receive
+            )
         except ClientDisconnect:
             return
         except RequestError as error:

@@ -7,13 +7,14 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from worker import terminal
 from worker.errors import StartupError, gib
-from worker.host import hardware, process, terminal
+from worker.host import hardware, process
 from worker.log import logger, mask
-from worker.model.parsers.verdict import Verdict
 from worker.model.resolve import Model
 from worker.settings import Settings
 from worker.startup.steps import Start
+from worker.vllm_glue.parsers.selection import Parsers
 
 
 def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> NoReturn:
@@ -107,7 +108,7 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     return [(label, text) for label, text in rows if text]
 
 
-def _parsers(verdict: Verdict) -> dict[str, Any]:
+def _parsers(verdict: Parsers) -> dict[str, Any]:
     return {
         "tool_parser": verdict.tool,
         "template_shows_tools": verdict.found.shows_tools,

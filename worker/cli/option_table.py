@@ -9,7 +9,7 @@ from typing import Any
 
 from worker.config import table
 from worker.host import environment
-from worker.model import vllm_config
+from worker.vllm_glue import vllm_config
 
 # vLLM's converters by name. One that is not listed takes text, which vLLM then judges itself.
 _KINDS = {

@@ -7,13 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from worker import log
+from worker import log, terminal
 from worker.errors import StartupError, gib
-from worker.host import terminal
 from worker.log import logger, mask
-from worker.model.sizing import rentals
-from worker.model.sizing.rentals import Option
 from worker.settings import Settings
+from worker.sizing import rentals
+from worker.sizing.rentals import Option
 
 _TITLES = {"runpod": "RunPod", "sagemaker": "SageMaker", None: "Your own machine"}
 

@@ -8,9 +8,9 @@ from typing import NoReturn
 from worker.config import layers
 from worker.host import process
 from worker.log import logger
-from worker.model import cache
 from worker.settings import Settings
 from worker.startup.steps import Start
+from worker.storage import cache
 
 # What decides which files a start needs, and so has to stay with a baked model.
 _BAKED = """model revision tokenizer tokenizer_revision base_model base_model_revision merge_adapter

@@ -8,16 +8,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
+from worker import terminal
 from worker.errors import ModelError, StartupError
-from worker.host import process, terminal
+from worker.host import process
 from worker.log import logger, mask
 from worker.platforms.service import Service
 from worker.settings import Settings
 from worker.verify import probes
-from worker.verify.findings import Judge
+from worker.verify.findings import Criteria
 from worker.verify.generation import Generation
-from worker.verify.pooling import Pooling
 from worker.verify.reference import Reference
+from worker.verify.vectors import Pooling
 
 _CHANGE_NUMBERS = """hf_overrides rope_scaling rope_factor hf_config_path model_impl load_format
     pooler_config convert logits_processors logprobs_mode disable_sliding_window""".split()
@@ -84,7 +85,7 @@ def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> No
         report["drift"] = max(drifts, default=None)
 
 
-def _judge(settings: Settings, model_config: Any) -> Judge:
+def _judge(settings: Settings, model_config: Any) -> Criteria:
     def causes(names: list[str]) -> str:
         given = {path.partition(".")[0]: origin for path, origin in settings.origins.items()}
         found = [given[name] for name in names if name in given]
@@ -97,7 +98,7 @@ def _judge(settings: Settings, model_config: Any) -> Judge:
     )
     dtype = str(model_config.dtype).removeprefix("torch.")
     quantized = bool(model_config.quantization or small_cache)
-    return Judge(dtype, quantized, causes(_CHANGE_NUMBERS), causes(_CHANGE_PROMPTS))
+    return Criteria(dtype, quantized, causes(_CHANGE_NUMBERS), causes(_CHANGE_PROMPTS))
 
 
 def _print(report: dict[str, Any], file: TextIO) -> None:

@@ -11,8 +11,8 @@ import wave
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from worker import terminal
 from worker.deploy.command import DeployError, whole_number
-from worker.host import terminal
 
 Body = dict[str, Any]
 Rows = list[tuple[str, str]]

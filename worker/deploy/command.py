@@ -7,8 +7,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from worker import terminal
 from worker.errors import StartupError
-from worker.host import terminal
 from worker.log import mask, one_line
 
 

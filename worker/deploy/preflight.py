@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from worker import terminal
 from worker.config import values
 from worker.deploy import variables as endpoint_variables
 from worker.deploy.command import DeployError
 from worker.deploy.variables import Variables
 from worker.errors import MissingPackageError, StartupError
-from worker.host import terminal
 from worker.model import resolve
-from worker.model.sizing.rentals import Option
-from worker.model.sources import archive
 from worker.settings import Settings
+from worker.sizing.rentals import Option
+from worker.storage import archive, locations
 
 LEAST_START_SECONDS = 1800
 _SECONDS_BESIDE_WEIGHTS = 900  # Imports, compilation and CUDA graphs.
@@ -25,7 +25,7 @@ _SLOW_BYTES_PER_SECOND = 40e6  # Download and load together. Too long a limit co
 _MODEL_SETTINGS = ("model", "base_model", "tokenizer")
 
 
-class Seen(NamedTuple):
+class CheckedModel(NamedTuple):
     settings: Settings  # Under which this machine sees the model that the endpoint will.
     needs_bfloat16: bool = True
     merge_bytes: int = 0  # The weights that a merge will hold in the host's memory.
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_model(
     settings: Settings, model_data: str | None = None, *, reads_s3: bool = True
-) -> Seen | None:
+) -> CheckedModel | None:
     """None if the model cannot be read from here."""
     _act_as_the_endpoint(settings)
     _refuse_files_of_this_machine(settings)
@@ -68,7 +68,7 @@ def require_fit(found: Sequence[Option], flag: str) -> Option:
 
 def variables_for(option: Option, settings: Settings, variables: Variables) -> Variables:
     """Add what the model needs on this machine, unless the user has decided it."""
-    if not endpoint_variables.is_whole(variables):
+    if not endpoint_variables.has_no_config_file(variables):
         return variables
     needed = option.variables.items()
     return variables | {name: v for name, v in needed if name.lower() not in settings.origins}
@@ -111,7 +111,7 @@ def _seen_from_here(settings: Settings, model_data: str | None, reads_s3: bool) 
     mounts = [settings.model_dir]
     if model_data and reads_s3 and not model_data.endswith(archive.SUFFIXES):
         # Its serving.properties may name the model and set options.
-        mounts += [resolve.locate(settings, model_data, None, "--model-data").folder]
+        mounts += [locations.locate(settings, model_data, None, "--model-data").folder]
         settings = Settings(environ={**settings.environ, "MODEL_DIR": str(mounts[-1])})
 
     def address(name: str) -> str | None:
@@ -139,14 +139,14 @@ def _seen_from_here(settings: Settings, model_data: str | None, reads_s3: bool) 
     return settings.model_copy(update=changes)
 
 
-def _checked(settings: Settings) -> Seen:
+def _checked(settings: Settings) -> CheckedModel:
     try:
-        plan = resolve.Plan(settings, refresh=True)
+        plan = resolve.find_model(settings, refresh=True)
     except MissingPackageError:  # The image's packages count, and they are not known here.
-        return Seen(settings)
+        return CheckedModel(settings)
     if plan.base.read_range and plan.weights:  # A copy in this machine's cache proves no access.
         plan.base.read_range(plan.weights[0], 0, 8)
     model, asked = plan.model, settings.engine.get("dtype", "auto")
     dtype = model.stored_dtype if asked == "auto" else asked
     merge_bytes = sum(model.weights.values()) if model.merged_for else 0
-    return Seen(settings, dtype == "bfloat16", merge_bytes)
+    return CheckedModel(settings, dtype == "bfloat16", merge_bytes)

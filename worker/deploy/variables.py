@@ -8,11 +8,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from worker import log
+from worker import log, terminal
 from worker.config import values
 from worker.config.sources import read_text
 from worker.deploy.command import DeployError
-from worker.host import terminal
 from worker.settings import Settings
 
 Variables = dict[str, str]
@@ -87,7 +86,7 @@ def validated(variables: Variables) -> Settings:
     return settings
 
 
-def is_whole(variables: Variables) -> bool:
+def has_no_config_file(variables: Variables) -> bool:
     """Whether these are all the settings. A variable that we add would override a config file."""
     return not variables.keys() & _FILES_IN_THE_CONTAINER
 
@@ -103,7 +102,7 @@ def with_served_name(
             variables  # Its callers may send the name of the image's model, which we do not know.
         )
     taken = endpoint in (*names, *(module.name for module in settings.lora_modules))
-    if taken or not is_whole(variables) or (origin and origin not in variables):
+    if taken or not has_no_config_file(variables) or (origin and origin not in variables):
         return variables
     others = {name: value for name, value in variables.items() if name != origin}
     return others | {"SERVED_MODEL_NAME": json.dumps([*names, endpoint])}
@@ -115,7 +114,7 @@ def with_reasoning_parser(
     """A new endpoint keeps thinking apart from the answer; an old one keeps its answers' shape."""
     wanted = before is None or before.get("REASONING_PARSER") == "auto"
     given = "REASONING_PARSER" in variables or "reasoning_parser" in settings.origins
-    if wanted and not given and is_whole(variables):
+    if wanted and not given and has_no_config_file(variables):
         return variables | {"REASONING_PARSER": "auto"}
     return variables
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from worker import terminal
 from worker.deploy.command import DeployError, polls, whole_number
-from worker.host import terminal
 from worker.log import mask, one_line
 
 LAST_LINES = 30

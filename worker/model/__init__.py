@@ -1,1 +1,1 @@
-"""From a model name to a local, checked folder. Only `merge` imports torch."""
+"""Find the model and its adapters, check them, and describe them in one frozen `Model`."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from worker.config import table
 from worker.errors import ModelError
-from worker.model import files
-from worker.model.sources.source import Source
+from worker.storage import files
+from worker.storage.source import Source
 
 # Code that looks its attention up here can run in vLLM's Transformers back end.
 _FITS_THE_BACK_END = b"ALL_ATTENTION_FUNCTIONS"

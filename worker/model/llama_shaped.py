@@ -11,10 +11,11 @@ from typing import Any
 
 from worker.errors import ModelError
 from worker.log import logger
-from worker.model import adapter, checks, dropped, files
-from worker.model.sources.source import Source
-from worker.model.tensors import repair
+from worker.model import dropped
 from worker.settings import Settings
+from worker.storage import files
+from worker.storage.source import Source
+from worker.weights import adapter, model_json, repair, weight_files
 
 Config = Mapping[str, Any]
 
@@ -60,7 +61,7 @@ def convert(settings: Settings, base: Source, adapters: Sequence[Source]) -> Non
     differences = ARCHITECTURES[name]
     if obstacle := differences.obstacle(config):
         raise dropped.refusal(base.name, name, f"Nor is it a Llama: it {obstacle}.")
-    if quantization := checks.quantization_of(config):
+    if quantization := model_json.quantization_of(config):
         raise ModelError(
             f"{base.name} is served by rewriting its {name} as a Llama, which its quantized "
             f"weights ({quantization}) do not allow.",
@@ -81,7 +82,7 @@ def convert(settings: Settings, base: Source, adapters: Sequence[Source]) -> Non
     logger.info("Serving the %s of %s as a Llama.", name, base.name)
     llama = {key: value for key, value in config.items() if key != "auto_map"}
     llama |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
-    rewrite(base, checks.weight_names(base, settings), "config.json", llama)
+    rewrite(base, weight_files.weight_names(base, settings), "config.json", llama)
     for source in adapters:
         own = _adapter_config(source, differences.fused)
         rewrite(source, files.adapter_weights(source.listing), "adapter_config.json", own)

@@ -3,23 +3,26 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from worker.config.values import LoraModule
 from worker.errors import HostError, ModelError, SettingsError
 from worker.host import hardware
-from worker.log import logger
-from worker.model import adapter, cache, chat_template, checks, files, llama_shaped, merge
-from worker.model.adapter import Adapter
-from worker.model.sizing.shape import Shape
-from worker.model.sizing.weights import Weights
-from worker.model.sources import archive, hub, hub_address, s3
-from worker.model.sources.source import Source
-from worker.model.tensors import review, verdict
-from worker.model.tensors.review import Question
+from worker.model import checks, llama_shaped
 from worker.settings import Settings
+from worker.sizing.shape import Shape
+from worker.sizing.weight_sizes import Weights
+from worker.storage import cache, files
+from worker.storage.locations import locate
+from worker.storage.source import Source
+from worker.tokenization import chat_template, tokenizer_files
+from worker.weights import adapter, check_result, merge, model_json, tensor_checks, weight_files
+from worker.weights.adapter import Adapter
+from worker.weights.tensor_checks import DryLoadRequest
 
 NO_LORA_LAYERS = "layers without LoRA in vLLM"
 
@@ -38,7 +41,7 @@ class Model:
     adapters: tuple[Adapter, ...] = ()
     chat_template: Path | None = None  # The adapter's, when it has no tokenizer to hold it.
     has_weights: bool = False
-    question: Question | None = None  # What `Plan.review` has left for vLLM's model to answer.
+    question: DryLoadRequest | None = None  # What the dry load in vLLM still has to check.
     sizes: Weights | None = None  # From the headers; read only where there is a GPU to fit.
 
     @property
@@ -50,68 +53,65 @@ class Model:
         return bool(self.base_name) and not self.merged_for
 
 
-def locate(
-    settings: Settings, name: str, revision: str | None, variable: str, **hub_options: bool
-) -> Source:
-    """Classify a name and make its small files local."""
-    path = Path(name).expanduser()
-    if name.startswith("s3://"):
-        return s3.Location(settings, name, variable).open()
-    if not path.exists() and settings.model_dir.is_dir():  # As LMI reads `model_id`.
-        inside = (
-            folder / path for folder in (files.unwrapped(settings.model_dir), settings.model_dir)
+def find_model(settings: Settings, *, refresh: bool = False, must_merge: str = "") -> "ModelFiles":
+    """Locate the model, its adapters and its tokenizer, and check their small files.
+
+    `refresh` asks the Hub for a newer commit. `must_merge` is a reason to merge the adapter.
+    """
+    if not settings.model:
+        raise SettingsError(
+            "No model is set.",
+            "Set MODEL_NAME (or HF_MODEL_ID) to a Hub id, a folder or an s3:// address.",
         )
-        path = next(filter(Path.exists, inside), path)
-    if path.is_dir():
-        path = files.unwrapped(path.absolute())
-        return Source(name, variable, path, files.listing(path))
-    if path.is_file() and name.endswith(archive.SUFFIXES):
-        return archive.from_file(settings, name, variable, path)
-    if not path.exists() and (address := hub_address.parse(name, revision, variable)):
-        return hub.Repository(settings, *address, variable).open(**hub_options)
-    problem = "is a file" if path.is_file() else "is not a folder in this container"
-    raise ModelError(
-        f"{name} ({variable}) {problem}.",
-        "Give a Hub id (owner/name), a mounted folder, an s3:// prefix or a .tar.gz."
-        + (" vLLM does not load GGUF." if name.endswith(".gguf") else ""),
+    find = functools.partial(locate, settings, refresh=refresh)
+    named = find(settings.model, settings.revision, settings.variable("model"))
+    base = adapter.locate_base(settings, named, find) or named
+    served_adapter = None if base is named else named
+    beside = [
+        (module, find(module.path, module.revision, settings.variable("lora_modules")))
+        for module in settings.lora_modules
+    ]
+    llama_shaped.convert(settings, base, _all_adapters(served_adapter, beside))
+    config = checks.model_config(base, settings)
+    weights = weight_files.weight_names(base, settings)
+    tokenizer = _locate_tokenizer(settings, base, served_adapter, config, find)
+    checks.tokenizer_files(tokenizer, settings)
+    sizes = Weights.read(base, weights, Shape(config)) if hardware.gpus(settings) else None
+    must_merge = must_merge or ("MERGE_ADAPTER set" if settings.merge_adapter else "")
+    found = ModelFiles(
+        settings, named, served_adapter, base, beside, tokenizer, config, weights, sizes, must_merge
     )
+    found.model = found._describe()
+    for _, source in beside:
+        adapter.warn_of_own_template(source, tokenizer.folder)
+    return found
 
 
-class Plan:
-    """A model whose small files have passed the checks. `fetch` gets its weights."""
+@dataclass
+class ModelFiles:
+    """The sources of a model whose small files have passed the checks."""
 
-    def __init__(self, settings: Settings, *, refresh: bool = False, must_merge: str = "") -> None:
-        if not settings.model:
-            raise SettingsError(
-                "No model is set.",
-                "Set MODEL_NAME (or HF_MODEL_ID) to a Hub id, a folder or an s3:// address.",
-            )
-        self.settings = settings
-        self._refresh = refresh
-        self._must_merge = must_merge or ("MERGE_ADAPTER set" if settings.merge_adapter else "")
-        self.named = self._locate(settings.model, settings.revision, settings.variable("model"))
-        self.adapter = self.named if self._serves_adapter() else None
-        self.base = self._locate_base() if self.adapter else self.named
-        self.beside = [
-            (module, self._locate(module.path, module.revision, settings.variable("lora_modules")))
-            for module in settings.lora_modules
-        ]
-        llama_shaped.convert(settings, self.base, self.adapters())
-        self.config = checks.model_config(self.base, settings)
-        self.weights = checks.weight_names(self.base, settings)
-        self.tokenizer = self._locate_tokenizer()
-        checks.tokenizer_files(self.tokenizer, settings)
-        self.model = self._describe()
-        for _, source in self.beside:
-            adapter.warn_of_own_template(source, self.tokenizer.folder)
+    settings: Settings
+    named: Source  # What MODEL_NAME names: `adapter` if that is set, else `base`.
+    adapter: Source | None
+    base: Source
+    beside: list[tuple[LoraModule, Source]]  # The adapters in LORA_MODULES.
+    tokenizer: Source
+    config: dict[str, Any]
+    weights: list[str]  # The base's weight files.
+    _sizes: Weights | None
+    _must_merge: str
+    model: Model = dataclasses.field(init=False)  # As far as the small files describe it.
 
-    def review(self, *, fetch: bool = True) -> Model:
-        """Account for every tensor, make the repairs, and `fetch` the weights.
+    def check_tensors(self, *, fetch: bool = True) -> Model:
+        """Check every tensor, make the repairs, and with `fetch` download and merge the weights.
 
-        Without `fetch` no start will show what vLLM makes of them, so it is always asked.
+        Without `fetch` no engine will load the weights, so a dry load is always requested.
         """
         adapters = self.adapters()
-        tensors = review.Review(self.settings, self.base, self.weights, may_fetch=fetch)
+        tensors = tensor_checks.TensorChecker(
+            self.settings, self.base, self.weights, may_fetch=fetch
+        )
         pool, downloads = ThreadPoolExecutor(1), []
 
         def download_meanwhile() -> None:
@@ -131,7 +131,7 @@ class Plan:
             self.config = checks.model_config(self.base, self.settings)
 
         key = tensors.key(adapters, bool(self.adapter), self.model.merged_for)
-        answer = verdict.stored(self.settings, key)
+        answer = check_result.stored(self.settings, key)
         if answer and answer.needs_merge:
             self._must_merge = self._must_merge or NO_LORA_LAYERS
         for source in () if fetch else adapters:
@@ -139,11 +139,11 @@ class Plan:
                 tensors.adapter_names(source)
         model = self.fetch() if fetch else self._describe()
         if answer and fetch:
-            review.tell_of_doubt(model.name, answer)
+            tensor_checks.warn_if_inconclusive(model.name, answer)
             return model
         by_lora = adapters[1:] if model.merged_for else adapters
         loads = not fetch or bool(tensors.verdict.doubt and not model.merged_for)
-        question = tensors.question(key, by_lora, model.config, loads=loads)
+        question = tensors.dry_load_request(key, by_lora, model.config, loads=loads)
         return dataclasses.replace(model, question=question)
 
     def fetch(self) -> Model:
@@ -163,82 +163,11 @@ class Plan:
             )
         self.base.fetch(self.weights)
         for name in self.weights:
-            checks.weight_file(self.base.folder / name)
+            weight_files.weight_file(self.base.folder / name)
         return dataclasses.replace(model, folder=self.base.folder, has_weights=True)
 
     def adapters(self) -> list[Source]:
-        return list(filter(None, [self.adapter, *(source for _, source in self.beside)]))
-
-    def _locate(self, name: str, revision: str | None, variable: str, **options: bool) -> Source:
-        return locate(self.settings, name, revision, variable, refresh=self._refresh, **options)
-
-    def _serves_adapter(self) -> bool:
-        named, settings = self.named, self.settings
-        if not adapter.is_adapter(named):
-            if settings.base_model:
-                logger.warning("BASE_MODEL has no effect: %s is not an adapter.", named.name)
-            return False
-        whole = "config.json" in named.listing and files.weights(named.folder, named.listing)
-        if whole and not (settings.base_model or settings.merge_adapter):
-            logger.warning(
-                "%s holds a whole model and an adapter; serving the whole model. Set BASE_MODEL "
-                "to serve the adapter.",
-                named.name,
-            )
-            return False
-        return True
-
-    def _locate_base(self) -> Source:
-        settings = self.settings
-        config = adapter.config_of(self.named)
-        if settings.base_model:
-            return self._locate(settings.base_model, settings.base_model_revision, "BASE_MODEL")
-        remedy = "Set BASE_MODEL to a copy of the model that the adapter was trained on."
-        if not (name := config.get("base_model_name_or_path")):
-            raise ModelError(f"The adapter {self.named.name} does not name its base.", remedy)
-        revision = settings.base_model_revision or config.get("revision")
-        try:
-            return self._locate(name, revision, f"the base of {self.named.name}")
-        except ModelError as error:
-            raise ModelError(error.cause, f"{error.remedy} Or: {remedy}") from None
-
-    def _locate_tokenizer(self) -> Source:
-        settings = self.settings
-        name = settings.tokenizer or settings.model
-        if name != settings.model or settings.tokenizer_revision not in (None, settings.revision):
-            variable = settings.variable("tokenizer")
-            return self._locate(name, settings.tokenizer_revision, variable, tokenizer_only=True)
-        if verifier := (self.config.get("speculators_config") or {}).get("verifier"):
-            # vLLM serves a speculator by loading the model that it was made for.
-            variable = f"the verifier of {self.base.name}"
-            return self._locate(verifier["name_or_path"], None, variable, tokenizer_only=True)
-        if not self.adapter:
-            return self.base
-        if files.has_tokenizer(self.adapter.listing) or checks.custom_tokenizer(self.named.folder):
-            return self.adapter
-        if not {"tokenizer_config.json", "added_tokens.json"} & self.adapter.listing.keys():
-            return self.base
-        # The adapter has a tokenizer's settings but not its vocabulary.
-        contents = {
-            name: (source.folder / name).read_bytes()
-            for source in (self.base, self.adapter)
-            for name in files.small(source.listing)
-            if "/" not in name and name != "adapter_config.json"
-        }
-        if chat_template.find(self.adapter.folder):  # The base's file would win over it.
-            for name in {
-                chat_template.FILE,
-                chat_template.PROCESSORS_FILE,
-            } - self.adapter.listing.keys():
-                contents.pop(name, None)
-        folder = cache.overlay(settings, contents)
-        return Source(self.adapter.name, self.adapter.variable, folder, files.listing(folder))
-
-    @functools.cached_property
-    def _sizes(self) -> Weights | None:
-        if not hardware.gpus(self.settings):
-            return None
-        return Weights.read(self.base, self.weights, Shape(self.config))
+        return _all_adapters(self.adapter, self.beside)
 
     def _describe(self) -> Model:
         adapters, reasons, template = [], [], None
@@ -248,7 +177,7 @@ class Plan:
             if self.beside and not reasons:  # The others are meant to apply on top of it.
                 reasons = ["further adapters in LORA_MODULES"]
             reasons = reasons or list(filter(None, [self._must_merge]))
-            if reasons and (quantization := checks.quantization_of(self.config)):
+            if reasons and (quantization := model_json.quantization_of(self.config)):
                 raise ModelError(
                     f"{self.adapter.name} has {', '.join(reasons)}, so it must be merged, but its "
                     f"base {self.base.name} is quantized ({quantization}).",
@@ -282,3 +211,42 @@ class Plan:
             chat_template=template,
             sizes=self._sizes,
         )
+
+
+def _all_adapters(served: Source | None, beside: list[tuple[LoraModule, Source]]) -> list[Source]:
+    return list(filter(None, [served, *(source for _, source in beside)]))
+
+
+def _locate_tokenizer(
+    settings: Settings,
+    base: Source,
+    served_adapter: Source | None,
+    config: dict[str, Any],
+    find: Callable[..., Source],
+) -> Source:
+    name = settings.tokenizer or settings.model
+    if name != settings.model or settings.tokenizer_revision not in (None, settings.revision):
+        variable = settings.variable("tokenizer")
+        return find(name, settings.tokenizer_revision, variable, tokenizer_only=True)
+    if verifier := (config.get("speculators_config") or {}).get("verifier"):
+        # vLLM serves a speculator by loading the model that it was made for.
+        variable = f"the verifier of {base.name}"
+        return find(verifier["name_or_path"], None, variable, tokenizer_only=True)
+    if not (own := served_adapter):
+        return base
+    if files.has_tokenizer(own.listing) or tokenizer_files.custom_tokenizer(own.folder):
+        return own
+    if not {"tokenizer_config.json", "added_tokens.json"} & own.listing.keys():
+        return base
+    # The adapter has a tokenizer's settings but no vocabulary, so combine the two folders.
+    contents = {
+        name: (source.folder / name).read_bytes()
+        for source in (base, own)
+        for name in files.small(source.listing)
+        if "/" not in name and name != "adapter_config.json"
+    }
+    if chat_template.find(own.folder):  # A template file of the base would override the adapter's.
+        for name in {chat_template.FILE, chat_template.PROCESSORS_FILE} - own.listing.keys():
+            contents.pop(name, None)
+    folder = cache.overlay(settings, contents)
+    return Source(own.name, own.variable, folder, files.listing(folder))

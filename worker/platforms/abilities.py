@@ -1,9 +1,9 @@
 """What a started model can do, in the dialects' terms."""
 
-from worker.api.pooling import Pooling
+from worker.api.pooling_requests import Pooling
 from worker.api.tools import Tools
 from worker.engine import Engine
-from worker.model import pooling as pooling_files
+from worker.model import pooling_config as pooling_files
 from worker.model.resolve import Model
 from worker.settings import Settings
 

@@ -18,13 +18,15 @@ from worker.engine import finished_totals
 from worker.errors import RequestError, StartupError
 from worker.host import process
 from worker.log import logger
-from worker.model import adapter, files
-from worker.model.sources.source import Source
-from worker.model.tensors.review import Review
 from worker.platforms import abilities
 from worker.platforms.capacity import Capacity
 from worker.settings import Settings
-from worker.startup import diagnosis, steps
+from worker.startup import steps
+from worker.storage import files
+from worker.storage.source import Source
+from worker.vllm_glue import diagnosis
+from worker.weights import adapter
+from worker.weights.tensor_checks import TensorChecker
 
 _T = TypeVar("_T")
 _REPORT_SECONDS = 4  # For failed work to reach its callers before the process ends.
@@ -99,7 +101,9 @@ class Service:
             adapter.config_of(source)
             model = self.model
             base = Source(model.name, "MODEL_NAME", model.folder, files.listing(model.folder))
-            Review(self.settings, base, list(model.weights)).check_adapter(source, alone=False)
+            TensorChecker(self.settings, base, list(model.weights)).check_adapter(
+                source, alone=False
+            )
             source.fetch(files.adapter_weights(source.listing))
             adapter.require_plain(source, model.tokenizer, self.settings)
             return str(source.folder), adapter.request_defaults(folder, self.settings)

@@ -1,1 +1,1 @@
-"""The start as a list of steps, and what those steps need."""
+"""The start of a worker, from settings to a loaded engine. `steps.boot` lists its steps."""

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from worker.errors import HostError, ModelError, StartupError, may_pass
+from worker.errors import HostError, ModelError, StartupError, is_transient
 from worker.host import process
 from worker.log import logger
-from worker.model.engine_options import fits_in_page_cache
-from worker.model.resolve import Model, Plan
+from worker.model.resolve import Model, find_model
 from worker.settings import Settings
-from worker.startup.engine_cache import EngineCache
+from worker.storage.compile_cache import EngineCache
+from worker.vllm_glue.engine_options import fits_in_page_cache
 
 _READERS = 8
 _READ_PART_BYTES = 2**27
@@ -39,13 +39,13 @@ class Preparation:
         def work() -> None:
             self._pipe.close()
             try:
-                plan = Plan(settings, refresh=refresh, must_merge=must_merge)
+                plan = find_model(settings, refresh=refresh, must_merge=must_merge)
                 theirs.send(plan.model)
                 try:
                     theirs.recv()  # Wait, because the parent may refuse the model first.
                 except EOFError:
                     os._exit(0)
-                model = plan.review(fetch=fetch)
+                model = plan.check_tensors(fetch=fetch)
                 if fetch:
                     EngineCache(settings, engine_cache, model).restore()
                 theirs.send(model)
@@ -89,7 +89,7 @@ class Preparation:
 def _report(error: Exception, pipe: Connection) -> None:
     if not isinstance(error, StartupError):
         logger.exception("Preparing the model failed.")
-        kind = HostError if may_pass(error) else ModelError
+        kind = HostError if is_transient(error) else ModelError
         error = kind(f"Preparing the model failed: {type(error).__name__}: {error}")
     pipe.send(error)
 

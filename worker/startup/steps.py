@@ -20,15 +20,13 @@ from worker.engine import Engine, import_app
 from worker.errors import HostError
 from worker.host import environment, hardware, process
 from worker.log import logger
-from worker.model import engine_options, vllm_config
 from worker.model.resolve import NO_LORA_LAYERS, Model
-from worker.model.tensors import dry_load
 from worker.settings import Settings
-from worker.startup import diagnosis, touch_memory
-from worker.startup.engine_cache import EngineCache
 from worker.startup.phases import Phases
 from worker.startup.preparation import Preparation
+from worker.storage.compile_cache import EngineCache
 from worker.tokenizer import Tokenizer
+from worker.vllm_glue import cpu_tuning, diagnosis, dry_load, engine_options, vllm_config
 
 Purpose = Literal["serve", "check", "prepare"]
 _STARTUP_SECONDS = 3600
@@ -114,8 +112,8 @@ class Start:
         engine_options.require_fit(self.settings, self.model)
         self._preparation.proceed()
         if self._purpose == "serve":
-            size = touch_memory.engine_bytes(self.settings, self.model)
-            self._release_memory = touch_memory.start(size)
+            size = cpu_tuning.engine_bytes(self.settings, self.model)
+            self._release_memory = cpu_tuning.start(size)
 
     def _import_vllm(self) -> None:
         if self._purpose != "serve":
@@ -138,7 +136,7 @@ class Start:
         self.engine.model_config()
 
     def _try_tensors_in_vllm(self) -> None:
-        dry_load.settle(self.settings, self.model, starts=self._purpose == "serve")
+        dry_load.check(self.settings, self.model, starts=self._purpose == "serve")
 
     def _load_tokenizer(self) -> None:
         self.tokenizer = self.engine.tokenizer
@@ -173,7 +171,7 @@ class Start:
             import_app()
             self._meanwhile()
             if engine.forks:  # Else the loop's thread may still be using the tokenizer.
-                engine.rehearse_app()
+                engine.warm_app_caches()
                 if self.tokenizer:
                     self.tokenizer.warm_up()
         self._await(loading, "loading, compiling or warming up the model")

@@ -24,7 +24,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Judge:
+class Criteria:
     """What a comparison needs to know of how the worker is set up."""
 
     dtype: str

@@ -9,7 +9,7 @@ from typing import Any
 from worker.api import routes
 from worker.errors import RequestError
 from worker.verify import probes
-from worker.verify.findings import Finding, Judge, show
+from worker.verify.findings import Criteria, Finding, show
 from worker.verify.probes import Messages, Probe
 from worker.verify.reference import Reference
 
@@ -31,7 +31,7 @@ class Answer:
 class Generation:
     """`ask` while the engine runs, and `compare` once it has stopped."""
 
-    def __init__(self, post: Post, reference: Reference, judge: Judge) -> None:
+    def __init__(self, post: Post, reference: Reference, judge: Criteria) -> None:
         self._post, self._reference, self._judge = post, reference, judge
         self._answers: list[tuple[Finding, Probe, Answer]] = []
         self._findings: list[Finding] = []

@@ -12,13 +12,14 @@ from typing import Any
 
 from worker.errors import ModelError
 from worker.log import logger
-from worker.model import chat_template, files, merge, role_tokens, tokenizer_checks, turns
-from worker.model.old_tokenizers import replacement
-from worker.model.resolve import Plan
-from worker.model.sources.source import Source
-from worker.model.tensors import headers, verdict
+from worker.model.resolve import ModelFiles, find_model
 from worker.settings import Settings
+from worker.storage import files
+from worker.storage.source import Source
+from worker.tokenization import chat_template, role_tokens, tokenizer_checks, turns
+from worker.tokenization.old_code import replacement
 from worker.verify.probes import Messages
+from worker.weights import check_result, headers, merge
 
 _MEDIA_TOKEN = re.compile(r"image|video|audio|vision|img", re.IGNORECASE)
 
@@ -39,7 +40,7 @@ class Reference:
             self._own_base = dataclasses.replace(plan.base), plan.weights
             self._tokenizer_folder = plan.tokenizer.folder
             self._template_folders = [one.folder for one in (plan.adapter, plan.tokenizer) if one]
-            plan.review(fetch=False)
+            plan.check_tensors(fetch=False)
         finally:
             logger.disabled = False
         if is_rewritten:
@@ -164,7 +165,7 @@ class Reference:
         missing = [name for name in info["missing_keys"] if "pooler." not in name]
         if missing and not self.adapters:
             raise ModelError(
-                f"The weights lack {verdict.some(sorted(missing))}.", "Save them again."
+                f"The weights lack {check_result.list_a_few(sorted(missing))}.", "Save them again."
             )
         for source in self.adapters:
             model = model.merge_and_unload() if isinstance(model, peft.PeftModel) else model
@@ -198,10 +199,10 @@ class Reference:
         return {name: header.shape for name, header in found.items()}
 
 
-def _own_plan(settings: Settings) -> Plan:
+def _own_plan(settings: Settings) -> ModelFiles:
     """Without the settings that change what is served. TOKENIZER counts if the model has none."""
     plain = {"engine": {"load_format": "hf"}, "repair_model": True, "tensor_checks": "warn"}
     try:
-        return Plan(settings.model_copy(update=plain | {"tokenizer": None}))
+        return find_model(settings.model_copy(update=plain | {"tokenizer": None}))
     except ModelError:
-        return Plan(settings.model_copy(update=plain))
+        return find_model(settings.model_copy(update=plain))

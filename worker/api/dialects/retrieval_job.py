@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from worker.api import pooling
+from worker.api import pooling_requests
 from worker.api.gateway import Served
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
@@ -17,9 +17,9 @@ def request(
     if "docs" in given and body.setdefault("documents", given["docs"]) != given["docs"]:
         raise RequestError("docs and documents differ; give one of them.", param="docs")
     if {"query", "documents"} <= body.keys():
-        path = pooling.RERANK
+        path = pooling_requests.RERANK
     elif "input" in body:
-        path = pooling.route_for_input(served.tasks)
+        path = pooling_requests.route_for_input(served.tasks)
     else:
         raise RequestError(
             "For this model the input needs input, query with documents or docs, openai_route "

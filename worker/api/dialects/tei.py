@@ -10,7 +10,7 @@ from worker.api.dialects.tei_calls import Asker, Options, require_filled, wrong_
 from worker.api.dialects.tgi_request import Strict, validated
 from worker.api.exchange import Exchange
 from worker.api.gateway import Gateway, Served
-from worker.api.pooling import Pooling
+from worker.api.pooling_requests import Pooling
 from worker.errors import RequestError
 
 Body = dict[str, Any]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from worker.api import limits, pooling
+from worker.api import limits, pooling_requests
 from worker.api.dialects import invocations
 from worker.api.dialects.tgi_request import Strict
 from worker.api.exchange import Exchange
@@ -26,7 +26,9 @@ class Asker:
         served = gateway.served
         if task not in served.tasks or not served.pooling:
             tasks = ", ".join(served.tasks)
-            hint = f" Use {pooling.route_for_input(served.tasks)}." if served.pooling else ""
+            hint = (
+                f" Use {pooling_requests.route_for_input(served.tasks)}." if served.pooling else ""
+            )
             raise wrong_model(f"This model ({tasks}) cannot {task}.{hint}")
         self.model = served.pooling
         self._gateway = gateway
@@ -42,7 +44,7 @@ class Asker:
                 for one in self._small(inputs)
             ]
             body["input"] = ids
-        answer = await self._ask(pooling.EMBEDDINGS, body, options)
+        answer = await self._ask(pooling_requests.EMBEDDINGS, body, options)
         return [item["embedding"] for item in answer]
 
     async def pair_logits(
@@ -64,11 +66,13 @@ class Asker:
         else:
             given = [await self._ids(texts, options) for texts in inputs]
         body = {"input": given, "use_activation": False}
-        return [item["probs"] for item in await self._ask(pooling.CLASSIFY, body, options)]
+        return [item["probs"] for item in await self._ask(pooling_requests.CLASSIFY, body, options)]
 
     def _small(self, inputs: list[Any]) -> list[Any]:
         """The gateway's check of a batch, before we tokenize it."""
-        limits.require_small_batch(pooling.EMBEDDINGS, {"input": inputs}, self._gateway.settings)
+        limits.require_small_batch(
+            pooling_requests.EMBEDDINGS, {"input": inputs}, self._gateway.settings
+        )
         return inputs
 
     def _cuts(self, options: Options) -> str | None:
@@ -99,7 +103,7 @@ class Asker:
             return list((await self._gateway.json("POST", path, body))["data"])
         except RequestError as error:
             remedy = 'To cut it, send "truncate": true with "truncation_direction": "Right".'
-            error.message = error.message.replace(pooling.TOO_LONG_REMEDY, remedy)
+            error.message = error.message.replace(pooling_requests.TOO_LONG_REMEDY, remedy)
             raise
 
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import requests
 
-from worker import log
+from worker import log, terminal
 from worker.config import values
 from worker.deploy.command import DeployError
-from worker.host import terminal
 
 Json = dict[str, Any]
 

@@ -5,6 +5,7 @@ import math
 import re
 import uuid
 
+from worker import terminal
 from worker.deploy import preflight, variables
 from worker.deploy.command import DeployError, whole_number
 from worker.deploy.runpod import resources
@@ -12,7 +13,6 @@ from worker.deploy.runpod.api import Json
 from worker.deploy.runpod.gpus import Choice
 from worker.deploy.runpod.invoke import START_TIMEOUT
 from worker.deploy.variables import Variables
-from worker.host import terminal
 from worker.settings import Settings
 
 MIN_CUDA = {13: "13.0", 12: "12.9"}
@@ -112,7 +112,7 @@ def endpoint(
     before = ((existing or {}).get("env") or {}).get(START_TIMEOUT)
     env = {START_TIMEOUT: before if before and not choice.fit else str(start)} | env
     env |= {START_TIMEOUT: str(options.startup_timeout)} if options.startup_timeout else {}
-    may_add = variables.is_whole(env) and not options.skip_settings_check
+    may_add = variables.has_no_config_file(env) and not options.skip_settings_check
     longer = env[START_TIMEOUT].isdecimal() and int(env[START_TIMEOUT]) > _WORKERS_OWN_START_SECONDS
     if may_add and longer and not settings.startup_timeout:
         env["STARTUP_TIMEOUT"] = env[START_TIMEOUT]

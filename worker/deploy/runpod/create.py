@@ -5,7 +5,7 @@ import json
 import os
 from dataclasses import dataclass
 
-from worker import log
+from worker import log, terminal
 from worker.config import values
 from worker.deploy import answers, command, preflight, snippets, variables
 from worker.deploy.command import DeployError
@@ -15,9 +15,8 @@ from worker.deploy.runpod.api_requests import add_arguments as add_arguments
 from worker.deploy.runpod.invoke import Client
 from worker.deploy.variables import Variables
 from worker.deploy.worker_log import FailedStart
-from worker.host import terminal
-from worker.model.sizing import rentals
 from worker.settings import Settings
+from worker.sizing import rentals
 
 
 @dataclass(frozen=True)

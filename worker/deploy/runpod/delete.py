@@ -2,10 +2,10 @@
 
 import argparse
 
+from worker import terminal
 from worker.deploy.command import DeployError
 from worker.deploy.runpod import resources
 from worker.deploy.runpod.api import ENDPOINTS, VOLUMES, Api, Rejected
-from worker.host import terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

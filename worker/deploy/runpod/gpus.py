@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from worker import terminal
 from worker.deploy import preflight
 from worker.deploy.command import DeployError
 from worker.deploy.runpod.api import Json
-from worker.host import terminal
-from worker.model.sizing import cards, rentals
-from worker.model.sizing.rentals import Option
+from worker.sizing import cards, rentals
+from worker.sizing.rentals import Option
 
 # For a dry run, in the shape of RunPod's own catalogue.
 KNOWN_CARDS = [{"id": id, "pool": card.pool} for card in cards.CARDS for id in card.gpu_ids]

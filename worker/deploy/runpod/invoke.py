@@ -9,12 +9,12 @@ from typing import Any
 
 import requests
 
+from worker import terminal
 from worker.deploy import answers, worker_log
 from worker.deploy.answers import Body, Refused
 from worker.deploy.command import DeployError, polls
 from worker.deploy.runpod import logs, resources
 from worker.deploy.runpod.api import Api, Json, Rejected, Unanswered
-from worker.host import terminal
 
 START_TIMEOUT = "RUNPOD_INIT_TIMEOUT"
 DEFAULT_START_SECONDS = 420  # RunPod's own.

@@ -6,10 +6,9 @@ RunPod has no tags. An endpoint is marked by a variable, and secrets and volumes
 import argparse
 import re
 
-from worker import log
+from worker import log, terminal
 from worker.deploy.command import DeployError
 from worker.deploy.runpod.api import ENDPOINTS, SECRETS, Api, Json
-from worker.host import terminal
 
 MARK = "LLM_WORKER_ENDPOINT"
 SECRET_REFERENCE = re.compile(r"\{\{\s*RUNPOD_SECRET_(\S+?)\s*\}\}")

@@ -9,6 +9,7 @@ from typing import Any
 import botocore.session
 from botocore.validate import ParamValidator
 
+from worker import terminal
 from worker.deploy import preflight
 from worker.deploy import variables as endpoint_variables
 from worker.deploy.command import DeployError
@@ -18,10 +19,9 @@ from worker.deploy.sagemaker.options import AMI_BY_CUDA as AMI_BY_CUDA
 from worker.deploy.sagemaker.resources import VARIANT, Json, owner_tag
 from worker.deploy.variables import Variables
 from worker.errors import SettingsError
-from worker.host import terminal
-from worker.model.sizing import cards
-from worker.model.sources import archive
 from worker.settings import Settings
+from worker.sizing import cards
+from worker.storage import archive
 
 SECRET = re.compile(r".*(TOKEN|SECRET|PASSWORD|_KEY)")
 _PORT = 8080

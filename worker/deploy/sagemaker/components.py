@@ -5,11 +5,11 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
+from worker import terminal
 from worker.deploy import command
 from worker.deploy.command import DeployError
 from worker.deploy.sagemaker import resources
 from worker.deploy.sagemaker.resources import Json
-from worker.host import terminal
 
 
 def listed(sagemaker: Any, endpoint: str) -> list[Json]:

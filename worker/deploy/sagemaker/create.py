@@ -6,18 +6,18 @@ import json
 
 from botocore.exceptions import ClientError
 
+from worker import terminal
 from worker.deploy import answers, command, preflight, snippets, variables
 from worker.deploy.command import DeployError
-from worker.deploy.sagemaker import api_requests, invoke, logs, present, resources, scaling
+from worker.deploy.sagemaker import api_requests, existing, invoke, logs, resources, scaling
 from worker.deploy.sagemaker import options as deploy_options
-from worker.deploy.sagemaker.present import Present
+from worker.deploy.sagemaker.existing import ExistingEndpoint
 from worker.deploy.sagemaker.rollout import deploy as deploy
 from worker.deploy.sagemaker.rollout import wait as wait
 from worker.deploy.variables import Variables
-from worker.host import terminal
-from worker.model.sizing import cards, rentals
-from worker.model.sizing.rentals import Option
 from worker.settings import Settings
+from worker.sizing import cards, rentals
+from worker.sizing.rentals import Option
 
 _MEMORY_FOR_A_MERGE = 1.5  # Times the weights.
 print_log = logs.say_last
@@ -48,11 +48,11 @@ def execute(options: argparse.Namespace) -> None:
     env = api_requests.environment(options)
     settings = None if options.skip_settings_check else api_requests.check_settings(env, options)
     api_requests.requests(options, env)  # Refuses bad options before anything slow.
-    before = None if options.dry_run else present.find(options)
+    before = None if options.dry_run else existing.find(options)
     if before and before.has_failed:
         before = None
     if before:
-        present.keep(options, before)
+        existing.keep(options, before)
     if options.adapter or (before and {*before.components} - {options.name}):
         env, settings = _with_adapter_routes(env, settings)
     seen = None
@@ -99,7 +99,9 @@ def _with_adapter_routes(
 
 
 def _choose_instance(
-    options: argparse.Namespace, seen: preflight.Seen | None, before: Present | None
+    options: argparse.Namespace,
+    seen: preflight.CheckedModel | None,
+    before: ExistingEndpoint | None,
 ) -> Option | None:
     """Fill in the instance type and the time to start. Gives the model's fit, if it was seen."""
     has = before.variant.get("InstanceType") if before else None
@@ -122,7 +124,7 @@ def _choose_instance(
     return fit
 
 
-def _fit(seen: preflight.Seen, named: str | None, has: str | None) -> Option | None:
+def _fit(seen: preflight.CheckedModel, named: str | None, has: str | None) -> Option | None:
     """On the type that the user named, else on the one that the endpoint has, else the smallest."""
     if kind := named or has:
         if kind not in cards.INSTANCES:
@@ -148,7 +150,7 @@ def _with_additions(
     env: Variables,
     settings: Settings | None,
     fit: Option | None,
-    before: Present | None,
+    before: ExistingEndpoint | None,
 ) -> Variables:
     if not settings:
         return env

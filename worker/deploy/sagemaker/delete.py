@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
+from worker import terminal
 from worker.deploy.command import DeployError
 from worker.deploy.sagemaker import components, resources, scaling
-from worker.host import terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

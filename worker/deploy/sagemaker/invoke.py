@@ -11,13 +11,13 @@ from typing import Any
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
+from worker import terminal
 from worker.deploy import answers
 from worker.deploy.answers import Body, Refused
 from worker.deploy.answers import text_of as text_of
 from worker.deploy.command import DeployError, polls
 from worker.deploy.sagemaker import logs, resources
 from worker.deploy.sagemaker.resources import Json
-from worker.host import terminal
 
 _WAKING_SECONDS = 4500  # To get an instance, and the longest start that SageMaker allows.
 _ASYNC_SECONDS = 3600  # The longest that SageMaker allows.

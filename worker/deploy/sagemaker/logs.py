@@ -6,10 +6,10 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
+from worker import terminal
 from worker.deploy import worker_log
 from worker.deploy.sagemaker import resources
 from worker.deploy.worker_log import Line
-from worker.host import terminal
 
 _STREAMS_TO_READ = 5
 _STREAMS_TO_LIST = 500

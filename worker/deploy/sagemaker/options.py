@@ -7,7 +7,7 @@ import re
 from worker.deploy import preflight, variables
 from worker.deploy.command import DeployError
 from worker.deploy.sagemaker import resources
-from worker.model.sources import archive
+from worker.storage import archive
 
 AMI_BY_CUDA = {
     13: "al2023-ami-sagemaker-inference-gpu-4-1",

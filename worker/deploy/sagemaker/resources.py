@@ -8,9 +8,9 @@ from typing import Any
 import boto3
 from botocore.exceptions import BotoCoreError, ClientError
 
+from worker import terminal
 from worker.deploy import command
 from worker.deploy.command import DeployError
-from worker.host import terminal
 
 Json = dict[str, Any]
 ScriptError = DeployError

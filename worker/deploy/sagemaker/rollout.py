@@ -7,19 +7,19 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
+from worker import terminal
 from worker.deploy import command
 from worker.deploy.command import DeployError
-from worker.deploy.sagemaker import components, delete, logs, present, resources, scaling
+from worker.deploy.sagemaker import components, delete, existing, logs, resources, scaling
 from worker.deploy.sagemaker import options as deploy_options
 from worker.deploy.sagemaker.resources import VARIANT, Json
 from worker.deploy.worker_log import FailedStart
-from worker.host import terminal
 
 
 def deploy(options: argparse.Namespace, requests: dict[str, Any], left: list[str]) -> None:
     options = deploy_options.completed(options)
     sagemaker, name = resources.client("sagemaker", options), options.name
-    before = present.find(options)
+    before = existing.find(options)
     parts = requests.get("CreateInferenceComponent", [])
     for part in parts:
         components.require_free(sagemaker, part)
@@ -73,7 +73,7 @@ class _Failed(DeployError):
 def _put_endpoint(
     options: argparse.Namespace,
     requests: dict[str, Any],
-    before: present.Present | None,
+    before: existing.ExistingEndpoint | None,
     left: list[str],
     watch: Callable[[], None],
 ) -> Json:
@@ -105,11 +105,13 @@ def _put_endpoint(
         message += " It still serves its previous version."
     elif status == "UpdateRollbackFailed":
         delete_command = resources.command_line("delete", options)
-        message += f" {present.cannot_be_updated(name, status, delete_command)}"
+        message += f" {existing.cannot_be_updated(name, status, delete_command)}"
     raise _Failed(message)
 
 
-def _update(options: argparse.Namespace, requests: dict[str, Any], before: present.Present) -> None:
+def _update(
+    options: argparse.Namespace, requests: dict[str, Any], before: existing.ExistingEndpoint
+) -> None:
     config = requests["CreateEndpointConfig"]
     request: Json = {
         "EndpointName": options.name,
@@ -129,7 +131,7 @@ def _update(options: argparse.Namespace, requests: dict[str, Any], before: prese
         raise
 
 
-def _changes_type(before: present.Present, requests: dict[str, Any]) -> bool:
+def _changes_type(before: existing.ExistingEndpoint, requests: dict[str, Any]) -> bool:
     (variant,) = requests["CreateEndpointConfig"]["ProductionVariants"]
     return bool(before.variant.get("InstanceType") != variant["InstanceType"])
 
@@ -149,7 +151,7 @@ def _is_same_fleet(old: Json, new: Json) -> bool:
     return fleet(old) == fleet(new)
 
 
-def _keep_instance_count(before: present.Present, variant: Json) -> None:
+def _keep_instance_count(before: existing.ExistingEndpoint, variant: Json) -> None:
     running = before.endpoint["ProductionVariants"][0].get("CurrentInstanceCount", 1)
     most = variant["ManagedInstanceScaling"]["MaxInstanceCount"]
     variant["InitialInstanceCount"] = min(max(running, variant["InitialInstanceCount"]), most)

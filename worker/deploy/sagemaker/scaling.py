@@ -3,11 +3,11 @@
 import argparse
 from typing import Any, NamedTuple
 
+from worker import terminal
 from worker.deploy.command import DeployError
 from worker.deploy.sagemaker import options as deploy_options
 from worker.deploy.sagemaker import resources
 from worker.deploy.sagemaker.resources import Json
-from worker.host import terminal
 
 _BY_LOAD = "concurrent-requests"
 _FROM_ZERO = "wake-from-zero"

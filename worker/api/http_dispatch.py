@@ -1,0 +1,162 @@
+"""Which dialect answers which HTTP request."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.routing import Match, Route
+
+from worker.api import audio, limits, pooling_requests, routes
+from worker.api.asgi import Message
+from worker.api.dialects import adapters, invocations, lmi, openai, speech, tei, tgi
+from worker.api.exchange import Exchange
+from worker.api.gateway import Gateway
+from worker.errors import RequestError, excerpt
+from worker.settings import Settings
+
+Body = dict[str, Any]
+_INPUTS_DIALECTS = {"tgi": tgi, "lmi": lmi}
+_ERROR_SHAPES = _INPUTS_DIALECTS | {"tei": tei}
+
+
+@dataclass(frozen=True)
+class Row:
+    method: str
+    path: str
+    answer: Callable[..., Awaitable[None]]  # Takes the gateway, the exchange, and any JSON body.
+    takes_json: bool = False
+    errors: str = ""  # Whose error shape: "tgi", "tei", "inputs" for INPUTS_DIALECT's, else vLLM's.
+
+
+def row_for(scope: Message) -> Row:
+    # Starlette's routes, but not its `Router`, whose 404 and 405 are in no client's error shape.
+    matching = (row for route, row in _ROUTES if route.matches(scope)[0] is Match.FULL)
+    return next(matching, _ANY_OTHER)
+
+
+def use_errors(row: Row, settings: Settings, exchange: Exchange) -> None:
+    if name := settings.inputs_dialect if row.errors == "inputs" else row.errors:
+        _ERROR_SHAPES[name].use_errors(exchange)
+
+
+async def answer(row: Row, gateway: Gateway, exchange: Exchange) -> None:
+    body = [await limits.read(exchange.body, gateway.settings)] if row.takes_json else []
+    await row.answer(gateway, exchange, *body)
+
+
+async def invoke(gateway: Gateway, exchange: Exchange) -> None:
+    if invocations.is_batch(gateway, exchange):
+        await invocations.transform(gateway, exchange, dispatch)
+    else:
+        await _one_request(gateway, exchange)
+
+
+async def _one_request(gateway: Gateway, exchange: Exchange) -> None:
+    if speech.is_upload(gateway, exchange):
+        await speech.upload(gateway, exchange)
+    else:
+        await dispatch(gateway, exchange, await limits.read(exchange.body, gateway.settings))
+
+
+async def dispatch(gateway: Gateway, exchange: Exchange, body: Body) -> None:
+    """For the routes on which the body's keys say what is asked for."""
+    settings, path = gateway.settings, invocations.named_route(exchange)
+    if exchange.path != "/" and invocations.names_the_endpoint(gateway, body):
+        del body["model"]
+    if path in audio.ROUTES or (not path and speech.is_request(body, gateway.served)):
+        await speech.answer(gateway, exchange, body)
+    elif not path and tei.is_request(body, gateway.served):
+        await tei.by_task(gateway, exchange, body)
+    elif "inputs" in body and not path:
+        dialect = _INPUTS_DIALECTS[settings.inputs_dialect]
+        dialect.use_errors(exchange)
+        adapter = invocations.take_adapter(exchange, body) or body.get("model")
+        await dialect.generate(gateway, exchange, body, adapter=adapter)
+    else:
+        as_lines = settings.inputs_dialect == "lmi" and lmi.streams_lines(settings)
+        path = path or _path_by_keys(body, gateway.served.tasks)
+        await openai.forward(
+            gateway, exchange, path, _with_adapter(exchange, body), as_lines=as_lines
+        )
+
+
+def _path_by_keys(body: Body, tasks: tuple[str, ...]) -> str:
+    other = pooling_requests.route_for_input(tasks)
+    for keys, path in (
+        ({"query", "documents"}, "/v1/rerank"),
+        ({"text_1"}, "/v1/score"),
+        ({"queries"}, "/v1/score"),
+        ({"messages"}, routes.CHAT if "generate" in tasks else other),
+        ({"prompt"}, routes.COMPLETIONS),
+        ({"input"}, "/v1/responses" if "generate" in tasks else other),
+    ):
+        if keys <= body.keys():
+            return path
+    raise RequestError(
+        "The body needs messages, prompt, inputs, input, or query with documents; it has "
+        f"{excerpt(list(body))}."
+    )
+
+
+def _with_adapter(exchange: Exchange, body: Body) -> Body:
+    adapter = invocations.take_adapter(exchange, body)
+    return body | {"model": adapter} if adapter else body
+
+
+async def _generate(gateway: Gateway, exchange: Exchange, body: Body) -> None:
+    stream, adapter = exchange.path.endswith("_stream"), invocations.take_adapter(exchange, body)
+    await tgi.generate(gateway, exchange, body, stream=stream, adapter=adapter)
+
+
+async def _tokenize(gateway: Gateway, exchange: Exchange, body: Body) -> None:
+    if "inputs" in body:
+        await tgi.tokenize(gateway, exchange, body)
+    else:  # vLLM has a route of the same name.
+        await openai.forward(gateway, exchange, "/tokenize", body)
+
+
+async def _rerank(gateway: Gateway, exchange: Exchange, body: Body) -> None:
+    if "texts" in body and "documents" not in body:
+        tei.use_errors(exchange)
+        await tei.rerank(gateway, exchange, body)
+    else:  # vLLM has a route of the same name.
+        await openai.forward(gateway, exchange, "/rerank", _with_adapter(exchange, body))
+
+
+async def _metrics(gateway: Gateway, exchange: Exchange) -> None:
+    async with gateway.own_call("GET", "/metrics") as call:
+        await exchange.reply_bytes(await call.read_all(), call.headers["content-type"])
+
+
+async def _vllms_own(gateway: Gateway, exchange: Exchange) -> None:
+    routes.require_allowed(exchange.method, exchange.path)
+    body = await limits.read(exchange.body, gateway.settings) if exchange.method == "POST" else None
+    await openai.forward(gateway, exchange, exchange.path, body and _with_adapter(exchange, body))
+
+
+def _reply_with(content: Callable[[Gateway], object]) -> Callable[..., Awaitable[None]]:
+    return lambda gateway, exchange: exchange.reply(content(gateway))
+
+
+TABLE = (
+    Row("POST", "/invocations", invoke),
+    Row("POST", "/", _one_request, errors="inputs"),
+    Row("POST", "/generate", _generate, takes_json=True, errors="tgi"),
+    Row("POST", "/generate_stream", _generate, takes_json=True, errors="tgi"),
+    Row("POST", "/tokenize", _tokenize, takes_json=True),
+    Row("POST", "/embed", tei.embed, takes_json=True, errors="tei"),
+    Row("POST", "/similarity", tei.similarity, takes_json=True, errors="tei"),
+    Row("POST", "/predict", tei.predict, takes_json=True, errors="tei"),
+    Row("POST", "/rerank", _rerank, takes_json=True),
+    *(Row("POST", path, speech.upload) for path in audio.ROUTES),
+    Row("GET", "/info", _reply_with(tgi.info)),
+    Row("GET", "/metrics", _metrics),
+    Row("GET", "/execution-parameters", _reply_with(invocations.execution_parameters)),
+    *(
+        Row(method, f"{prefix}/adapters{{rest:path}}", adapters.manage)
+        for method in ("GET", "POST", "DELETE")
+        for prefix in ("", "/models/{model:path}")
+    ),
+)
+_ANY_OTHER = Row("", "", _vllms_own)
+_ROUTES = [(Route(row.path, row.answer, methods=[row.method]), row) for row in TABLE]

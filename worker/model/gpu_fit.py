@@ -1,0 +1,107 @@
+"""The arithmetic of `plan`, applied to the GPUs of the worker that is starting."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from worker.config import table
+from worker.errors import ModelError, SettingsError
+from worker.host import hardware, memory
+from worker.log import logger
+from worker.model.resolve import Model
+from worker.settings import Settings
+from worker.sizing import parallelism
+from worker.sizing.cards import Card
+from worker.sizing.fit import Load
+from worker.sizing.parallelism import PIPELINE, TENSOR
+from worker.sizing.shape import Shape
+from worker.sizing.weight_sizes import Weights
+
+_QUEUE_BYTES = 241 * 2**20  # The largest queue that vLLM puts in /dev/shm for several GPUs.
+_MORE_ROOM = (
+    "Use larger or more GPUs or a quantized checkpoint, or lower MAX_MODEL_LEN; `llm-worker plan` "
+    "lists the GPUs that fit."
+)
+
+
+def options(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> dict[str, int]:
+    """The parallelism, and a limit on sequences where vLLM's own would end the start."""
+    if not (gpus := _gpus(settings)):
+        return {}
+    shape, weights = _sizes(model)
+    card = _card(gpus)
+    engine = {name: chosen[name] for name in chosen if name != TENSOR or name in settings.engine}
+    parallelism.require_valid(settings, shape)
+    found = parallelism.choose(shape, weights, card, len(gpus), engine)
+    if _lacks_shared_memory(settings) and not {TENSOR, PIPELINE} & engine.keys():
+        alone = Load(shape, weights, card, engine)
+        if not card.memory or alone.estimate().verdict != "no":
+            found = {TENSOR: 1}
+    if card.memory and "max_num_seqs" not in engine:
+        limit = Load(shape, weights, card, engine | found).estimate().max_num_seqs
+        found |= {"max_num_seqs": limit} if limit else {}
+    return found
+
+
+def require_fit(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> None:
+    """Refuse what surely cannot start, and warn of what may not."""
+    gpus = _gpus(settings)
+    if not gpus or hardware.is_multi_host(settings):
+        parallelism.require_valid(settings, Shape(model.config))
+        return
+    per_copy = chosen[TENSOR] * chosen.get(PIPELINE, 1)
+    if (needed := per_copy * chosen.get("data_parallel_size", 1)) > len(gpus):
+        raise SettingsError(
+            f"The settings need {needed} GPUs, and this worker has {len(gpus)}.",
+            f"Lower {settings.variable(TENSOR)}, or give the worker more GPUs.",
+        )
+    if len(gpus) > 1 and _lacks_shared_memory(settings):
+        problem = f"/dev/shm has {(memory.free_shared() or 0) // 2**20} MiB free"
+        remedy = "Start the container with `--shm-size 2g` or `--ipc host`."
+        if per_copy > 1:
+            raise SettingsError(f"{problem}, too little to use {per_copy} GPUs.", remedy)
+        if TENSOR not in settings.engine:
+            logger.warning("%s, so only one GPU is used. %s", problem, remedy)
+    card = _card(gpus[:needed])
+    if not card.memory:
+        return
+    load = Load(*_sizes(model), card, chosen)
+    where = f"{per_copy} x {card.name}"
+    if reason := load.impossible(_default_utilization()):
+        raise ModelError(f"{model.name} does not fit on {where}: {reason}.", _MORE_ROOM)
+    fit = load.estimate()
+    if fit.reason:
+        logger.warning("%s may not fit on %s: %s. %s", model.name, where, fit.reason, _MORE_ROOM)
+    if "max_num_seqs" in chosen.keys() - settings.engine.keys():
+        logger.info(
+            "MAX_NUM_SEQS is %d, since each sequence keeps a state in the KV cache.",
+            chosen["max_num_seqs"],
+        )
+
+
+def _gpus(settings: Settings) -> list[hardware.Gpu]:
+    found = hardware.gpus(settings)
+    if "device_ids" in settings.engine:
+        return found[: len(str(settings.engine["device_ids"]).split(","))]
+    return found
+
+
+def _card(gpus: list[hardware.Gpu]) -> Card:
+    """The smallest decides."""
+    gpu = min(gpus, key=lambda gpu: gpu.memory)
+    return Card(gpu.name, gpu.memory - gpu.reserved, gpu.capability)
+
+
+def _sizes(model: Model) -> tuple[Shape, Weights]:
+    shape = Shape(model.config)
+    return shape, model.sizes or Weights.of_files(model.weights, shape)
+
+
+def _lacks_shared_memory(settings: Settings) -> bool:
+    free = memory.free_shared()
+    return free is not None and free < _QUEUE_BYTES and not hardware.is_multi_host(settings)
+
+
+def _default_utilization() -> float:
+    """From 0.35 on, vLLM grows its cache into all that is free."""
+    version = table.vllm_version() or ""
+    return 0.92 if version.startswith("0.32.") else 1

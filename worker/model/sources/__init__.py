@@ -1,1 +1,0 @@
-"""Where a model's files come from: the Hub, S3 or an archive."""

@@ -1,0 +1,54 @@
+"""The vLLM options that we derive and that change a model's size: LoRA limits and RoPE scaling.
+
+`llm-worker plan` and the start both use them, so they size the same model.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from worker.config import table
+from worker.settings import Settings
+from worker.sizing import shape
+
+_RUNTIME_ADAPTER_RANK = 64
+
+
+def lora_limits(
+    settings: Settings, ranks: Sequence[int], chosen: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Turn LoRA on and raise its limits to what the adapters need, whatever the console set."""
+    rank = max([*ranks, chosen.get("max_lora_rank", 1)])
+    if settings.allow_adapter_routes and "max_lora_rank" not in chosen:
+        rank = max(rank, _RUNTIME_ADAPTER_RANK)
+    allowed = map(int, table.load().options["max_lora_rank"].choices)
+    # Each slot costs GPU memory; adapters beyond them wait in CPU memory.
+    slots = max(
+        chosen.get("max_loras", 4 if settings.allow_adapter_routes else 1), min(len(ranks), 8)
+    )
+    return {
+        "enable_lora": True,
+        "max_lora_rank": min(choice for choice in allowed if choice >= max(rank, 8)),
+        "max_loras": slots,
+        "max_cpu_loras": max(chosen.get("max_cpu_loras", 0), slots, len(ranks)),
+    }
+
+
+def rope(settings: Settings, model_config: Mapping[str, Any]) -> dict[str, Any]:
+    """An override replaces all RoPE parameters, so the model's base frequency is carried over."""
+    if not (settings.rope_scaling or settings.rope_factor):
+        return {}
+    config = shape.text_config(model_config)
+    given = settings.rope_scaling or "linear"
+    rope: dict[str, Any] = dict(given) if isinstance(given, dict) else {"rope_type": given.lower()}
+    if "type" in rope:
+        rope["rope_type"] = rope.pop("type")
+    if settings.rope_factor:
+        rope.setdefault("factor", settings.rope_factor)
+    overrides = shape.text_config(settings.engine.get("hf_overrides", {}))
+    overridden = overrides.get("rope_parameters") or overrides.get("rope_scaling") or {}
+    rope = {"factor": 1.0} | overridden | rope
+    for place in (overrides, config.get("rope_parameters") or {}, config):
+        if theta := place.get("rope_theta"):
+            rope.setdefault("rope_theta", theta)
+    override = {"rope_parameters": rope}
+    return {"text_config": override} if "text_config" in model_config else override

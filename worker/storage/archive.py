@@ -1,0 +1,106 @@
+"""Unpack a `.tar.gz` of a model into the cache."""
+
+import gzip
+import os
+import shutil
+import tarfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Self
+
+from worker.errors import ModelError
+from worker.host import disks
+from worker.log import logger
+from worker.settings import Settings
+from worker.storage import cache, files
+from worker.storage.source import Source
+
+SUFFIXES = (".tar.gz", ".tgz")
+_BLOCK_BYTES = 2**18
+
+
+def entry(name: str, version: str) -> str:
+    return f"archives/{cache.digest(name, version)}"
+
+
+def from_file(settings: Settings, name: str, variable: str, path: Path) -> Source:
+    stat = path.stat()
+    with path.open("rb") as file:
+        file.seek(max(stat.st_size - 8, 0))
+        checksum = (
+            file.read().hex()
+        )  # gzip's own, which tells two files of one size and time apart.
+    version = f"{stat.st_size}-{int(stat.st_mtime)}"
+    return unpack(settings, name, variable, version, lambda: path.open("rb"), checksum)
+
+
+def unpack(
+    settings: Settings,
+    name: str,
+    variable: str,
+    version: str,
+    stream: Callable[[], IO[bytes]],
+    checksum: str = "",
+) -> Source:
+    """`version` or `checksum` must change whenever the archive's content does."""
+
+    def extract(folder: Path) -> None:
+        logger.info("Unpacking %s.", name)
+        try:
+            # tarfile's own "r|gz" never looks at the checksum, which gzip keeps at the very end.
+            with stream() as file, gzip.open(file) as data:
+                with tarfile.open(
+                    fileobj=data, mode="r|", bufsize=_BLOCK_BYTES, tarinfo=_Member
+                ) as tar:
+                    for member in tar:
+                        _extract(tar, member, folder, name)
+                while data.read(_BLOCK_BYTES):
+                    pass
+        except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ModelError(
+                f"{name} ({variable}) cannot be unpacked: {error}.",
+                "Pack it again with `tar -czhf model.tar.gz -C FOLDER .`.",
+            ) from None
+
+    unpacked = cache.build_once(settings, entry(name, version), extract, stamp=checksum)
+    folder = files.unwrapped(unpacked)
+    return Source(name, variable, folder, files.listing(folder), cache.identity(unpacked))
+
+
+class _Member(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        """tarfile takes a missing, cut or garbled header for the archive's end."""
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
+                raise
+            raise tarfile.ReadError(f"it is cut short or damaged ({error})") from None
+
+
+def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path, name: str) -> None:
+    if member.name.startswith("/"):  # The filter would drop the slash and go on.
+        raise tarfile.TarError(f"{member.name!r} lies outside the archive's folder")
+    disks.require_space(folder, member.size, name)
+    if member.size > 2**27:
+        logger.info("Unpacking %s from %s.", member.name, name)
+    if member.islnk():
+        _link(tarfile.data_filter(member, str(folder)), folder)
+    else:
+        tar.extract(member, folder, set_attrs=False, filter="data")
+
+
+def _link(member: tarfile.TarInfo, folder: Path) -> None:
+    """`tar -h` stores a file's second name as a hard link, for which tarfile may seek back."""
+    first, second = (folder / member.linkname).resolve(), folder / member.name
+    if not (first.is_file() and first.is_relative_to(folder.resolve())):
+        raise tarfile.TarError(f"{member.name!r} is a link to a file that it lacks")
+    if second.resolve() != first:
+        second.parent.mkdir(parents=True, exist_ok=True)
+        second.unlink(missing_ok=True)
+        try:
+            os.link(first, second)
+        except OSError:  # A volume without hard links.
+            shutil.copyfile(first, second)

@@ -1,0 +1,78 @@
+"""The places where archives of vLLM's caches are kept: a folder, or a prefix in S3."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from worker.host.disks import is_writable
+from worker.settings import Settings
+from worker.storage import cache, s3_client, staging
+from worker.storage.transfer import flush_to_disk
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self._path = path
+
+    def open(self, entry: str) -> IO[bytes]:
+        return (self._path / entry).open("rb")
+
+    @contextlib.contextmanager
+    def replacing(self, entry: str) -> Iterator[Path]:
+        """Gives the path to write to. Readers see the old archive or the new one, never a mix."""
+        self._path.mkdir(parents=True, exist_ok=True)
+        with staging.private_folder(self._path / entry) as private:
+            yield private / entry
+            flush_to_disk(private / entry)
+            (private / entry).replace(self._path / entry)
+
+
+class Bucket:
+    """Nothing is retried: without the archive a start only takes longer."""
+
+    def __init__(self, address: str) -> None:
+        self.name = address.rstrip("/")
+        bucket, _, prefix = self.name.removeprefix("s3://").partition("/")
+        self._prefix = prefix and f"{prefix}/"
+        self._client = s3_client.Client(bucket, f"{address} (COMPILE_CACHE)")
+
+    @contextlib.contextmanager
+    def open(self, entry: str) -> Iterator[IO[bytes]]:
+        key = self._prefix + entry
+        try:
+            size, etag = self._client.head(key)[""]
+        except s3_client.Missing:
+            raise FileNotFoundError(entry) from None
+        with tempfile.TemporaryFile() as file:
+            file.writelines(self._client.read(key, etag, 0, size))
+            yield file
+
+    @contextlib.contextmanager
+    def replacing(self, entry: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as private:
+            yield Path(private, entry)
+            self._client.put(self._prefix + entry, Path(private, entry))
+
+
+Store = Folder | Bucket
+
+
+def to_write(settings: Settings) -> Store | None:
+    if not (named := settings.compile_cache):
+        lasting = cache.lasting_roots(settings)
+        return _in(next(filter(is_writable, lasting), lasting[0])) if lasting else None
+    return Bucket(named) if named.startswith("s3://") else Folder(Path(named).expanduser())
+
+
+def to_read(settings: Settings) -> list[Store]:
+    """The archives hold code, so only places that the operator named count."""
+    named = [to_write(settings)] if settings.compile_cache else []
+    roots = dict.fromkeys([*cache.lasting_roots(settings), settings.baked_dir])
+    return [*filter(None, named), *map(_in, roots)]
+
+
+def _in(root: Path) -> Folder:
+    return Folder(root / cache.FORMAT / "engine")

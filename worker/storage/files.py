@@ -1,0 +1,159 @@
+"""Sort a model's files by name: the small ones, and the one set of weights that will be used."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from worker.config.model_data import unwrapped as unwrapped
+from worker.errors import ModelError
+from worker.storage import json_types
+
+Listing = Mapping[str, int]  # Relative path to size in bytes.
+
+VOCABULARY = re.compile(
+    r"tokenizer\.json|tekken\.json|.*\.model(\.v\w+)?|.*\.tiktoken|vocab\.\w+|merges\.txt"
+)
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_UNUSED = re.compile(
+    r"""(?x) (.*/)?\..*
+    | (original|onnx|openvino|coreml|metal|runs|checkpoint-\d+|global_step\d+|code)/.*
+    | .*\.(md|png|jpe?g|gif|svg|webp|pdf|mp[34]|wav|ipynb|pyc)
+    | (.*/)?(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+"""
+)
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pth?|gguf|onnx(_data)?|h5|msgpack|ot|tflite|ckpt|tensors|nemo|zip|gz)"
+)
+MAIN_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated|adapter_model)\b.*")
+_SMALL_BYTES = 64 * 2**20
+_FORMATS = {"pt": (".pt",), "npcache": (".bin",), "tensorizer": (".tensors",), "dummy": ()}
+
+
+def listing(folder: Path) -> dict[str, int]:
+    """The files in a folder and one level below it. A link to nothing counts as missing."""
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return {str(path.relative_to(folder)): path.stat().st_size for path in paths if path.is_file()}
+
+
+def size_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
+
+
+def small(files: Listing) -> list[str]:
+    """Configs, tokenizer and code: all that is needed to judge a model."""
+    return [
+        name
+        for name, size in files.items()
+        if not _UNUSED.fullmatch(name)
+        and not _WEIGHTS.fullmatch(name)
+        and (size < _SMALL_BYTES or VOCABULARY.fullmatch(name))
+    ]
+
+
+def has_tokenizer(files: Listing) -> bool:
+    return any(VOCABULARY.fullmatch(name) for name in files)
+
+
+def adapter_weights(files: Listing) -> list[str]:
+    return [name for name in ADAPTER_WEIGHTS if name in files][:1]
+
+
+def weights(folder: Path, files: Listing, load_format: str = "auto") -> list[str]:
+    """The weight files to serve, with those that an index names and `files` lacks.
+
+    Among the leftovers of several saves, they are the ones that transformers would load.
+    """
+    used = [name for name in files if not _UNUSED.fullmatch(name) and name not in ADAPTER_WEIGHTS]
+    top = [name for name in used if "/" not in name]
+    if "sharded" in load_format:  # Saved per rank, often beside the original's index.
+        return [name for name in top if name.endswith(".safetensors")]
+    mistral = [name for name in top if re.fullmatch(r"consolidated.*\.safetensors", name)]
+    if mistral and load_format in ("auto", "mistral"):
+        return indexed(folder, "consolidated.safetensors.index.json") or mistral
+    suffixes = _FORMATS.get(load_format, (".safetensors", ".bin", ".pt"))
+    found = {
+        s: [name for name in top if name.endswith(s) and name not in mistral] for s in suffixes
+    }
+    standard = {suffix: _standard(folder, names, suffix) for suffix, names in found.items()}
+    for suffix, main in (*standard.items(), *found.items()):
+        if main:
+            return sorted({*main, *_companions(used, files, suffix)})
+    return [] if load_format in _FORMATS else indexed(folder, "model.safetensors.index.json")
+
+
+def _standard(folder: Path, found: list[str], suffix: str) -> list[str]:
+    """The files under the names that save_pretrained gives."""
+    single = ("model" if suffix == ".safetensors" else "pytorch_model") + suffix
+    shards = indexed(folder, f"{single}.index.json") if found else []
+    return [single] if single in found and single not in shards else shards
+
+
+def _companions(used: list[str], files: Listing, suffix: str) -> list[str]:
+    """Weights that some models load on top: a small head, or a sub-model with its own config."""
+    found = []
+    for name in filter(_WEIGHTS.fullmatch, used):
+        parent = os.path.dirname(name)
+        if parent:
+            other_format = name.endswith(".bin") and f"{parent}/model.safetensors" not in files
+            wanted = f"{parent}/config.json" in files and (name.endswith(suffix) or other_format)
+        else:
+            head = name.endswith((".safetensors", ".pt")) and not MAIN_WEIGHTS.fullmatch(name)
+            wanted = head and files[name] < _SMALL_BYTES
+        if wanted:
+            found.append(name)
+    return found
+
+
+def indexed(folder: Path, index: str) -> list[str]:
+    return sorted(set(read_json(folder / index).get("weight_map", {}).values()))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON file of the model's, or nothing if there is no such file."""
+    if not path.is_file():
+        return {}
+    refuse_lfs_pointer(path)
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ModelError(
+            f"{path} is not valid JSON: {error}.", "Save it as plain UTF-8, or fetch it again."
+        ) from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} is not a JSON object.", "Fetch it again.")
+    json_types.check(path, content)
+    return content
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+        raise ModelError(
+            f"{path} is a Git LFS pointer, not the file itself.",
+            "Run `git lfs pull` in that folder, or give the Hub id as the model.",
+        )
+
+
+def safetensors_header(path: Path) -> dict[str, Any]:
+    """The tensors in a file by name. Refuses a file that is shorter than its header says.
+
+    Not `safetensors.safe_open`, which imports numpy (52 ms) or torch; the base install has neither.
+    """
+    refuse_lfs_pointer(path)
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            header: dict[str, Any] = json.loads(file.read(length) if length < size else b"")
+            header.pop("__metadata__", None)
+            end = max((tensor["data_offsets"][1] for tensor in header.values()), default=0)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            end = size
+    if 8 + length + end > size:
+        raise ModelError(f"{path} is cut short or damaged.", "Delete it and fetch it again.")
+    return header

@@ -1,0 +1,236 @@
+"""Hugging Face Hub repositories, cache first."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from worker.errors import HostError, StartupError
+from worker.host import disks
+from worker.log import logger
+from worker.settings import Settings
+from worker.storage import cache, files, hub_cache
+from worker.storage.hub_address import REPO_ID as REPO_ID
+from worker.storage.hub_client import TIMEOUT_SECONDS, Client, NoSuchRevision
+from worker.storage.source import Source, download_all, lacking, require_inside
+from worker.storage.transfer import Retries, Transfer
+
+_SHORT_TIMEOUT_SECONDS = 2  # When the cache can do without an answer.
+_CONFIGS = re.compile(r"((adapter_)?config|params|[^/]*\.index)\.json")
+
+
+class _CommitIsGone(HostError):
+    pass
+
+
+class Repository:
+    def __init__(self, settings: Settings, name: str, revision: str | None, variable: str) -> None:
+        self.settings = settings
+        self.name = name
+        self.revision = revision or "main"
+        self.variable = variable
+        self._client = Client(settings, name, variable)
+        self._tokenizer_only = self._config_only = False
+
+    def open(
+        self, *, refresh: bool = False, tokenizer_only: bool = False, config_only: bool = False
+    ) -> Source:
+        """`refresh` asks the Hub which commit the revision means now, if it can be reached.
+
+        With `config_only`, of the small files only the model's configs and indexes are fetched.
+        """
+        self._tokenizer_only, self._config_only = tokenizer_only, config_only
+        usable = None
+        for source in self._cached():
+            if source.download and not refresh:  # Its files are on record.
+                with contextlib.suppress(_CommitIsGone):
+                    source.folder = source.download(self._first_files(source.listing))
+                    return self._announced(source)
+            elif source.download:
+                intact = not lacking(source.folder, source.listing, files.small(source.listing))
+                usable = usable or (source if intact else None)
+            elif self._is_whole(source):
+                if (tokenizer_only or _lacks_nothing(source)) and not refresh:
+                    return self._announced(source)
+                usable = usable or source
+        try:
+            return self._from_hub(patient=not usable)
+        except StartupError as error:
+            if not usable:
+                raise
+            logger.warning("%s Using the copy in %s.", error.cause, usable.folder)
+            return usable
+
+    def _announced(self, source: Source) -> Source:
+        logger.info("Using %s from %s.", self.name, source.folder)
+        return source
+
+    def _first_files(self, listing: files.Listing) -> list[str]:
+        small = files.small(listing)
+        return list(filter(_CONFIGS.fullmatch, small)) if self._config_only else small
+
+    def _cached(self) -> list[Source]:
+        """Each snapshot of this revision: the image's own first, then the whole ones."""
+        found = []
+        for repo in hub_cache.repositories(self.settings, self.name):
+            with contextlib.suppress(OSError):
+                hub_cache.sweep(repo)
+                if snapshot := hub_cache.snapshot_of(repo, self.revision):
+                    found.append(self._source(snapshot))
+                elif self.revision == "main" and not (repo / "refs" / "main").exists():
+                    unnamed = map(self._source, hub_cache.unnamed_snapshots(repo))
+                    whole = list(filter(self._is_whole, unnamed))
+                    found += whole if len(whole) == 1 else []
+
+        def preference(source: Source) -> tuple[bool, bool]:
+            baked = source.folder.is_relative_to(self.settings.baked_dir)
+            return not baked, not self._is_whole(source)
+
+        return sorted(found, key=preference) if len(found) > 1 else found
+
+    def _source(self, snapshot: Path, record: dict[str, Any] | None = None) -> Source:
+        if not (record := record or hub_cache.read_record(snapshot)):
+            return Source(
+                self.name, self.variable, snapshot, files.listing(snapshot), snapshot.name
+            )
+        return Source(
+            self.name,
+            self.variable,
+            snapshot,
+            record["files"],
+            snapshot.name,
+            record.get("pipeline_tag"),
+            functools.partial(self._complete, snapshot, record),
+            functools.partial(self._read_range, snapshot.name, record["files"]),
+        )
+
+    def _is_whole(self, source: Source) -> bool:
+        """Whether this snapshot could be served without the Hub."""
+        present, load_format = source.listing, self.settings.engine.get("load_format", "auto")
+        if self._tokenizer_only:
+            load_format = None
+        if source.download:
+            return source.is_complete(load_format)
+        if any(hub_cache.seems_damaged(source.folder / name) for name in files.small(present)):
+            return False
+        if any(path.is_symlink() and not path.exists() for path in source.folder.iterdir()):
+            return False
+        if self._tokenizer_only:
+            return files.has_tokenizer(present)
+        if "adapter_config.json" in present:
+            weights, described = files.adapter_weights(present), True
+        else:
+            weights = files.weights(source.folder, present, load_format)
+            described = ("config.json" in present or "params.json" in present) and (
+                files.has_tokenizer(present) or bool(self.settings.tokenizer)
+            )
+        damaged = any(hub_cache.seems_damaged(source.folder / name) for name in weights)
+        return described and bool(weights) and not damaged
+
+    def _from_hub(self, *, patient: bool) -> Source:
+        timeout = TIMEOUT_SECONDS if patient else _SHORT_TIMEOUT_SECONDS
+        retries = Retries(self.settings.download_retry_window if patient else 0)
+        info, sizes = retries.call(lambda: self._client.describe(self.revision, timeout))
+        require_inside(self.name, sizes)
+        record = {"format": 1, "files": sizes, "pipeline_tag": info.pipeline_tag}
+        record["revision"] = self.revision
+        snapshot = self._writable_snapshot(info.sha)
+        with disks.disk_errors(snapshot):
+            hub_cache.write_record(snapshot, record)
+            for file in info.siblings or ():  # Weights that an earlier commit had too.
+                etag = file.lfs.sha256 if file.lfs and file.lfs.sha256.isalnum() else None
+                if etag and files.size_of(hub_cache.blob(snapshot, etag)) == file.size:
+                    hub_cache.link(snapshot, file.rfilename, etag)
+        self._download(snapshot, record, self._first_files(sizes))
+        return self._source(snapshot, record)
+
+    def _writable_snapshot(self, commit: str) -> Path:
+        root = disks.first_writable(disks.hub_caches(self.settings), "hub")
+        repos = [root / hub_cache.folder_name(self.name)]
+        repos += [r for r in hub_cache.repositories(self.settings, self.name) if r.parent == root]
+        snapshots = [repo / "snapshots" / commit for repo in repos]
+        return next(filter(Path.is_dir, snapshots), snapshots[0])
+
+    def _complete(self, snapshot: Path, record: dict[str, Any], names: Sequence[str]) -> Path:
+        """A snapshot of this commit that has these files, and none that is cut."""
+        sizes = record["files"]
+        if not lacking(snapshot, sizes, names):
+            return snapshot
+        snapshot = self._writable_snapshot(snapshot.name)
+        try:
+            self._download(snapshot, record, names)
+        except NoSuchRevision:
+            if snapshot.name.startswith(self.revision):
+                raise
+            (snapshot.parents[1] / "refs" / self.revision).unlink(missing_ok=True)
+            raise _CommitIsGone(
+                f"The Hub no longer has the commit {snapshot.name} of {self.name}.",
+                f"The next start takes what {self.revision} is now.",
+            ) from None
+        return snapshot
+
+    def _download(self, snapshot: Path, record: dict[str, Any], names: Sequence[str]) -> None:
+        commit, sizes = snapshot.name, record["files"]
+
+        def download(name: str, transfer: Transfer) -> None:
+            retries = Retries(self.settings.download_retry_window, transfer.stopped)
+            metadata = retries.call(lambda: self._client.metadata(commit, name))
+            if metadata.size is not None:  # A mirror's list can be wrong.
+                sizes[name] = metadata.size
+            blob = hub_cache.blob(snapshot, metadata.etag)
+            if files.size_of(blob) != sizes[name]:
+                blob.parent.mkdir(exist_ok=True)
+                path = self._client.download(commit, name, metadata, sizes[name], transfer, retries)
+                path.replace(blob)
+            hub_cache.link(snapshot, name, metadata.etag)
+
+        with disks.disk_errors(snapshot):
+            # The record comes first, so that half a download never passes for another tool's whole.
+            hub_cache.write_record(snapshot, record)
+            cache.sweep(self.settings)
+            beside = hub_cache.record_path(snapshot).with_suffix("")
+            download_all(self.name, snapshot, sizes, download, names=names, beside=beside)
+            hub_cache.write_record(snapshot, record)
+            self._move_ref(snapshot)
+
+    def _move_ref(self, snapshot: Path) -> None:
+        """A whole copy keeps serving until the newer one is whole too."""
+        repo = snapshot.parents[1]
+        if (old := hub_cache.snapshot_of(repo, self.revision)) == snapshot:
+            return
+        if not (old and self._is_whole(self._source(old))) or self._is_whole(
+            self._source(snapshot)
+        ):
+            cache.write_atomically(repo / "refs" / self.revision, snapshot.name)
+
+    def _read_range(
+        self, commit: str, sizes: files.Listing, name: str, start: int, length: int
+    ) -> bytes:
+        reader = functools.partial(self._client.read, commit, name, sizes[name])
+        retries, end = (
+            Retries(self.settings.download_retry_window),
+            min(start + length, sizes[name]),
+        )
+        return b"".join(retries.read(reader, start, end, f"{name} of {self.name}"))
+
+
+def _lacks_nothing(source: Source) -> bool:
+    """Whether a servable snapshot that another tool downloaded has every file that matters.
+
+    peft leaves out an adapter's tokenizer, and transformers a model's pooling or processor config.
+    """
+    marks = {
+        "README.md",
+        ".gitattributes",
+        "modules.json",
+        "preprocessor_config.json",
+        "params.json",
+    }
+    if marks & source.listing.keys():
+        return True
+    if "adapter_config.json" in source.listing:
+        return files.has_tokenizer(source.listing)
+    architectures = source.json("config.json").get("architectures") or ()
+    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)

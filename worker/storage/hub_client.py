@@ -1,0 +1,257 @@
+"""Requests to the Hugging Face Hub, and whose fault each way of failing is."""
+
+import contextlib
+import email.utils
+import functools
+import importlib.util
+import io
+import re
+import ssl
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from worker import log
+from worker.errors import HostError, ModelError, SettingsError, StartupError, excerpt
+from worker.host import disks
+from worker.settings import Settings
+from worker.storage.transfer import (
+    UNSPLIT_BYTES,
+    Blocks,
+    Outage,
+    Retries,
+    Transfer,
+    flush_to_disk,
+    is_transient_status,
+)
+
+TIMEOUT_SECONDS = 10
+_KEEP_A_COPY = (
+    "Try again, or put the model on the volume or in the image with `llm-worker prepare`."
+)
+_BAD_TOKEN = "Invalid credentials in Authorization header"  # The Hub has no code for this.
+
+
+class NoSuchRevision(ModelError):
+    pass
+
+
+class Client:
+    def __init__(self, settings: Settings, name: str, variable: str) -> None:
+        self.settings = settings
+        self.name = name
+        self.what = f"{name} ({variable})"
+
+    def describe(self, revision: str, timeout: float) -> tuple[Any, dict[str, int]]:
+        """The Hub's `ModelInfo`, and the size of each file."""
+        from huggingface_hub import HfApi
+        from huggingface_hub.hf_api import RepoFile
+
+        api = HfApi(token=self.settings.token)
+        with self._explained(revision):
+            info = api.model_info(
+                self.name, revision=revision, timeout=timeout, files_metadata=True
+            )
+            sizes: dict[str, Any] = {file.rfilename: file.size for file in info.siblings or ()}
+            if None in sizes.values():  # Mirrors may leave the sizes out.
+                tree = api.list_repo_tree(self.name, revision=info.sha, recursive=True)
+                sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+            if not re.fullmatch(r"[0-9a-f]{7,64}", str(info.sha)):
+                raise ValueError("no commit")
+        return info, sizes
+
+    def metadata(self, commit: str, name: str) -> Any:
+        from huggingface_hub import constants, get_hf_file_metadata
+
+        timeout, token = constants.HF_HUB_ETAG_TIMEOUT, self.settings.token
+        with self._explained(commit):
+            found = get_hf_file_metadata(self._url(commit, name), token=token, timeout=timeout)
+            if not re.fullmatch(r"\w[\w.-]*", found.etag or ""):  # It becomes a file's name.
+                raise ValueError("no ETag")
+        return found
+
+    def download(
+        self, commit: str, name: str, metadata: Any, size: int, transfer: Transfer, retries: Retries
+    ) -> Path:
+        """Returns the whole file, in the transfer's folder."""
+        if metadata.xet_file_data and (path := self._through_xet(commit, name, transfer)):
+            return path
+        in_parts = size > UNSPLIT_BYTES and retries.call(
+            lambda: self._serves_parts(commit, name, metadata.location)
+        )
+        reader = functools.partial(self.read, commit, name, size, location=metadata.location)
+        return transfer.fetch(reader, size, f"{name} of {self.what}", retries, in_parts=in_parts)
+
+    def read(
+        self, commit: str, name: str, size: int, start: int, end: int, location: str = ""
+    ) -> Blocks:
+        part = (start, end) if end - start < size else None
+        with self._get(commit, name, part, location) as answer:
+            if not part or answer.status_code == 206:
+                yield from answer.iter_bytes()
+                return
+            position = 0  # A mirror that sends the whole file instead.
+            for block in answer.iter_bytes():
+                yield block[max(start - position, 0) : end - position]
+                if (position := position + len(block)) >= end:
+                    return
+
+    def _serves_parts(self, commit: str, name: str, location: str) -> bool:
+        with self._get(commit, name, (0, 1), location) as answer:
+            return bool(answer.status_code == 206)
+
+    @contextlib.contextmanager
+    def _get(
+        self, commit: str, name: str, part: tuple[int, int] | None, location: str
+    ) -> Iterator[Any]:
+        """`location` is where the Hub sent us for this file. Using it spares the rate limit."""
+        from huggingface_hub import constants, get_session, hf_raise_for_status, utils
+
+        url = self._url(commit, name)
+        with self._explained(commit):
+            for address in dict.fromkeys([location or url, url]):
+                headers = utils.build_hf_headers(token=self.settings.token)  # type: ignore[attr-defined]
+                if urlsplit(address).netloc not in (urlsplit(url).netloc, "huggingface.co"):
+                    headers.pop("authorization", None)
+                if part:
+                    headers["range"] = f"bytes={part[0]}-{part[1] - 1}"
+                    headers["accept-encoding"] = "identity"
+                options: dict[str, Any] = {"timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+                with get_session().stream("GET", address, headers=headers, **options) as answer:
+                    expired = address != url and answer.status_code in (400, 403, 410)
+                    if not expired:  # Else the Hub signs a new address.
+                        hf_raise_for_status(answer)
+                        yield answer
+                        return
+
+    def _through_xet(self, commit: str, name: str, transfer: Transfer) -> Path | None:
+        """The Hub's own client for large files. Its lock and its partial file stay private."""
+        from huggingface_hub import constants, hf_hub_download
+        from tqdm import tqdm
+
+        if constants.HF_HUB_DISABLE_XET or not importlib.util.find_spec("hf_xet"):
+            return None
+
+        class Bar(tqdm):  # type: ignore[misc]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(file=io.StringIO(), disable=True)
+
+            def update(self, n: float | None = 1) -> None:
+                transfer.advance(int(n or 0))
+
+            # With these, Xet does not make a second bar that counts the same bytes.
+            def update_transfer(self, *args: Any, **kwargs: Any) -> None:
+                pass
+
+            set_transfer_postfix_str = update_transfer
+
+        folder = transfer.folder / uuid.uuid4().hex
+        options: dict[str, Any] = {"local_dir": folder, "cache_dir": folder, "tqdm_class": Bar}
+        try:
+            with disks.disk_errors(transfer.folder):
+                hf_hub_download(
+                    self.name, name, revision=commit, token=self.settings.token, **options
+                )
+        except StartupError:
+            raise
+        except Exception as error:  # Xet has hosts of its own, and errors without a status.
+            log.logger.warning("Xet did not deliver %s: %s. Using HTTP.", name, excerpt(str(error)))
+            return None
+        flush_to_disk(folder / name)
+        return folder / name
+
+    def _url(self, commit: str, name: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.name, name, revision=commit)
+
+    @contextlib.contextmanager
+    def _explained(self, revision: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self._explain(error, revision) from None
+
+    def _explain(self, error: Exception, revision: str) -> StartupError:
+        # By name, because the library has changed its HTTP package and adds types over time.
+        kinds = {kind.__name__ for cause in log.causes(error) for kind in type(cause).__mro__}
+        answers = (getattr(cause, "response", None) for cause in log.causes(error))
+        answer = next((answer for answer in answers if answer is not None), None)
+        if "OfflineModeIsEnabled" in kinds:
+            return ModelError(
+                f"{self.what} is not in the cache, and HF_HUB_OFFLINE is set.",
+                "Run `llm-worker prepare` first, or unset HF_HUB_OFFLINE.",
+            )
+        if "RevisionNotFoundError" in kinds:
+            return NoSuchRevision(
+                f"{self.what} has no revision {revision!r}.",
+                "Set its revision (MODEL_REVISION for the model) to a branch, tag or commit.",
+            )
+        if answer is not None:
+            return self._refusal(answer.status_code, answer.headers)
+        if "HFValidationError" in kinds:
+            return self._refusal(404, {})
+        if kinds & {"UnsupportedProtocol", "InvalidURL"}:
+            return SettingsError("HF_ENDPOINT is not a web address.", "Begin it with https://.")
+        if kinds & {"UnicodeEncodeError", "LocalProtocolError"}:
+            return SettingsError("HF_TOKEN has characters that no token has.", "Copy it again.")
+        if ssl.SSLCertVerificationError.__name__ in kinds:
+            return SettingsError(
+                f"The certificate of the server that offers {self.what} is not trusted.",
+                "Behind a proxy, set SSL_CERT_FILE to its certificate; else check HF_ENDPOINT.",
+            )
+        if kinds & {"HTTPError", "OSError", "JSONDecodeError"}:  # A proxy's page, for the last.
+            reason = type(error).__name__
+            return Outage(f"The Hub did not deliver {self.what}: {reason}.", _KEEP_A_COPY)
+        return HostError(
+            f"The Hub's answer about {self.what} makes no sense: {excerpt(error)}.",
+            "Check HF_ENDPOINT and any proxy.",
+        )
+
+    def _refusal(self, status: int, headers: Any) -> StartupError:
+        what, code, message = self.what, headers.get("x-error-code"), headers.get("x-error-message")
+        token = "HF_TOKEN has no access" if self.settings.token else "HF_TOKEN is not set"
+        said = f"HTTP {status}" + (f", {excerpt(message, 300)}" if message else "")
+        if code == "GatedRepo":
+            return ModelError(
+                f"{what} is gated, and {token}.",
+                f"Accept its terms at https://huggingface.co/{self.name} and set HF_TOKEN to a "
+                "token of that account.",
+            )
+        if code == "EgressLimitReached":
+            return ModelError(
+                f"The Hub refused {what}: {said}.", "Raise the account's download allowance."
+            )
+        if is_transient_status(status):
+            cause = f"The Hub did not deliver {what}: {said}."
+            return Outage(cause, _KEEP_A_COPY, _seconds_to_wait(headers))
+        if status == 401 and (message == _BAD_TOKEN or "expired" in str(message)):
+            return ModelError(
+                f"The Hub refused {what}: HF_TOKEN is invalid or expired.",
+                "Replace the token, or unset it if the model is public.",
+            )
+        if status in (401, 404):
+            return ModelError(
+                f"{what} was not found on the Hub, or it is private and {token}.",
+                "Check the spelling (owner/name), or set HF_TOKEN.",
+            )
+        return ModelError(
+            f"The Hub refused {what}: {said}.",
+            "Set HF_TOKEN to a token whose permissions include reading this repository."
+            if status == 403
+            else "Check the model's page, and HF_ENDPOINT if it is set.",
+        )
+
+
+def _seconds_to_wait(headers: Any) -> float:
+    """From Retry-After, as seconds or as a date, or from the Hub's own RateLimit header."""
+    asked = headers.get("retry-after", "").strip()
+    if asked.isdecimal():
+        return float(asked)
+    with contextlib.suppress(ValueError):
+        return email.utils.parsedate_to_datetime(asked).timestamp() - time.time()
+    spent = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", ""))
+    return float(spent[1]) if spent else 0

@@ -1,0 +1,190 @@
+"""A model under an `s3://` prefix, or in a `.tar.gz` there.
+
+Each version of the objects has a folder of its own. `objects.json` lists the newest version that
+is whole here, which serves when S3 is down.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from worker.errors import HostError, ModelError
+from worker.host import disks
+from worker.log import logger
+from worker.settings import Settings
+from worker.storage import archive, cache, files, staging
+from worker.storage.s3_client import Client, Replaced, TokenRefused
+from worker.storage.s3_client import Objects as Objects
+from worker.storage.source import Source, download_all, lacking, require_inside
+from worker.storage.transfer import Blocks, Retries, Transfer
+
+_BRIEF_WINDOW_SECONDS = 1  # The copy may be outdated, so one fault is too little reason for it.
+
+
+class Location:
+    def __init__(self, settings: Settings, name: str, variable: str) -> None:
+        self.settings = settings
+        self.name = name
+        self.variable = variable
+        self.bucket, _, key = name.removeprefix("s3://").partition("/")
+        self.is_archive = key.endswith(archive.SUFFIXES)
+        self.key = key if self.is_archive or not key else key.rstrip("/") + "/"
+        self.entry = f"s3/{cache.digest(self.bucket, self.key)}"
+        self._client = Client(self.bucket, f"{name} ({variable})")
+        self._retries = Retries(settings.download_retry_window)
+
+    def open(self) -> Source:
+        """Objects can be replaced, so S3 is asked first, unless the copy is the image's own."""
+        baked, *others = cache.places(self.settings, f"{self.entry}/objects.json")
+        if objects := _read_record(baked):
+            return self._source(objects)
+        for record in others:
+            _sweep(record.parent)
+        known = next(filter(None, map(_read_record, others)), None)
+        try:
+            return self._open_newest(known)
+        except Replaced as error:
+            logger.warning("%s Listing it again.", error.cause)
+            return self._open_newest(known)
+
+    def _open_newest(self, known: Objects | None) -> Source:
+        window = self.settings.download_retry_window
+        if known and self._is_whole(known):
+            window = min(window, _BRIEF_WINDOW_SECONDS)
+        try:
+            objects = Retries(window).call(self._list)
+        except (HostError, TokenRefused) as error:
+            if not (known and self._is_whole(known, weights=False)):
+                raise
+            logger.warning("%s Using the cached copy.", error.cause)
+            return self._source(known)
+        if known and known != objects and not self.is_archive:
+            self._link_unchanged(known, objects)
+        source = self._source(objects)
+        self._record(objects)
+        return source
+
+    def _list(self) -> Objects:
+        objects = self._client.head(self.key) if self.is_archive else self._client.list(self.key)
+        if not objects:
+            raise ModelError(f"{self.name} ({self.variable}) is empty.", "Check the prefix.")
+        require_inside(self.name, objects)
+        return objects
+
+    def _record(self, objects: Objects) -> None:
+        path = cache.writable_place(self.settings, f"{self.entry}/objects.json")
+        old = _read_record(path)
+        if old != objects and (self._is_whole(objects) or not (old and self._is_whole(old))):
+            with disks.disk_errors(path.parent):
+                cache.write_atomically(path, json.dumps(objects))
+
+    def _folders(self, objects: Objects) -> list[Path]:
+        places = cache.places(self.settings, f"{self.entry}/{cache.digest(objects)}")
+        return list(filter(Path.is_dir, places))
+
+    def _is_whole(self, objects: Objects, *, weights: bool = True) -> bool:
+        if self.is_archive:
+            return bool(cache.find(self.settings, archive.entry(self.name, cache.digest(objects))))
+        load_format = self.settings.engine.get("load_format", "auto") if weights else None
+        copies = (Source(self.name, "", path, _sizes(objects)) for path in self._folders(objects))
+        return any(copy.is_complete(load_format) for copy in copies)
+
+    def _link_unchanged(self, old: Objects, new: Objects) -> None:
+        """So that a new README costs no second copy of the weights."""
+        folder = cache.writable_place(self.settings, f"{self.entry}/{cache.digest(new)}")
+        for source in self._folders(old):
+            for name in new:
+                if old.get(name) == new[name] and files.size_of(source / name) == new[name][0]:
+                    with contextlib.suppress(OSError):  # It is there, or will be downloaded.
+                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                        (folder / name).hardlink_to(source / name)
+
+    def _source(self, objects: Objects) -> Source:
+        version, sizes = cache.digest(objects), _sizes(objects)
+        if self.is_archive:
+            return archive.unpack(
+                self.settings,
+                self.name,
+                self.variable,
+                version,
+                lambda: io.BufferedReader(_Stream(self._read(objects, "", 0, sizes[""]))),
+            )
+
+        def read_range(name: str, start: int, length: int) -> bytes:
+            return b"".join(self._read(objects, name, start, min(start + length, sizes[name])))
+
+        download = functools.partial(self._download, objects)
+        folder = download(files.small(sizes))
+        return Source(self.name, self.variable, folder, sizes, version, None, download, read_range)
+
+    def _read(self, objects: Objects, name: str, start: int, end: int) -> Blocks:
+        reader = functools.partial(self._client.read, self.key + name, objects[name][1])
+        return self._retries.read(reader, start, end, f"s3://{self.bucket}/{self.key}{name}")
+
+    def _download(self, objects: Objects, names: Sequence[str]) -> Path:
+        sizes = _sizes(objects)
+        for folder in self._folders(objects):
+            if not lacking(folder, sizes, names):
+                return folder
+        folder = cache.writable_place(self.settings, f"{self.entry}/{cache.digest(objects)}")
+
+        def download(name: str, transfer: Transfer) -> None:
+            reader = functools.partial(self._client.read, self.key + name, objects[name][1])
+            retries = Retries(self.settings.download_retry_window, transfer.stopped)
+            path = transfer.fetch(reader, sizes[name], f"{name} of {self.name}", retries)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(folder / name)
+
+        cache.sweep(self.settings)
+        self._client.connect()
+        download_all(self.name, folder, sizes, download, names=names)
+        self._record(objects)
+        return folder
+
+
+class _Stream(io.RawIOBase):
+    """Blocks of bytes as a file to read."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = self._rest or memoryview(next(self._blocks, b""))
+        count = min(len(buffer), len(block))
+        buffer[:count], self._rest = block[:count], block[count:]
+        return count
+
+    def close(self) -> None:
+        self._blocks.close()
+        super().close()
+
+
+def _sizes(objects: Objects) -> dict[str, int]:
+    return {name: size for name, (size, _) in objects.items()}
+
+
+def _read_record(path: Path) -> Objects | None:
+    """None also for a damaged one."""
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
+        objects: Objects = json.loads(path.read_bytes())
+        return objects if _sizes(objects) else None
+    return None
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what killed downloads left: ours, and those of the release that used boto3's."""
+    staging.sweep(folder)
+    for path in folder.glob("*/*"):
+        with contextlib.suppress(OSError):
+            is_boto3s = re.search(r"\.(safetensors|bin|json|pt)\.[0-9a-fA-F]{8}$", path.name)
+            if is_boto3s and staging.seconds_unchanged(path) > staging.ABANDONED_SECONDS:
+                path.unlink()

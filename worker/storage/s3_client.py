@@ -1,0 +1,153 @@
+"""Requests to S3, and whose fault each way of failing is."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from worker.errors import HostError, ModelError, SettingsError, StartupError
+from worker.storage.transfer import CONNECTIONS, Blocks, Outage, is_transient_status
+
+Objects = dict[str, list[Any]]  # Relative key to [size, ETag].
+
+_SILENCE_SECONDS = 15
+_ACCESS = "Give the role s3:ListBucket and s3:GetObject, or set AWS_ACCESS_KEY_ID."
+_REMEDIES = {
+    "InvalidObjectState": "Restore the objects from the archive storage class.",
+    "PermanentRedirect": "Set AWS_DEFAULT_REGION to the bucket's region.",
+    "AuthorizationHeaderMalformed": "Set AWS_DEFAULT_REGION to the bucket's region.",
+    "InvalidAccessKeyId": "Correct AWS_ACCESS_KEY_ID.",
+    "SignatureDoesNotMatch": "Correct AWS_SECRET_ACCESS_KEY.",
+}
+
+
+class Replaced(HostError):
+    """An object is no longer what it was when it was listed."""
+
+
+class Missing(ModelError):
+    pass
+
+
+class TokenRefused(ModelError):
+    """Permanent, yet it says nothing against a copy that the token fetched while it was good."""
+
+
+class Client:
+    def __init__(self, bucket: str, what: str) -> None:
+        self.bucket = bucket
+        self.what = what
+
+    @cached_property
+    def _s3(self) -> Any:
+        import boto3
+        from botocore.config import Config
+
+        config = Config(
+            connect_timeout=5,
+            read_timeout=_SILENCE_SECONDS,
+            retries={"total_max_attempts": 1},  # Ours also resume.
+            max_pool_connections=CONNECTIONS,
+        )
+        try:
+            return boto3.client("s3", config=config)
+        except ValueError as error:
+            raise SettingsError(f"{error}.", "Correct the AWS_* variables.") from None
+
+    def connect(self) -> None:
+        """Making the client is not safe on several threads at once."""
+        with self._explained():
+            _ = self._s3
+
+    def list(self, prefix: str) -> Objects:
+        with self._explained():
+            pages = self._s3.get_paginator("list_objects_v2")
+            return {
+                item["Key"].removeprefix(prefix): [item["Size"], item["ETag"]]
+                for page in pages.paginate(Bucket=self.bucket, Prefix=prefix)
+                for item in page.get("Contents", ())
+                if not item["Key"].endswith("/")  # The console's "folders".
+            }
+
+    def head(self, key: str) -> Objects:
+        from botocore.exceptions import ClientError
+
+        with self._explained():
+            try:
+                head = self._s3.head_object(Bucket=self.bucket, Key=key)
+            except ClientError as error:
+                if _status(error) in (400, 403):  # The answer to a HEAD has no body to say why.
+                    self._s3.get_object(Bucket=self.bucket, Key=key, Range="bytes=0-0")
+                raise
+        return {"": [head["ContentLength"], head["ETag"]]}
+
+    def read(self, key: str, etag: str, start: int, end: int) -> Blocks:
+        part = {"Key": key, "IfMatch": etag, "Range": f"bytes={start}-{end - 1}"}
+        with self._explained(listed=key):
+            body = self._s3.get_object(Bucket=self.bucket, **part)["Body"]
+            with contextlib.closing(body):  # `with body` gives the stream without its checks.
+                yield from body.iter_chunks(2**18)
+
+    def put(self, key: str, path: Path) -> None:
+        """In one request, so that a kill leaves no parts to pay for."""
+        with path.open("rb") as file, self._explained():
+            self._s3.put_object(Bucket=self.bucket, Key=key, Body=file)
+
+    @contextlib.contextmanager
+    def _explained(self, listed: str | None = None) -> Iterator[None]:
+        import urllib3
+        from botocore import exceptions, parsers
+
+        try:
+            yield
+        except exceptions.ClientError as error:
+            raise self._refusal(error, listed) from None
+        except exceptions.NoCredentialsError:
+            raise ModelError(
+                f"There are no AWS credentials to read {self.what}.", _ACCESS
+            ) from None
+        except exceptions.ParamValidationError:
+            raise ModelError(
+                f"{self.what} is not an S3 address.", "Write s3://bucket/key."
+            ) from None
+        except exceptions.FlexibleChecksumError:  # Resuming would keep the wrong bytes.
+            raise HostError(f"{self.what} arrived damaged.", "Try again.") from None
+        except (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            exceptions.IncompleteReadError,
+            exceptions.CredentialRetrievalError,
+            parsers.ResponseParserError,
+            urllib3.exceptions.HTTPError,
+        ) as error:
+            raise Outage(f"S3 did not deliver {self.what}: {error}.", "Try again.") from None
+        except exceptions.BotoCoreError as error:
+            raise SettingsError(
+                f"Cannot read {self.what}: {error}.", "Correct the AWS_* variables."
+            ) from None
+
+    def _refusal(self, error: Any, listed: str | None) -> StartupError:
+        status, code = _status(error), error.response.get("Error", {}).get("Code")
+        refused = f"S3 refused {self.what}: {code}."
+        if listed and status in (404, 412, 416):
+            return Replaced(f"{listed} changed in S3 while {self.what} was read.", "Try again.")
+        if status == 404:
+            return Missing(f"{self.what} does not exist.", "Check the bucket and key.")
+        bad_token = code in ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
+        if bad_token and os.environ.get("AWS_ACCESS_KEY_ID"):  # A role's token renews itself.
+            return TokenRefused(
+                refused, "Renew AWS_SESSION_TOKEN, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
+        if code == "RequestTimeTooSkewed":
+            return HostError(refused, "This host's clock is wrong; use another host.")
+        if bad_token or code == "RequestTimeout" or is_transient_status(status):
+            asked = error.response["ResponseMetadata"].get("HTTPHeaders", {}).get("retry-after", "")
+            cause = f"S3 did not deliver {self.what}: {code}."
+            return Outage(cause, "Try again.", float(asked) if asked.isdecimal() else 0)
+        return ModelError(refused, _REMEDIES.get(code, _ACCESS))
+
+
+def _status(error: Any) -> int:
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))

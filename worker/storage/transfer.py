@@ -1,0 +1,155 @@
+"""Download files in parallel parts, and carry on where a passing fault interrupted one."""
+
+import contextlib
+import os
+import random
+import threading
+import time
+import uuid
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from worker.errors import HostError
+from worker.log import logger
+
+T = TypeVar("T")
+Blocks = Generator[bytes, None, None]
+Reader = Callable[[int, int], Blocks]  # Gives a file's bytes from one offset up to another.
+
+CONNECTIONS = 32
+UNSPLIT_BYTES = 8 * 2**20  # A file up to this size is asked for whole.
+_FILES_AT_ONCE = 8
+_SMALLEST_PART = 2**20
+_LARGEST_PART = 64 * 2**20
+_FIRST_WAIT_SECONDS = 0.25
+_LONGEST_WAIT_SECONDS = 8
+_LONGEST_ASKED_WAIT_SECONDS = 120
+
+
+class Outage(HostError):
+    """A fault that the same request may not meet again."""
+
+    def __init__(self, cause: str, remedy: str = "", retry_after: float = 0) -> None:
+        super().__init__(cause, remedy)
+        self.retry_after = retry_after
+
+
+def is_transient_status(status: int) -> bool:
+    return status in (408, 425, 429) or (status >= 500 and status not in (501, 505))
+
+
+class Retries:
+    """Tries again for `window` seconds from the first fault after any progress."""
+
+    def __init__(self, window: float, stopped: threading.Event | None = None) -> None:
+        self._window = window
+        self._stopped = stopped or threading.Event()
+
+    def call(self, request: Callable[[], T]) -> T:
+        wait = None
+        while True:
+            try:
+                return request()
+            except Outage as outage:
+                (wait := wait or self._back_off())(outage)
+
+    def read(self, reader: Reader, start: int, end: int, what: str) -> Blocks:
+        """Exactly these bytes, over as many requests as it takes."""
+        wait = None
+        while start < end:
+            try:
+                with contextlib.closing(reader(start, end)) as blocks:
+                    for block in filter(None, blocks):
+                        start, wait = start + len(block), None
+                        if start > end:
+                            raise HostError(f"{what} is longer than was listed.", "Try again.")
+                        yield block
+                if start < end:
+                    raise Outage(f"The download of {what} broke off.", "Try again.")
+            except Outage as outage:
+                (wait := wait or self._back_off())(outage)
+
+    def _back_off(self) -> Callable[[Outage], None]:
+        deadline, seconds = time.monotonic() + self._window, _FIRST_WAIT_SECONDS
+
+        def wait(outage: Outage) -> None:
+            nonlocal seconds
+            left = deadline - time.monotonic()
+            if left <= 0 or outage.retry_after > _LONGEST_ASKED_WAIT_SECONDS:
+                raise outage
+            # By chance, so that the workers of one endpoint do not all return at once.
+            pause = max(min(seconds * random.uniform(0.5, 1), left), outage.retry_after)
+            logger.warning("%s Trying again in %.1f s.", outage.cause, pause)
+            if self._stopped.wait(pause):
+                raise CancelledError
+            seconds = min(2 * seconds, _LONGEST_WAIT_SECONDS)
+
+        return wait
+
+
+class Transfer:
+    """Several files on their way. The first failure stops all, and no thread outlives `run`."""
+
+    def __init__(self, folder: Path, total: int, advance: Callable[[int], None]) -> None:
+        self.folder = folder  # Private to this transfer.
+        self.stopped = threading.Event()
+        # Many parts for each connection, so that all of them end at about the same time.
+        self._part_bytes = min(max(total // (8 * CONNECTIONS), _SMALLEST_PART), _LARGEST_PART)
+        self.advance = advance
+        self._failures: list[BaseException] = []
+        self._connections = ThreadPoolExecutor(CONNECTIONS, "download")
+
+    def __call__(self, count: int) -> None:
+        """Count so many more bytes as done."""
+        if self.stopped.is_set():
+            raise CancelledError
+        self.advance(count)
+
+    def run(self, download: Callable[[str], object], names: Iterable[str]) -> None:
+        with self._connections, ThreadPoolExecutor(_FILES_AT_ONCE, "download") as pool:
+            try:
+                self._each(pool, download, names)
+            finally:
+                self.stopped.set()
+
+    def fetch(
+        self, reader: Reader, size: int, what: str, retries: Retries, *, in_parts: bool = True
+    ) -> Path:
+        """Returns a whole file in `folder`, for the caller to rename."""
+        path = self.folder / uuid.uuid4().hex
+        step = self._part_bytes if in_parts and size > UNSPLIT_BYTES else max(size, 1)
+
+        def fetch_part(start: int) -> None:
+            blocks = retries.read(reader, start, min(start + step, size), what)
+            with contextlib.closing(blocks), path.open("r+b") as file:
+                file.seek(start)
+                for block in blocks:
+                    file.write(block)
+                    self(len(block))
+
+        path.touch()
+        self._each(self._connections, fetch_part, range(0, size, step))
+        flush_to_disk(path)  # Or a crash could leave a file of the right size with holes in it.
+        return path
+
+    def _each(
+        self, pool: ThreadPoolExecutor, action: Callable[[T], object], items: Iterable[T]
+    ) -> None:
+        def attempt(item: T) -> None:
+            try:
+                self(0)
+                action(item)
+            except BaseException as error:
+                self._failures.append(error)
+                self.stopped.set()
+
+        list(pool.map(attempt, items))
+        if self._failures:
+            raise self._failures[0]
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,1 @@
+"""Tokenizer checks, chat templates, start and end tokens, and tokenizer code of old models."""

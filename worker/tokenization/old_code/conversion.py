@@ -1,0 +1,141 @@
+"""Express a tokenizer over SentencePiece or tiktoken as a tokenizer.json.
+
+The model's code may do anything on top of those two, so the result is a guess until it is compared.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from worker.tokenization import turns
+from worker.tokenization.old_code.vocabulary import Vocabulary, spelled
+
+_SPACE = "▁"
+
+
+def convert(original: Any, vocabulary: Vocabulary) -> Any:
+    """None unless the vocabulary is one of byte pairs."""
+    if vocabulary.tiktoken:
+        converted, reserved = _from_tiktoken(original, vocabulary)
+    elif vocabulary.sentencepiece:
+        converted, reserved = _from_sentencepiece(vocabulary)
+    else:
+        return None
+    if not converted:
+        return None
+    special = set(vocabulary.special())
+    for number in sorted({*reserved, *vocabulary.added}):
+        name, added = vocabulary.names[number], vocabulary.added.get(number)
+        if added or name in special or _finds_in_text(original, name, number):
+            edges = {"lstrip": added.lstrip, "rstrip": added.rstrip} if added else {}
+            token = AddedToken(name, normalized=False, special=name in special, **edges)
+            converted.add_tokens([token])
+    converted.post_processor = _surrounding(original, vocabulary)
+    return converted
+
+
+def _from_tiktoken(original: Any, vocabulary: Vocabulary) -> tuple[Any, Iterable[int]]:
+    ranks = vocabulary.tiktoken._mergeable_ranks
+    merges = _merges([spelled(token) for token in sorted(ranks, key=ranks.get)])
+    converted = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=True))
+    if original.encode("e\N{COMBINING ACUTE ACCENT}") == original.encode("é"):
+        converted.normalizer = normalizers.NFC()
+    # To tiktoken `{1,3}+` means "without going back", and to tokenizers "repeatedly".
+    pattern = re.sub(r"(\{\d+,\d+\})\+", r"\1", vocabulary.tiktoken._pat_str)
+    converted.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    converted.decoder = decoders.ByteLevel()
+    return converted, vocabulary.tiktoken._special_tokens.values()
+
+
+def _from_sentencepiece(vocabulary: Vocabulary) -> tuple[Any, Iterable[int]]:
+    from sentencepiece import sentencepiece_model_pb2
+
+    proto = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+    proto.ParseFromString(vocabulary.sentencepiece.serialized_model_proto())
+    training, cleaning, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
+    if training.model_type != training.BPE:
+        return None, ()
+
+    def pieces(kind: int) -> list[str]:
+        found = [one for one in proto.pieces if one.type == kind and one.piece in vocabulary.ids]
+        return [one.piece for one in sorted(found, key=lambda one: -one.score)]
+
+    normal, symbols = pieces(kinds.NORMAL), pieces(kinds.USER_DEFINED)
+    # SentencePiece never splits its user-defined symbols. As added tokens they would each be
+    # followed by a dummy prefix, so with one they are cut out after it has been put in.
+    cut_out = bool(symbols and cleaning.add_dummy_prefix)
+    converted = Tokenizer(
+        models.BPE(
+            vocabulary.ids,
+            _merges(normal),
+            unk_token=next(iter(pieces(kinds.UNKNOWN)), None),
+            fuse_unk=True,
+            byte_fallback=training.byte_fallback,
+            ignore_merges=cut_out,
+        )
+    )
+    converted.normalizer = _normalizer(cleaning)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    converted.decoder = decoders.Sequence(
+        steps + [decoders.Strip(" ", left=1)] * cleaning.add_dummy_prefix
+    )
+    if cut_out:
+        longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+        converted.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), "isolated")
+    else:
+        converted.add_tokens([AddedToken(symbol, normalized=True) for symbol in symbols])
+    ordinary = {*normal, *symbols, *pieces(kinds.BYTE), *pieces(kinds.UNUSED)}
+    return converted, [number for name, number in vocabulary.ids.items() if name not in ordinary]
+
+
+def _normalizer(cleaning: Any) -> Any:
+    steps = []
+    if cleaning.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(cleaning.precompiled_charsmap))
+    if cleaning.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    if cleaning.add_dummy_prefix:
+        steps.append(normalizers.Prepend(_SPACE))
+    return normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+
+
+def _merges(best_first: list[str]) -> list[tuple[str, str]]:
+    """Both libraries join any two neighbours that make a token, the best token first."""
+    known = set(best_first)
+    return [
+        (token[:cut], token[cut:])
+        for token in best_first
+        for cut in range(len(token) - 1, 0, -1)
+        if token[:cut] in known and token[cut:] in known
+    ]
+
+
+def _finds_in_text(original: Any, name: str, number: int) -> bool:
+    try:
+        return number in original.encode(name, add_special_tokens=False)
+    except ValueError:  # tiktoken refuses special tokens that it was not told to allow.
+        return True
+
+
+def _surrounding(original: Any, vocabulary: Vocabulary) -> Any:
+    start, end = ([vocabulary.names[n] for n in ids] for ids in turns.added_around(original))
+    return processors.TemplateProcessing(
+        single=[*start, "$A", *end],
+        special_tokens=[(name, vocabulary.ids[name]) for name in {*start, *end}],
+    )

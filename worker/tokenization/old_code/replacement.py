@@ -1,0 +1,171 @@
+"""Keep a folder in the cache that any loader can use in place of old tokenizer code.
+
+It holds a tokenizer.json if that agrees with the code, and else the code behind a `Wrapper`.
+"""
+
+import contextlib
+import hashlib
+import inspect
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from worker.errors import HostError, ModelError, StartupError, excerpt
+from worker.host import environment
+from worker.log import logger
+from worker.settings import Settings
+from worker.storage import cache, files
+from worker.tokenization import tokenizer_files
+from worker.tokenization.old_code import comparison, conversion, original
+from worker.tokenization.old_code.vocabulary import Vocabulary
+
+_FORMAT = 1
+_CONFIG = "tokenizer_config.json"
+_OF_THE_MODEL = ("config.json", "generation_config.json", "adapter_config.json")
+_WRAPPER_MODULE = "llm_worker_wrapper"
+# The cached code imports `Wrapper` by its released path, which workers of every release can import.
+_WRAPPER_CODE = """from transformers import PythonBackend
+from worker.model.old_tokenizers.wrapper import Wrapper
+
+
+class {name}(Wrapper, PythonBackend):
+    own_class = {reference!r}
+"""
+
+
+class Replacement:
+    def __init__(self, settings: Settings, folder: Path, *, generates: bool) -> None:
+        self._settings, self._folder, self._generates = settings, folder, generates
+        small = files.small(files.listing(folder))
+        self._names = [n for n in small if n not in _OF_THE_MODEL and not n.endswith(".index.json")]
+        self._key = cache.digest(
+            {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in self._names}
+        )
+        self._entry = f"tokenizers/{cache.digest(self._key, generates, _FORMAT)}"
+
+    def keep_downloads(self) -> None:
+        """Have tiktoken store what it fetches in our cache, and find what any of its places holds.
+
+        Each tokenizer has a folder of its own, because tiktoken also caches local files by path.
+        """
+        if {"TIKTOKEN_CACHE_DIR", "DATA_GYM_CACHE_DIR"} & self._settings.environ.keys():
+            return
+        entry = f"tiktoken/{self._key}"
+        folder = cache.writable_place(self._settings, entry)
+        for place in cache.places(self._settings, entry):
+            for path in place.glob("*"):
+                folder.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    (folder / path.name).symlink_to(path)
+        environment.use_tiktoken_cache(folder)
+
+    def find(self) -> Path | None:
+        return cache.find(self._settings, self._entry)
+
+    def files_are_old(self) -> bool:
+        """Whether the files date from before transformers 4.34, which changed how text is split
+        around added tokens and began to list them in the config."""
+        if "added_tokens_decoder" in files.read_json(self._folder / _CONFIG):
+            return False
+        version = files.read_json(self._folder / "config.json").get("transformers_version") or "0"
+        return [int(part) for part in str(version).split(".")[:2] if part.isdigit()] < [4, 34]
+
+    def build(self) -> Path:
+        """Runs the model's code, and raises whatever that does."""
+        return cache.build_once(self._settings, self._entry, self._write)
+
+    def _write(self, target: Path) -> None:
+        from transformers import AutoTokenizer
+
+        own_class = original.find_class(self._folder, self._reference())
+        loaded = original.load(own_class, self._folder)
+        vocabulary = Vocabulary(loaded)
+        name = own_class.__name__
+        # Where there is no model config, vLLM logs an error and waits two seconds for one.
+        # Without a version in it, transformers takes a large vocabulary for a faulty Mistral's.
+        neutral = {"model_type": "llama", "transformers_version": "5.0.0"}
+        (target / "config.json").write_text(json.dumps(neutral))
+
+        def difference() -> str | None:
+            written = AutoTokenizer.from_pretrained(target, trust_remote_code=True)
+            return comparison.difference(loaded, written, vocabulary)
+
+        try:
+            if self._generates and self._write_converted(target, loaded, vocabulary):
+                if (text := difference()) is None:
+                    logger.info("Converted %s to a tokenizer.json that gives the same ids.", name)
+                    return
+                logger.info("A tokenizer.json would differ from %s on %s.", name, excerpt(text, 60))
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            logger.info("%s cannot be converted to a tokenizer.json: %r", name, error)
+        (target / "tokenizer.json").unlink(missing_ok=True)
+        self._write_wrapped(target, own_class)
+        if (text := difference()) is not None:
+            raise ValueError(f"adapted, it gives another result for {excerpt(text, 60)}")
+        logger.info("Adapted %s, which was written for an older transformers.", name)
+
+    def _reference(self) -> str:
+        code = files.read_json(self._folder / _CONFIG)["auto_map"]
+        references = code["AutoTokenizer"] if isinstance(code, dict) else code
+        # The slow class comes first.
+        return references if isinstance(references, str) else next(filter(None, references))
+
+    def _write_converted(self, target: Path, loaded: Any, vocabulary: Vocabulary) -> bool:
+        if original.renders_chats(loaded):
+            return False
+        if not (converted := conversion.convert(loaded, vocabulary)):
+            return False
+        converted.save(str(target / "tokenizer.json"), pretty=False)
+        self._copy([name for name in self._names if "chat_template" in name], target)
+        own = files.read_json(self._folder / _CONFIG)
+        config = vocabulary.roles() | {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "extra_special_tokens": vocabulary.special(),
+            "model_max_length": loaded.model_max_length,
+            "chat_template": own.get("chat_template") or loaded.chat_template,
+        }
+        (target / _CONFIG).write_text(json.dumps(config))
+        return True
+
+    def _write_wrapped(self, target: Path, own_class: type) -> None:
+        self._copy(self._names, target)
+        repository, _, reference = self._reference().rpartition("--")
+        if repository:  # So that a start need not fetch it.
+            for path in Path(inspect.getfile(own_class)).parent.glob("*.py"):
+                shutil.copyfile(path, target / path.name)
+        name = own_class.__name__
+        code = _WRAPPER_CODE.format(name=name, reference=reference)
+        (target / f"{_WRAPPER_MODULE}.py").write_text(code)
+        config = files.read_json(self._folder / _CONFIG)
+        config["auto_map"] = {"AutoTokenizer": [f"{_WRAPPER_MODULE}.{name}", None]}
+        (target / _CONFIG).write_text(json.dumps(config))
+
+    def _copy(self, names: list[str], target: Path) -> None:
+        for name in names:
+            (target / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(self._folder / name, target / name)
+
+
+def code_failure(name: str, error: Exception) -> StartupError:
+    cause = f"The tokenizer code of {name} fails: {type(error).__name__}: {error}"
+    if type(error).__module__.startswith("requests."):  # With which tiktoken downloads.
+        return HostError(
+            cause,
+            "It downloads its vocabulary: run `llm-worker prepare` with the same CACHE_DIR where "
+            "that is reachable, or set TIKTOKEN_CACHE_DIR to a copy.",
+        )
+    if isinstance(error, ImportError) and "cannot import name" not in cause:
+        return ModelError(cause, "Add that package to the image.")
+    return ModelError(cause, "Set TOKENIZER to a working one for this model.")
+
+
+def own_code(settings: Settings, folder: Path) -> Path | None:
+    """If a start has replaced this tokenizer, a folder in which its own code still encodes."""
+    if not (settings.trust_remote_code and tokenizer_files.custom_tokenizer(folder)):
+        return None
+    wrapped = Replacement(settings, folder, generates=False)  # Which is never converted.
+    if not (wrapped.find() or Replacement(settings, folder, generates=True).find()):
+        return None
+    wrapped.keep_downloads()
+    return wrapped.build()

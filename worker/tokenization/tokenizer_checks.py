@@ -1,0 +1,161 @@
+"""Checks on a loaded tokenizer. A fault gives wrong answers; a doubt only gets a warning."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from worker.config import table
+from worker.storage import files
+from worker.tokenization import chat_template, streaming_checks, tokenizer_files, turns
+from worker.tokenization.tokenizer_files import declared_tokens
+
+_PROBE = "the quick brown fox jumps over 12 lazy dogs"
+_SPARE_TOKENS = 8  # Real models declare a pad or image token that has no row.
+
+
+@dataclass
+class Report:
+    name: str
+    size: int
+    template: str = "none"
+    faults: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+
+def class_name(loaded: Any) -> str:
+    return type(loaded).__name__.removeprefix("Cached")
+
+
+def special_ids(loaded: Any) -> frozenset[int]:
+    added = getattr(loaded, "added_tokens_decoder", {})
+    return frozenset(loaded.all_special_ids) | {n for n, token in added.items() if token.special}
+
+
+def is_mislabelled(loaded: Any, folder: Path) -> bool:
+    """Whether a built-in class garbles text that the folder's own tokenizer.json keeps."""
+    if not _is_built_in(loaded) or _round_trips(loaded) or not (own := _from_file(folder)):
+        return False
+    return _words(own.decode(own.encode(_PROBE, add_special_tokens=False).ids)) == _words(_PROBE)
+
+
+def run(
+    loaded: Any, folder: Path, template: str | None, rows: int | None, *, generates: bool
+) -> Report:
+    report = Report(class_name(loaded), len(loaded))
+    if not is_transformers(loaded):  # Mistral's format: one file, and its template is code.
+        report.template = "built into the tokenizer"
+        return report
+    _check_class(loaded, folder, report)
+    _check_files(loaded, folder, report)
+    if generates and not _round_trips(loaded):
+        # A vocabulary without English words, such as a protein model's, proves nothing.
+        unknown = loaded.unk_token_id in _encode(loaded, _PROBE) and len(loaded) > 16
+        back = loaded.decode(_encode(loaded, _PROBE))
+        (report.doubts if unknown else report.faults).append(f"it turns {_PROBE!r} into {back!r}")
+    rendered = _check_template(loaded, folder, template, report) if generates else ""
+    if rows:
+        _check_ids(loaded, rows, {*loaded.encode(_PROBE), *_encode(loaded, rendered)}, report)
+    return report
+
+
+def check_streaming(
+    loaded: Any, rows: int, stream: streaming_checks.Stream, report: Report
+) -> None:
+    if is_transformers(loaded) and (problem := streaming_checks.problem(loaded, rows, stream)):
+        is_known = _is_built_in(loaded) or loaded.is_fast  # These differ only in spacing.
+        (report.doubts if is_known and not problem.is_fatal else report.faults).append(problem.text)
+
+
+def _check_class(loaded: Any, folder: Path, report: Report) -> None:
+    declared = files.read_json(folder / "tokenizer_config.json").get("tokenizer_class")
+    if reference := tokenizer_files.custom_tokenizer(folder):
+        declared = reference.rpartition(".")[2]
+    elif not declared or declared.removesuffix("Fast") in table.load().tokenizer_classes:
+        return  # transformers picks among its own classes, and corrects known bad labels.
+    if declared not in (ancestor.__name__ for ancestor in type(loaded).__mro__):
+        report.doubts.append(f"it declares the class {declared}, but {report.name} is used")
+
+
+def _check_files(loaded: Any, folder: Path, report: Report) -> None:
+    if not _is_built_in(loaded):
+        return  # Custom code decides for itself which files count.
+    vocabulary = loaded.get_vocab()
+    declared = declared_tokens(folder)
+    if wrong := [token for token, number in declared.items() if vocabulary.get(token) != number]:
+        report.faults.append(
+            f"{len(wrong)} of its {len(declared)} added tokens do not get the id that its config "
+            f"gives them, such as {wrong[0]!r}"
+        )
+    own = _from_file(folder)
+    if own and own.encode(_PROBE, add_special_tokens=False).ids != _encode(loaded, _PROBE):
+        report.doubts.append(f"{report.name} splits text differently from tokenizer.json")
+
+
+def _check_ids(loaded: Any, rows: int, always_used: set[int], report: Report) -> None:
+    beyond = {number for number in loaded.get_vocab().values() if number >= rows}
+    if beyond:
+        spare = beyond <= loaded.added_tokens_decoder.keys() and len(beyond) <= _SPARE_TOKENS
+        (report.doubts if spare and not beyond & always_used else report.faults).append(
+            f"{len(beyond)} token ids, up to {max(beyond)}, lie beyond the {rows} rows of the "
+            "embedding matrix"
+        )
+
+
+def _check_template(loaded: Any, folder: Path, given: str | None, report: Report) -> str:
+    """Returns the prompt that the template makes of one question."""
+    import jinja2
+
+    found = chat_template.find(folder, given)
+    if not found and (given or not loaded.chat_template):
+        report.template = given or "none"
+        return ""
+    report.template = "from the settings" if given else "the tokenizer's own"
+    try:
+        template = found.text if found and (given or not loaded.chat_template) else None
+        rendered = turns.render(loaded, template, [turns.QUESTION], prompt=True)
+    except Exception as problem:
+        if type(problem) in (jinja2.TemplateError, jinja2.UndefinedError, ValueError):
+            report.doubts.append(f"the chat template rejects a single user message ({problem})")
+        else:
+            report.faults.append(f"the chat template fails ({type(problem).__name__}: {problem})")
+        return ""
+    # A model may have been trained with its own template, however odd that is.
+    remarks = report.faults if given else report.doubts
+    if not rendered:
+        remarks.append("the chat template leaves the user's message out")
+    elif sign := chat_template.sign_of_escaping(rendered):
+        remarks.append(f"the chat template puts the characters {sign} into every prompt")
+    return rendered
+
+
+def is_transformers(loaded: Any) -> bool:
+    return any(base.__name__ == "PreTrainedTokenizerBase" for base in type(loaded).__mro__)
+
+
+def _is_built_in(loaded: Any) -> bool:
+    custom = any(b.__module__.startswith("transformers_modules") for b in type(loaded).__mro__)
+    return is_transformers(loaded) and not custom
+
+
+def _encode(loaded: Any, text: str) -> list[int]:
+    return list(loaded.encode(text, add_special_tokens=False))
+
+
+def _words(text: str) -> list[str]:
+    return text.casefold().split()
+
+
+def _round_trips(loaded: Any) -> bool:
+    """Case and the width of spaces may be lost, as uncased models intend; words may not."""
+    return _words(loaded.decode(_encode(loaded, _PROBE))) == _words(_PROBE)
+
+
+def _from_file(folder: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    if not (path := folder / "tokenizer.json").is_file():
+        return None
+    own = Tokenizer.from_file(str(path))
+    own.no_padding()
+    own.no_truncation()
+    return own

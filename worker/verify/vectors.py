@@ -1,0 +1,117 @@
+"""Compare a model that gives vectors or scores."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from worker.errors import ModelError, RequestError
+from worker.storage import files
+from worker.verify import probes
+from worker.verify.findings import VECTOR_TOLERANCES, Criteria, Finding
+from worker.verify.generation import Post
+from worker.verify.probes import Messages
+from worker.verify.reference import Reference
+from worker.weights import headers
+
+_PAIR = ("What is the capital of France?", "Paris is the capital of France.")
+
+
+class Pooling:
+    """`ask` while the engine runs, and `compare` once it has stopped."""
+
+    def __init__(self, post: Post, reference: Reference, judge: Criteria, *, embeds: bool) -> None:
+        self._post, self._reference, self._judge, self._embeds = post, reference, judge, embeds
+        self._answers: list[tuple[Finding, tuple[str, ...], list[float]]] = []
+        self._findings: list[Finding] = []
+
+    def ask(self, prompts: list[str | Messages]) -> None:
+        reference = self._reference
+        asked = probes.from_prompts(prompts, chats=False)
+        for probe in asked or probes.built_in(reference.added_tokens(), "", chats=False):
+            self._findings.append(finding := Finding(probe.name))
+            if not isinstance(text := probe.prompt, str):
+                finding.fail("it holds messages", "this model takes texts")
+                continue
+            try:
+                served = self._post("/tokenize", {"prompt": text})["tokens"]
+                right = reference.tokenizer.encode(text)
+                self._judge.compare_ids(finding, served, right, reference.tokenizer)
+                self._answers.append((finding, (text,), self._values(text)))
+            except RequestError as error:
+                finding.fail(f"the worker answers {error.status}", error.message)
+        if not self._embeds and self._answers and len(self._answers[0][2]) == 1:  # A reranker.
+            body = {"text_1": _PAIR[0], "text_2": _PAIR[1], "use_activation": False}
+            self._findings.append(finding := Finding("query and document"))
+            self._answers.append((finding, _PAIR, [self._post("/score", body)["data"][0]["score"]]))
+
+    def _values(self, text: str) -> Any:
+        if self._embeds:
+            return self._post("/v1/embeddings", {"input": text})["data"][0]["embedding"]
+        return self._post("/classify", {"input": text, "use_activation": False})["data"][0]["probs"]
+
+    def compare(self) -> list[Finding]:
+        import torch
+        from torch.nn.functional import normalize
+
+        reference, judge = self._reference, self._judge
+        model = reference.load(
+            "AutoModel" if self._embeds else "AutoModelForSequenceClassification"
+        )
+        tolerance = VECTOR_TOLERANCES[judge.dtype] if self._embeds else judge.tolerance
+        for finding, texts, values in self._answers:
+            with torch.no_grad():
+                output = model(**reference.tokenizer(*texts, return_tensors="pt").to(model.device))
+                right = (
+                    self._vector(model, output) if self._embeds else output.logits[0].float().cpu()
+                )
+            served = torch.tensor(values)
+            if served.shape != right.shape:
+                finding.fail(f"it has {len(served)} values, not {len(right)}", judge.engine_causes)
+                continue
+            if self._embeds:
+                served, right = normalize(served, dim=0), normalize(right, dim=0)
+            finding.difference = float((served - right).norm())
+            if judge.is_too_far(finding.difference, tolerance):
+                at = int((served - right).abs().argmax())
+                finding.fail(
+                    f"value {at + 1} is {served[at]:.4f}, not {right[at]:.4f}",
+                    judge.engine_causes or "vLLM pools, or reads the weights, differently",
+                )
+        return self._findings
+
+    def _vector(self, model: Any, output: Any) -> Any:
+        """As sentence-transformers' modules.json says; without one, as vLLM pools by default."""
+        states, folder = output.last_hidden_state[0].float().cpu(), self._reference.own_folder()
+        pooled = {
+            "cls": states[0],
+            "mean": states.mean(0),
+            "max": states.amax(0),
+            "last": states[-1],
+        }
+        decodes = any(getattr(module, "is_causal", False) for module in model.modules())
+        vector = pooled["last" if decodes else "cls"]
+        listed = folder / "modules.json"
+        for module in json.loads(listed.read_bytes()) if listed.is_file() else ():
+            kind = module["type"].rpartition(".")[2]
+            config = files.read_json(folder / module["path"] / "config.json")
+            if kind == "Pooling":
+                flags = [key for key in config if key.startswith("pooling_mode_") and config[key]]
+                mode = str(config.get("pooling_mode") or flags[0]).removeprefix("pooling_mode_")
+                vector = next(pooled[name] for name in pooled if mode.startswith(name))
+            elif kind == "Dense":
+                vector = _dense(folder / module["path"], config, vector)
+            elif kind not in ("Transformer", "Normalize"):
+                raise ModelError(f"The reference cannot run the module {module['type']}.")
+        return vector
+
+
+def _dense(folder: Path, config: dict[str, Any], vector: Any) -> Any:
+    import torch
+    from safetensors.torch import load_file
+
+    if (path := folder / "model.safetensors").is_file():
+        tensors = load_file(path)
+    else:
+        tensors = headers.load_pickle(folder / "pytorch_model.bin", str(folder), map_location="cpu")
+    vector = tensors["linear.weight"].float() @ vector + tensors.get("linear.bias", 0)
+    return getattr(torch.nn, config["activation_function"].rpartition(".")[2])()(vector)

@@ -1,0 +1,128 @@
+"""Settings and a model, turned into the arguments of `vllm serve`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from worker.config import table
+from worker.host import hardware, memory
+from worker.model import gpu_fit, pooling_config
+from worker.model.resolve import Model
+from worker.settings import Settings
+from worker.sizing.size_options import lora_limits, rope
+from worker.vllm_glue.parsers import selection
+from worker.weights import model_json
+
+_CPU_KV_CACHE_BYTES = 2**30
+# vLLM 0.32's own limits on a fused all-reduce, in MiB, by capability and by the number of GPUs.
+FUSION_LIMITS: dict[float, dict[int, float]] = {
+    9.0: {2: 64, 4: 2, 8: 0.5},
+    10.0: {2: 64, 4: 32, 8: 1},
+    10.3: {2: 64, 4: 64, 8: 4},
+}
+
+
+def options(settings: Settings, model: Model) -> dict[str, Any]:
+    """Every vLLM option that the worker sets: its defaults, the user's values, the model."""
+    chosen = (
+        _defaults(settings, model) | pooling_config.options(model) | selection.options(settings)
+    )
+    names = settings.served_model_name or (settings.model,)
+    if model.served_by_lora:  # The adapter takes the served name, and the base keeps its own.
+        names = (f"{model.base_name}:base" if model.base_name in names else str(model.base_name),)
+    if hardware.on_cpu(settings) and "block_size" in chosen:
+        # CPU attention needs a multiple of 32, and RunPod's console sets 16. No answer changes.
+        chosen["block_size"] = -(-chosen["block_size"] // 32) * 32
+    chosen |= {
+        "model": model.folder,
+        "tokenizer": model.tokenizer,
+        "served_model_name": names,
+        "trust_remote_code": settings.trust_remote_code,
+    }
+    if template := settings.chat_template or model.chat_template:
+        chosen["chat_template"] = template
+    if "log_level" in settings.origins:
+        chosen["log_level"] = settings.log_level
+    if overrides := rope(settings, model.config):
+        chosen["hf_overrides"] = model_json.overridden(chosen.get("hf_overrides", {}), overrides)
+    if model.adapters or settings.allow_adapter_routes:
+        chosen |= _lora(settings, model, chosen)
+    chosen |= gpu_fit.options(settings, model, chosen)
+    return _fork_safe_fusion(settings, chosen) | chosen
+
+
+def arguments(chosen: dict[str, Any]) -> list[str]:
+    result = []
+    for name, value in chosen.items():
+        flag = "--" + name.replace("_", "-")
+        kind = table.load().options[name].kind
+        if kind == "boolean":
+            result.append(flag if value else f"--no-{flag[2:]}")
+        elif kind == "switch":
+            result += [flag] if value else []
+        elif kind == "repeated":
+            result += [f"{flag}={item}" for item in value]
+        elif kind == "items":
+            result += [flag, *value] if value else []
+        elif kind == "json" or isinstance(value, dict):
+            result.append(f"{flag}={json.dumps(value)}")
+        else:
+            result.append(f"{flag}={value}")  # One token, or `-0.5` would be taken for a flag.
+    return result
+
+
+def require_fit(settings: Settings, model: Model) -> None:
+    """Refuse what the numbers alone rule out, before any weights are downloaded."""
+    chosen = options(settings, model)
+    gpu_fit.require_fit(settings, model, chosen)
+
+
+def fits_in_page_cache(model: Model) -> bool:
+    return sum(model.weights.values()) < 0.8 * memory.available()
+
+
+def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "max_model_len": -1,  # The longest that fits in memory.
+        "tensor_parallel_size": 1,
+        "dtype": hardware.dtype(settings, model.config),
+    }
+    if hardware.on_network_storage(model.folder) and not model.config.get("quantization_config"):
+        # The default maps the files and reads them piecemeal, which network storage does badly.
+        strategy = "prefetch" if fits_in_page_cache(model) else "eager"
+        defaults["safetensors_load_strategy"] = strategy
+    if any(name.startswith("consolidated") for name in model.weights):
+        # vLLM tells Mistral's format by its weights, which `check` does not download.
+        if (model.folder / "params.json").is_file():
+            defaults["config_format"] = "mistral"
+        if any(map(any, map(model.tokenizer.glob, ("tekken.json", "tokenizer.model.v*")))):
+            defaults["tokenizer_mode"] = "mistral"
+    if hardware.asks_for_a_quick_start(settings):
+        defaults["enforce_eager"] = True  # Only this also skips the warm-up of JIT kernels.
+    if hardware.on_cpu(settings):
+        # Left alone, vLLM claims 92% of the machine's memory and compiles for a minute.
+        if not hardware.asks_to_compile(settings):
+            defaults["enforce_eager"] = True
+        spare = memory.available() // 4
+        defaults["kv_cache_memory_bytes"] = min(_CPU_KV_CACHE_BYTES, spare)
+    return defaults
+
+
+def _fork_safe_fusion(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """To look this up, vLLM 0.32 imports FlashInfer, which initializes CUDA before the fork."""
+    gpus = hardware.gpus(settings)
+    if not gpus or not (table.vllm_version() or "").startswith("0.32."):
+        return {}
+    limit = FUSION_LIMITS.get(gpus[0].capability, {}).get(chosen["tensor_parallel_size"])
+    passes = {"pass_config": {"fi_allreduce_fusion_max_size_mb": limit}}
+    return {"compilation_config": passes} if limit else {}
+
+
+def _lora(settings: Settings, model: Model, chosen: dict[str, Any]) -> dict[str, Any]:
+    limits = lora_limits(settings, [adapter.rank for adapter in model.adapters], chosen)
+    modules = [
+        {"name": adapter.name, "path": str(adapter.folder)}
+        | ({"is_3d_lora_weight": True} if adapter.is_3d_lora_weight else {})
+        for adapter in model.adapters
+    ]
+    return limits | {"lora_modules": [json.dumps(module) for module in modules]}

@@ -1,0 +1,188 @@
+"""What a model would write for a known call or a known thought, going by its chat template."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from worker.tokenization.turns import ANSWER, QUESTION
+
+THOUGHT = "Several rivers come to mind"
+_PROPERTIES = {"river": {"type": "string"}, "count": {"type": "integer"}}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "measure_river",
+            "description": "Measures a river",
+            "parameters": {"type": "object", "properties": _PROPERTIES, "required": ["river"]},
+        },
+    }
+]
+Call = tuple[str, dict[str, Any]]
+CALL: Call = "measure_river", {"river": "Blue Nile", "count": 3}
+OTHER_CALL: Call = "measure_river", {"river": "Amazon", "count": 12}
+
+_SWITCHES = ("enable_thinking", "thinking")
+_ASKED = [{"role": "user", "content": QUESTION}]
+_OPENER = r"<(?P<name>[\w:|]*think\w*\|?)>"
+_AS_JSON = json.dumps({"name": CALL[0], "arguments": CALL[1]})
+# For templates that cannot show a call as the model writes it: a sign of the format, and a call.
+_KNOWN_FORMATS = {
+    r"<tool_call>(\s|\\n)*\{.{,80}arguments": f"<tool_call>\n{_AS_JSON}\n</tool_call>",
+    r"<\|tool_call\|>": f"<|tool_call|>[{_AS_JSON}]",
+    r"<\|tool_calls_section_begin\|>": "<|tool_calls_section_begin|><|tool_call_begin|>functions."
+    f"{CALL[0]}:0<|tool_call_argument_begin|>{json.dumps(CALL[1])}<|tool_call_end|>"
+    "<|tool_calls_section_end|>",
+}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A prompt, what the model writes after it, and what a parser must make of that."""
+
+    prompt: str
+    output: str
+    options: Mapping[str, Any]  # For the template.
+    thought: str = ""
+    answer: str = ""
+    calls: Sequence[Call] = ()
+    with_tools: bool = False
+
+
+class Template:
+    def __init__(self, loaded: Any, text: str, defaults: Mapping[str, Any]) -> None:
+        self._loaded = loaded
+        self.text = text
+        self._defaults = dict(defaults)
+
+    def shows_tools(self) -> bool:
+        return CALL[0] in self._render(None, tools=TOOLS)
+
+    def answer(self, **options: Any) -> Sample:
+        """A turn of plain text."""
+        prompt = self._render(None, **options)
+        return self._sample(prompt, ANSWER, options, answer=ANSWER)
+
+    def answer_when_told_not_to_think(self) -> Sample | None:
+        """Some templates look for `/no_think` in the chat, and then close the thought."""
+        prompt = self._render(None, "/no_think") if "/no_think" in self.text else ""
+        return self._sample(prompt, ANSWER, {}, answer=ANSWER) if prompt else None
+
+    def call(self, *calls: Call) -> Sample | None:
+        """A turn with these calls and nothing else."""
+        prompt = self._render(None, tools=TOOLS)
+        head, _, tail = self._render({"content": ANSWER}, tools=TOOLS).rpartition(ANSWER)
+        for encode in (dict, json.dumps):
+            listed = [
+                {
+                    "id": f"call0000{number}",  # Mistral's templates insist on nine characters.
+                    "type": "function",
+                    "function": {"name": name, "arguments": encode(arguments)},
+                }
+                for number, (name, arguments) in enumerate(calls)
+            ]
+            turn = self._render({"content": "", "tool_calls": listed}, tools=TOOLS)
+            # What stands before any answer, such as an empty thought, is no part of the call.
+            start = head if head and turn.startswith(head) else prompt
+            output = _without_end(_after(turn, start), tail)
+            output = re.sub(r"\[CALL_ID\]\w+", "", output)  # Only past calls have it.
+            if all(name in output and given["river"] in output for name, given in calls):
+                return self._sample(prompt, output, {"tools": TOOLS}, calls=calls)
+        for sign, output in _KNOWN_FORMATS.items():
+            if calls == (CALL,) and re.search(sign, self.text):
+                return self._sample(prompt, output, {"tools": TOOLS}, calls=calls)
+        return None
+
+    def switch(self) -> str | None:
+        """The name of the option that turns thinking on and off."""
+        for name in _SWITCHES:
+            if self._render(None, **{name: True}) != self._render(None, **{name: False}):
+                return name
+        return None
+
+    def thinks_by_default(self, switch: str) -> bool:
+        return self._render(None) != self._render(None, **{switch: False})
+
+    def opens_thought(self) -> bool:
+        return bool(re.search(rf"{_OPENER}\s*\Z", self._render(None)))
+
+    def thought(self, **options: Any) -> Sample | None:
+        """A turn that thinks and then answers."""
+        prompt = self._render(None, **options)
+        fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
+        parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
+        output = ""
+        for message in (fields | {"content": ANSWER}, {"content": parts}):
+            written = _after(self._render(message, **options), prompt).rpartition(ANSWER)[0]
+            if THOUGHT in written and "'type'" not in written:  # Not the list itself, printed.
+                output = output or written
+        # Templates that drop past thoughts still open one in the prompt, or leave an empty one.
+        turn = _after(self._render({"content": ANSWER}, **options), prompt)
+        if opened := re.search(rf"{_OPENER}\s*\Z", prompt):
+            output = f"{THOUGHT}\n</{opened['name']}>\n"
+        elif not output and (empty := re.search(rf"({_OPENER})\s*(</(?P=name)>)", turn)):
+            output = empty[1] + THOUGHT + empty[3]
+        elif not output and "<|channel>thought" in self.text:  # Gemma shows one only with a call.
+            output = f"<|channel>thought\n{THOUGHT}\n<channel|>"
+        if not output:
+            return None
+        return self._sample(prompt, output + ANSWER, options, thought=THOUGHT, answer=ANSWER)
+
+    def thought_and_call(self, **options: Any) -> Sample | None:
+        if not (thought := self.thought(**options)) or not (call := self.call(CALL)):
+            return None
+        options |= {"tools": TOOLS}
+        output = thought.output.removesuffix(ANSWER) + call.output
+        prompt = self._render(None, **options)
+        return self._sample(prompt, output, options, thought=THOUGHT, calls=call.calls)
+
+    def _sample(self, prompt: str, output: str, options: dict[str, Any], **parts: Any) -> Sample:
+        others = {name: value for name, value in options.items() if name != "tools"}
+        return Sample(
+            prompt, output, self._defaults | others, with_tools="tools" in options, **parts
+        )
+
+    def _render(self, message: dict[str, Any] | None, system: str = "", /, **options: Any) -> str:
+        """The prompt, or the chat with this as the assistant's turn. Nothing if that fails."""
+        messages = _ASKED + ([{"role": "assistant", **message}] if message else [])
+        messages[:0] = [{"role": "system", "content": system}] if system else []
+        for form in (messages, list(map(_in_parts, messages))):
+            with contextlib.suppress(Exception):
+                text = self._loaded.apply_chat_template(
+                    form,
+                    chat_template=self.text,
+                    add_generation_prompt=not message,
+                    tokenize=False,
+                    **self._defaults | options,
+                )
+                if QUESTION in text:
+                    return str(text)
+        return ""
+
+
+def _without_end(output: str, end_of_answer: str) -> str:
+    """The engine stops at the token that ends a turn, which may be another after a call."""
+    output, end = output.strip(), end_of_answer.strip()
+    if end and output.endswith(end):
+        return output.removesuffix(end).rstrip()
+    return re.sub(r"<\|(eom_id|tool_response|observation)\|?>\Z", "", output)
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    text = message["content"]
+    return (
+        message | {"content": [{"type": "text", "text": text}]}
+        if isinstance(text, str)
+        else message
+    )
+
+
+def _after(chat: str, start: str) -> str:
+    """What follows the question in a chat, less what `start` has there too."""
+    turn = chat.partition(QUESTION)[2]
+    shared = os.path.commonprefix([turn, start.partition(QUESTION)[2]])  # noqa: RUF071
+    return turn[len(re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)) :]  # Never half of a marker.

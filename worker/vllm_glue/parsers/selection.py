@@ -1,0 +1,94 @@
+"""The parsers for one model: the settings' own, else those of a trial, whose result is cached."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from worker.config import table
+from worker.log import logger
+from worker.settings import Settings
+from worker.storage import cache, files
+from worker.vllm_glue.parsers import choice, trial
+from worker.vllm_glue.parsers.choice import Choice
+from worker.vllm_glue.parsers.samples import TOOLS, Template
+
+_METHOD = 1  # Raise it when a change may give another choice.
+_FILE = "choice.json"
+
+
+@dataclass(frozen=True)
+class Parsers:
+    found: Choice = dataclasses.field(default_factory=Choice)  # What the model calls for.
+    tool: str | None = None  # What is used.
+    reasoning: str | None = None
+
+
+def splits_reasoning(settings: Settings) -> bool:
+    """Whether REASONING_PARSER is `auto`, a name that vLLM does not know."""
+    return _is_auto(settings.engine.get("reasoning_parser"))
+
+
+def options(settings: Settings) -> dict[str, Any]:
+    """The user's options for vLLM, without `auto`. A named parser turns tools on."""
+    names = ("tool_call_parser", "reasoning_parser")
+    result = {
+        key: value
+        for key, value in settings.engine.items()
+        if not (key in names and _is_auto(value))
+    }
+    if result.get("tool_call_parser"):
+        result.setdefault("enable_auto_tool_choice", True)
+    else:
+        result.pop("enable_auto_tool_choice", None)
+    return result
+
+
+def select(settings: Settings, model_config: Any, given_template: str | None) -> Parsers:
+    """`given_template` is the one that vLLM is told to use, if any."""
+    if model_config.runner_type != "generate":
+        return Parsers()
+    found, named = _find(settings, model_config, given_template), options(settings)
+    tool = named.get("tool_call_parser") or found.tool
+    if settings.engine.get("enable_auto_tool_choice") is False:
+        tool = None
+    elif settings.engine.get("enable_auto_tool_choice") and not tool:
+        logger.warning(
+            "ENABLE_AUTO_TOOL_CHOICE is on, but no parser fits this model's chat template. Set "
+            "TOOL_CALL_PARSER or CHAT_TEMPLATE."
+        )
+    reasoning = found.reasoning if splits_reasoning(settings) else named.get("reasoning_parser")
+    return Parsers(found, tool, reasoning)
+
+
+def _is_auto(value: object) -> bool:
+    return str(value).lower() == "auto"
+
+
+def _find(settings: Settings, model_config: Any, given_template: str | None) -> Choice:
+    model_type, folder = model_config.hf_config.model_type, Path(model_config.tokenizer)
+    for kind in (model_config.tokenizer_mode, model_type):
+        if kind in choice.WITHOUT_TEMPLATE:
+            return Choice(*choice.WITHOUT_TEMPLATE[kind], shows_tools=True)
+    loaded = trial.tokenizer(model_config)
+    if not hasattr(loaded, "get_chat_template"):  # Mistral's own.
+        texts = (folder / name for name in ("chat_template.jinja", "SYSTEM_PROMPT.txt"))
+        instructions = "".join(path.read_text(errors="replace") for path in texts if path.is_file())
+        return choice.for_mistral(instructions)
+
+    defaults = settings.engine.get("default_chat_template_kwargs") or {}
+    for_tools = trial.template(loaded, model_config, given_template, TOOLS)
+    plain = trial.template(loaded, model_config, given_template, None)
+    if not (for_tools or plain):
+        return Choice()
+
+    def write(target: Path) -> None:
+        templates = (Template(loaded, text, defaults) for text in (for_tools or plain, plain))
+        found = choice.choose(loaded, next(templates), next(templates), model_type)
+        (target / _FILE).write_text(json.dumps(dataclasses.asdict(found)))
+
+    vocabulary = type(loaded).__name__, len(loaded), loaded.get_added_vocab()
+    versions = _METHOD, table.versions()
+    key = cache.digest(versions, model_type, for_tools, plain, defaults, vocabulary)
+    return Choice(**files.read_json(cache.build_once(settings, f"parsers/{key}", write) / _FILE))

@@ -1,0 +1,109 @@
+"""Put a verdict into effect in vLLM's config, and in its app."""
+
+import json
+from typing import Any
+
+from worker.settings import Settings
+from worker.vllm_glue.parsers.selection import Parsers, splits_reasoning
+
+# The parts of vLLM's app that make a parser for each request, and what they call its class.
+_PARSING = {
+    "openai_serving_chat": "parser_cls",
+    "openai_serving_chat_batch": "parser_cls",
+    "anthropic_serving_messages": "parser_cls",
+    "openai_serving_responses": "parser",
+}
+
+
+def configure(settings: Settings, verdict: Parsers, args: Any, config: Any) -> None:
+    """Before the engine starts: it holds back structured output until a thought has ended."""
+    from vllm.config import ReasoningConfig
+
+    if verdict.tool:
+        args.tool_call_parser, args.enable_auto_tool_choice = verdict.tool, True
+    if verdict.reasoning and splits_reasoning(settings):
+        stated = args.default_chat_template_kwargs or {}
+        args.default_chat_template_kwargs = verdict.found.thinking | stated
+        args.structured_outputs_config.reasoning_parser = verdict.reasoning
+        config.structured_outputs_config.reasoning_parser = verdict.reasoning
+        config.reasoning_config = config.reasoning_config or ReasoningConfig()
+        config.reasoning_config.reasoning_parser = verdict.reasoning
+        config.reasoning_config.initialize_token_ids(config.model_config)
+
+
+def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
+    """vLLM's tool parsers also edit the answers to requests without tools, and a forced call
+    need not fit its schema. A subclass of the parser mends both."""
+    from vllm.parser.abstract_parser import DelegatingParser
+    from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
+
+    if not (parser := getattr(getattr(state, "openai_serving_chat", None), "parser_cls", None)):
+        return
+    named = settings.engine.get("tool_call_parser") == verdict.tool
+    as_in_vllm = named and settings.engine.get("enable_auto_tool_choice")
+    chosen = (verdict.tool and not named) or (verdict.reasoning and splits_reasoning(settings))
+
+    class Fitted(parser):  # type: ignore[misc,valid-type]
+        def adjust_request(self, request: Any) -> Any:
+            forced = request.tool_choice not in (None, "none", "auto")
+            if forced and "tool_strict_level" not in settings.engine:
+                self.tool_strict_level = ToolStrictLevel.PARAMETER
+            has_template = hasattr(self.model_tokenizer, "get_chat_template")
+            if forced and has_template and verdict.tool == "mistral":
+                _force_mistral_call(request, self.model_tokenizer)
+            request = super().adjust_request(request)
+            # The trial showed the parsers every marker, special or not.
+            if chosen and has_template:
+                request.skip_special_tokens = False
+            return request
+
+    class OnlyReasoning(Fitted):
+        tool_parser_cls = None
+
+    def by_request(idle: Any) -> type:
+        """`idle` stands in when there is nothing to parse."""
+        without_tools = OnlyReasoning if parser.reasoning_parser_cls else idle
+
+        class ByRequest(Fitted):
+            def __new__(cls, tokenizer: Any, tools: Any = None, *args: Any, **kwargs: Any) -> Any:
+                if tools or as_in_vllm:
+                    return super().__new__(cls)
+                return without_tools and without_tools(tokenizer, tools, *args, **kwargs)
+
+        return ByRequest
+
+    state.online_renderer.parser = by_request(DelegatingParser)
+    for name, attribute in _PARSING.items():
+        if serving := getattr(state, name, None):
+            setattr(serving, attribute, by_request(DelegatingParser if "batch" in name else None))
+
+
+def _force_mistral_call(request: Any, tokenizer: Any) -> None:
+    """With a Hugging Face tokenizer, vLLM forces no call, or one that its parser does not read."""
+    from vllm.sampling_params import StructuredOutputsParams
+
+    if "[ARGS]" in tokenizer.get_vocab():
+        begin, end = "[TOOL_CALLS]{}[ARGS]", ""
+    else:
+        begin, end = '[TOOL_CALLS][{{"name": "{}", "arguments": ', "}]"
+    # A chat nests what the Responses API has flat.
+    choice, *tools = (
+        getattr(one, "function", one) for one in (request.tool_choice, *request.tools)
+    )
+    calls = [
+        {
+            "type": "tag",
+            "begin": begin.format(tool.name),
+            "content": {
+                "type": "json_schema",
+                "json_schema": tool.parameters or {"type": "object"},
+            },
+            "end": end,
+        }
+        for tool in tools
+        if hasattr(tool, "parameters") and getattr(choice, "name", tool.name) == tool.name
+    ]
+    if calls:
+        grammar = {"type": "structural_tag", "format": {"type": "or", "elements": calls}}
+        request.structured_outputs = StructuredOutputsParams(structural_tag=json.dumps(grammar))
+        setattr(request, "text" if hasattr(request, "text") else "response_format", None)

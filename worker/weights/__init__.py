@@ -1,0 +1,1 @@
+"""A model's and an adapter's tensors: reading their headers, checking, repairing and merging."""

@@ -1,0 +1,176 @@
+"""Load a checkpoint's headers into transformers' model on the meta device, and see what is left.
+
+Only transformers' own classes are used, so no code that comes with a model runs.
+"""
+
+import contextlib
+import copy
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from worker.weights import headers
+from worker.weights.headers import Header, Headers
+
+Shape = tuple[int, ...]
+
+# Constants that some releases of transformers save and others compute, KV cache scales, and the
+# vector that masks speech in training.
+_BUFFER = re.compile(
+    r"""(?x) (inv_freq|position_ids|_cached|masked_bias|causal_mask|num_batches_tracked
+    |masked_spec_embed
+    |_extra_state|\.(attn|attention)\.bias|embed_positions(\.weights)?|_float_tensor|\.([qkv]|kv|prob)_scale)$"""
+)
+# transformers would stack these with the weights whose names they resemble.
+_QUANTIZED_PART = re.compile(r"\.weight_\w+$|_scales$")
+_BESIDE_MATRIX = re.compile(r"bias|scale|zero|idx|shape|format|SCB")
+_SCALE = re.compile(r"(?<!input_)(?<!output_)(?<!global_)scales?(_inv)?$|absmax|SCB")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
+
+
+class CannotTellError(Exception):
+    """This way of checking does not apply to the model. The text says why."""
+
+
+@dataclass
+class Comparison:
+    """The names are those of transformers' model, which may differ from the files'."""
+
+    model: Any
+    missing: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    misshapen: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)  # Found and expected.
+
+    @property
+    def faults(self) -> int:
+        return len(self.missing) + len(self.unused) + len(self.misshapen)
+
+
+def build(config: Mapping[str, Any], auto_class: str | None = None) -> Any:
+    """The model with no data. `auto_class` picks another head than the config's."""
+    import torch
+    import transformers
+
+    with _explained():
+        loader, parsed = _class_and_config(config)
+        with torch.device("meta"):
+            if auto_class:
+                return getattr(transformers, auto_class).from_config(parsed)
+            return loader(parsed)
+
+
+def compare(config: Mapping[str, Any], found: Headers, *, quantized: bool) -> Comparison:
+    """Of a quantized model only the layers' names are compared, since each method has a layout."""
+    given = _as_plain_layers(found) if quantized else found
+    with _explained():
+        loader, parsed = _class_and_config(config)
+        model, info = loader.from_pretrained(
+            None,
+            config=parsed,
+            state_dict=headers.on_meta(given),
+            dtype="float32",
+            device_map="meta",
+            use_kernels=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    buffers = {name for name, _ in model.named_buffers()}
+    missing = [name for name in info["missing_keys"] if not _BUFFER.search(name)]
+    unused = [
+        name
+        for name in info["unexpected_keys"]
+        if not _BUFFER.search(name) and name not in buffers and _is_learned(given.get(name))
+    ]
+    if quantized:
+        modules = {name for name, _ in model.named_modules()}
+        unused = [
+            n for n in unused if n.endswith(".weight") and n[: -len(".weight")] not in modules
+        ]
+        return Comparison(model, sorted(missing), sorted(unused))
+    shapes = {name: (tuple(a), tuple(b)) for name, a, b in sorted(info["mismatched_keys"])}
+    return Comparison(model, sorted(missing), sorted(unused), shapes)
+
+
+def missing_experts(found: Headers) -> list[str]:
+    """The parts that some of a layer's experts lack. vLLM stacks experts, and would not notice."""
+    layers: dict[str, set[tuple[int, str]]] = {}
+    for match in filter(None, map(_EXPERT.fullmatch, found)):
+        layers.setdefault(match[1], set()).add((int(match[2]), match[3].partition(".")[0]))
+    return [
+        f"{layer}.{number}.{part}"
+        for layer, present in layers.items()
+        for part in sorted({part for _, part in present})
+        for number in range(min(max(present)[0] + 1, len(found)))
+        if (number, part) not in present
+    ]
+
+
+def missing_scales(found: Headers) -> list[str]:
+    """Quantized matrices without a scale, in a model whose others have one."""
+    scaled = {re.sub(r"\.(weight\..*|[^.]+)$", "", name) for name in found if _SCALE.search(name)}
+    packed = {
+        name.rpartition(".")[0]
+        for name, header in found.items()
+        if name.endswith((".weight", ".qweight", ".weight_packed")) and is_packed(header)
+    }
+    return [f"the scale of {layer}" for layer in sorted(packed - scaled)] if packed & scaled else []
+
+
+def is_packed(header: Header) -> bool:
+    return len(header.shape) == 2 and header.dtype.startswith(("float8", "int8", "int32", "uint8"))
+
+
+def _is_learned(header: Header | None) -> bool:
+    return header is None or "float" in header.dtype
+
+
+def _as_plain_layers(found: Headers) -> dict[str, Header]:
+    """Add the `weight` that each quantized layer stands for."""
+    plain = {}
+    for name, header in found.items():
+        layer, _, leaf = name.rpartition(".")
+        if ".weight." in name:  # bitsandbytes keeps its scales below the weight.
+            continue
+        if not _QUANTIZED_PART.search(name):
+            plain[name.removesuffix("_blocks")] = header._replace(dtype="float32")
+        if not _BESIDE_MATRIX.search(leaf) and f"{layer}.weight" not in found:
+            plain[f"{layer}.weight"] = Header((2, 2), "float32")
+    return plain
+
+
+def _class_and_config(config: Mapping[str, Any]) -> tuple[Any, Any]:
+    import transformers
+
+    architecture = (config.get("architectures") or ["no architecture"])[0]
+    loader: Any = getattr(transformers, architecture, None)
+    if transformers.PreTrainedModel not in getattr(loader, "__mro__", ()):
+        raise CannotTellError(f"transformers has no class for {architecture}")
+    values = copy.deepcopy(dict(config))
+    for part in (values, values.get("text_config") or {}):
+        for key in ("quantization_config", "compression_config", "attn_implementation"):
+            part.pop(key, None)
+    return loader, loader.config_class.from_dict(values, attn_implementation="eager")
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """Keep transformers' own report out of the log, and turn its failures into our doubt."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except CannotTellError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:200]
+        raise CannotTellError(f"transformers cannot load it without data ({reason})") from None
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,143 @@
+"""Point a source at a corrected copy of its files in the cache. The originals never change."""
+
+import dataclasses
+import json
+import shutil
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from worker.host import disks
+from worker.log import logger
+from worker.settings import Settings
+from worker.storage import cache, files
+from worker.storage.source import Source
+from worker.weights import headers
+
+# Takes some of a model's tensors by name, and gives those that replace them. To learn the new
+# names and shapes, it is also called with tensors on the meta device.
+Convert = Callable[[dict[str, Any]], dict[str, Any]]
+
+_INDEX = "model.safetensors.index.json"
+
+
+def identity(source: Source, weights: Sequence[str]) -> str:
+    """A key that changes when the content does. Hashing the weights would take too long."""
+    if known := source.repair_key or source.revision:
+        return cache.digest(source.name, known, sorted(weights))
+    stats = {
+        name: (source.folder / name).stat() for name in (*files.small(source.listing), *weights)
+    }
+    versions = {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+    return cache.digest(source.folder.resolve(), versions)
+
+
+def apply(
+    settings: Settings,
+    source: Source,
+    weights: Sequence[str],
+    *,
+    key: object,
+    contents: Mapping[str, bytes | None] | None = None,
+    convert: Convert | None = None,
+) -> list[str]:
+    """Change `source` so that it has these weight files and no others. Returns their new names.
+
+    `contents` replaces small files at once, and None removes one. The weights follow when they are
+    fetched: as links, or written anew by `convert`. `key` stands for what `convert` does.
+    """
+    original, changed = dataclasses.replace(source), dict(contents or {})
+    main = main_files(source, weights)
+    new_names = {name: name for name in weights} | (_converted_names(main) if convert else {})
+    written = {name: data for name, data in changed.items() if data is not None}
+    copied = [
+        name for name in files.small(source.listing) if name not in changed and not _is_index(name)
+    ]
+    entry = cache.digest(identity(source, weights), key, changed)
+
+    def write_small(folder: Path) -> None:
+        for name in (*copied, *written):
+            (folder / name).parent.mkdir(exist_ok=True)
+            if name in written:
+                (folder / name).write_bytes(written[name])
+            else:
+                shutil.copyfile(original.folder / name, folder / name)
+
+    def write_all(folder: Path) -> None:
+        original.fetch(weights)
+        write_small(folder)
+        if convert:
+            size = sum(original.listing[name] for name in main)
+            disks.require_space(folder, size, f"the corrected copy of {source.name}")
+            logger.info("Writing a corrected copy of %s; later starts reuse it.", source.name)
+        holder: dict[str, str] = {}
+        for name, new in new_names.items():
+            (folder / new).parent.mkdir(exist_ok=True)
+            if convert and name in main:
+                holder |= dict.fromkeys(
+                    _rewrite(original.folder / name, folder / new, convert), new
+                )
+            else:
+                (folder / new).symlink_to((original.folder / name).resolve())
+        if convert and len(main) > 1:
+            (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": holder}))
+        for index in () if convert else filter(_is_index, original.listing):
+            if files.indexed(original.folder, index) == sorted(main):
+                shutil.copyfile(original.folder / index, folder / index)
+
+    def read_headers(names: Sequence[str]) -> headers.Headers:
+        old = [name for name, new in new_names.items() if new in names]
+        if not convert:
+            return headers.read(original, old)
+        found = headers.on_meta(headers.read(original, [name for name in old if name in main]))
+        others = headers.read(original, [name for name in old if name not in main])
+        return headers.describe(convert(found)) | others
+
+    source.folder = cache.build_once(settings, f"repaired/{entry}-small", write_small)
+    sizes = {new: original.listing[name] for name, new in new_names.items()}
+    source.listing = {name: (source.folder / name).stat().st_size for name in (*copied, *written)}
+    source.listing |= sizes
+    source.download = lambda _: cache.build_once(settings, f"repaired/{entry}", write_all)
+    source.read_range, source.read_headers, source.repair_key = None, read_headers, entry
+    return sorted(sizes)
+
+
+def main_files(source: Source, weights: Sequence[str]) -> list[str]:
+    """The weight files that hold the model itself, rather than a head or sub-model beside it."""
+    indexed = files.indexed(source.folder, _INDEX)
+    if indexed and set(indexed) <= set(weights):
+        return indexed
+    top = [name for name in weights if "/" not in name]
+    return list(filter(files.MAIN_WEIGHTS.fullmatch, top)) or top
+
+
+def _is_index(name: str) -> bool:
+    return name.endswith(".index.json") and "/" not in name
+
+
+def _converted_names(main: Sequence[str]) -> dict[str, str]:
+    if len(main) == 1:
+        is_adapter = main[0] in files.ADAPTER_WEIGHTS
+        return {main[0]: files.ADAPTER_WEIGHTS[0] if is_adapter else "model.safetensors"}
+    return {
+        name: f"model-{number:05}-of-{len(main):05}.safetensors"
+        for number, name in enumerate(sorted(main), 1)
+    }
+
+
+def _rewrite(path: Path, target: Path, convert: Convert) -> list[str]:
+    from safetensors.torch import load_file, save_file
+
+    if path.suffix == ".safetensors":
+        tensors = convert(load_file(path))
+    else:
+        options = {"map_location": "cpu", "mmap": zipfile.is_zipfile(path)}
+        tensors = convert(headers.load_pickle(path, str(path), **options))
+    seen = set()
+    for name, tensor in tensors.items():  # safetensors takes no views and no shared data.
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = (tensor.clone() if storage in seen else tensor).contiguous()
+        seen.add(storage)
+    save_file(tensors, target, {"format": "pt"})
+    return list(tensors)
