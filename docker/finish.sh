@@ -12,8 +12,8 @@ chmod +x /usr/local/bin/llm-worker
 
 python3 -m worker.cli.option_table
 VLLM_TARGET_DEVICE=cpu python3 -c '
-from worker.vllm_glue import vllm_config
-failed = vllm_config.fill_model_registry()
+from worker.vllm_glue import registry
+failed = registry.fill_model_registry()
 print(f"Cached the model registry; left for their first start: {failed}")'
 if python3 -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("flashinfer"))'; then
     VLLM_TARGET_DEVICE=cpu vllm download-kernels

@@ -1,12 +1,11 @@
-"""vLLM, in our process: the engine and its ASGI app.
+"""vLLM inside our process: the engine and its ASGI app.
 
-It does what `vllm serve` does, but opens no socket. None of this is vLLM's public API, so
-tests/contract pins every name used here. All imports are late.
+`Engine` does what `vllm serve` does, but opens no socket. None of this is vLLM's public API, so
+the contract tests pin the names used here. vLLM is imported only inside functions.
 """
 
 import asyncio
 import contextlib
-import functools
 import gc
 import importlib
 import itertools
@@ -22,13 +21,19 @@ from worker.model import pooling_config
 from worker.model.resolve import NO_LORA_LAYERS, Model, find_model
 from worker.settings import Settings
 from worker.tokenizer import Tokenizer
-from worker.vllm_glue import dry_load, engine_options, start_tuning, tasks, vllm_config
+from worker.vllm_glue import (
+    cpu_tuning,
+    dry_load,
+    engine_options,
+    patches,
+    start_tuning,
+    tasks,
+    vllm_config,
+)
 from worker.vllm_glue.media_connector import fetch_audio, guard_media
 from worker.vllm_glue.parsers import selection, serving
 
 _TICK_SECONDS = 0.2
-_CHAT_SERVERS = """anthropic_serving_messages openai_serving_chat openai_serving_chat_batch
-    openai_serving_responses""".split()
 _LATE_APP_MODULES = """openai.chat_completion.api_router openai.completion.api_router
     openai.responses.api_router anthropic.api_router generate.api_router scale_out.factories
     generate.structured_decisions.api_router generate.generative_scoring.api_router
@@ -37,10 +42,10 @@ _LATE_APP_MODULES = """openai.chat_completion.api_router openai.completion.api_r
 
 
 def import_app() -> None:
-    """Import what only this process needs, which can be done while the engine loads."""
+    """Import the modules of vLLM's app. The engine needs none of them, so it can load meanwhile."""
     importlib.import_module("vllm.entrypoints.launchers.api_server.app_state")
     importlib.import_module("vllm.entrypoints.launchers.app")
-    # `build_app` and `init_app_state` import these late; a release may have moved any of them.
+    # vLLM imports these only while it builds the app. Not every release has all of them.
     for name in _LATE_APP_MODULES:
         with contextlib.suppress(ImportError):
             importlib.import_module(f"vllm.entrypoints.{name}")
@@ -55,12 +60,28 @@ def finished_totals() -> tuple[float, float]:
     return sum(one.count for one in lengths) / len(names), sum(one.sum for one in lengths)
 
 
+class _RequestDefaults(dict[str, Any]):
+    """A server's sampling defaults, overlaid by the present request's. vLLM reads them by `get`."""
+
+    def __init__(self, own: Mapping[str, Any], of_request: Callable[[], Mapping[str, Any]]) -> None:
+        super().__init__(own)
+        self._of_request = of_request
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._of_request().get(key, super().get(key, default))
+
+
 class Engine:
-    """`from_settings`, then `async with` (or `load` and `build_app`) on the loop that serves."""
+    """Make one with `from_settings`, then use `async with` on the event loop that will serve."""
+
+    made_from: tuple[Settings, Model] | None = None
+    tokenizer: Tokenizer | None = None  # The checked tokenizer, which the engine itself uses.
+    parsers = selection.Parsers()  # The parsers of tool calls and of reasoning that are in use.
 
     def __init__(self, arguments: Sequence[str]) -> None:
+        """`arguments` are those of `vllm serve`."""
         self.args, self._engine_args = vllm_config.parse(arguments)
-        self._made_from: tuple[Settings, Model] | None = None
+        self._start_method = os.environ.get(environment.START_METHOD, "fork")
         self._created_at = time.time()
         self._model_config: Any = None
         self.config: Any = None
@@ -77,23 +98,45 @@ class Engine:
     ) -> Self:
         """An engine that has loaded no weights yet. The model is fetched unless it is given.
 
-        With `for_serving` off, it needs no device and can only tell its config and tokenizer.
+        With `for_serving` off, the engine needs no GPU and has only its config and tokenizer.
         """
         vllm_config.set_up(settings)
-        if not model:
-            try:
-                dry_load.check(
-                    settings, model := find_model(settings).check_tensors(), starts=for_serving
-                )
-            except dry_load.NeedsMergeError:
-                model = find_model(settings, must_merge=NO_LORA_LAYERS).check_tensors()
+        try:
+            return cls.for_model(
+                settings, model or find_model(settings).check_tensors(), for_serving
+            )
+        except dry_load.NeedsMergeError:
+            if model:
+                raise
+        merged = find_model(settings, must_merge=NO_LORA_LAYERS).check_tensors()
+        return cls.for_model(settings, merged, for_serving)
+
+    @classmethod
+    def for_model(
+        cls,
+        settings: Settings,
+        model: Model,
+        for_serving: bool,
+        *,
+        spawn: bool = False,
+        after_step: Callable[[str, object], object] = lambda step, result: None,
+    ) -> Self:
+        """The steps between fetching a model and loading its weights, which every start shares."""
         engine = cls(engine_options.arguments(engine_options.options(settings, model)))
-        engine._made_from = settings, model
+        engine.made_from = settings, model
+        engine._start_method = "spawn" if spawn else environment.start_method(settings)
         if for_serving:
             guard_media(settings.allowed_media_networks)
             engine.configure()
         tasks.require_usable(model.name, engine.model_config())
         pooling_config.check(settings, model, engine.model_config())
+        after_step("config", engine)
+        dry_load.check(settings, model, starts=for_serving)
+        after_step("tensors", None)
+        engine._load_tokenizer(settings, model)
+        after_step("tokenizer", engine.tokenizer)
+        engine._choose_parsers(settings)
+        after_step("parsers", engine.parsers)
         return engine
 
     async def __aenter__(self) -> Self:
@@ -105,53 +148,48 @@ class Engine:
         await self._lifespan.aclose()
         self.stop()
 
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer | None:
-        """The checked tokenizer, which is the one that the engine uses."""
-        if not self._made_from or self.args.skip_tokenizer_init:
-            return None
-        checked = Tokenizer.from_settings(*self._made_from, self.model_config())
-        self.args.chat_template = checked.template or self.args.chat_template
-        model = self._made_from[1]
-        if model.has_weights or not model.merged_for:  # A merge adds the adapter's files.
+    def _load_tokenizer(self, settings: Settings, model: Model) -> None:
+        """Load and check the tokenizer, and point vLLM's config at any repaired copy of it."""
+        if self.args.skip_tokenizer_init:
+            return
+        self.tokenizer = Tokenizer.from_settings(settings, model, self.model_config())
+        self.args.chat_template = self.tokenizer.template or self.args.chat_template
+        if model.has_weights or not model.merged_for:  # A merge may yet add the processor's files.
             vllm_config.require_processor(self.model_config())
-        return checked
 
-    @functools.cached_property
-    def parsers(self) -> selection.Parsers:
-        """The parsers of tool calls and of reasoning, which are in effect from here on."""
-        if not self._made_from or not self.tokenizer:
-            return selection.Parsers()
-        settings = self._made_from[0]
-        reached = selection.select(settings, self.model_config(), self.args.chat_template)
-        if self.config:
-            serving.configure(settings, reached, self.args, self.config)
-        return reached
+    def _choose_parsers(self, settings: Settings) -> None:
+        if self.tokenizer:
+            self.parsers = selection.select(settings, self.model_config(), self.args.chat_template)
+            if self.config:
+                serving.configure(settings, self.parsers, self.args, self.config)
 
     def model_config(self) -> Any:
-        """The part of the configuration that needs no device."""
+        """vLLM's `ModelConfig`, which is the part of its configuration that needs no device."""
         if not self._model_config:
             self._model_config = self._engine_args.create_model_config()
         return self._model_config
 
     def configure(self) -> None:
+        """Build vLLM's whole configuration, for the device that the engine will run on."""
         from vllm.usage.usage_lib import UsageContext
 
-        asked = os.environ.get(environment.START_METHOD)
+        environment.use_start_method(self._start_method)
         self.config = self._engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         self._model_config = self.config.model_config
-        # The CPU platform has just chosen spawn, which only its multi-process executor needs: that
-        # one binds OpenMP threads through the environment.
-        single = self.config.parallel_config.distributed_executor_backend == "uni"
-        if self.config.device_config.device_type == "cpu" and single:
-            environment.use_start_method(asked or "fork")
+        if not cpu_tuning.may_keep_forking(self.config):
+            # A platform of vLLM's that needs spawn says so by overwriting the variable.
+            self._start_method = os.environ[environment.START_METHOD]
+        if self.made_from and self.tokenizer:  # The new config lacks what these steps had written.
+            self._load_tokenizer(*self.made_from)
+            self._choose_parsers(self.made_from[0])
 
     @property
     def forks(self) -> bool:
-        return os.environ.get(environment.START_METHOD, "fork") == "fork"
+        """Whether the engine's process will be forked rather than spawned."""
+        return self._start_method == "fork"
 
     def use_spawn(self) -> None:
-        environment.use_start_method("spawn")
+        self._start_method = "spawn"
 
     async def load(self) -> None:
         """Start the engine's processes. Blocks the loop until the weights are loaded."""
@@ -159,14 +197,15 @@ class Engine:
         from vllm.utils.system_utils import set_ulimit
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        _ = self.tokenizer, self.parsers  # They may change the config that the engine will get.
+        environment.use_start_method(self._start_method)
         set_ulimit()
-        # A multimodal model's warm-up uses the tokenizer from the fork on.
+        # vLLM warms up a multimodal model with the tokenizer right after the fork, so the copies
+        # of that model's tokenizer cannot be postponed.
         may_wait = not self.config.model_config.is_multimodal_model
         with (
             self._tokenizer_copies.postponed(may_wait),
             start_tuning.trimming_the_engines_heap(),
-            start_tuning.reusing_a_cpus_compiled_model(self.config),
+            cpu_tuning.reusing_a_cpus_compiled_model(self.config),
         ):
             self.client = AsyncLLM.from_vllm_config(
                 vllm_config=self.config,
@@ -181,19 +220,19 @@ class Engine:
         tasks.require_route(self.tasks, self.model_config())
 
     def warm_app_caches(self) -> None:
-        """Fill the caches that `build_app` reads, which can be done while the engine loads."""
+        """Do the slow parts of `build_app` early, while the engine loads. vLLM caches them."""
         from vllm.renderers.hf import resolve_chat_template
         from vllm.tokenizers.registry import cached_tokenizer_from_config
 
         self._tokenizer_copies.make()
         model = self.config.model_config
         tokenizer = cached_tokenizer_from_config(model)
-        # The search for a template loads the tokenizer once more, as a processor. A multimodal
-        # model's processor is in use on a thread of vLLM's right now.
+        # vLLM's search for a chat template loads the tokenizer once more, as a processor. That is
+        # skipped for a multimodal model, whose processor another of vLLM's threads is using now.
         searches = hasattr(tokenizer, "get_chat_template") and not self.args.chat_template
         if searches and not model.is_multimodal_model:
             resolve_chat_template(tokenizer, None, None, model_config=model)
-        gc.freeze()  # vLLM runs a full collection when the app starts.
+        gc.freeze()  # Shortens the full garbage collection with which vLLM's app starts.
 
     async def build_app(self) -> None:
         from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -201,31 +240,27 @@ class Engine:
 
         self.app = build_app(self.args, self.tasks, self.client.model_config)
         await init_app_state(self.client, self.app.state, self.args, self.tasks)
-        if self._made_from:
-            serving.fit_to_requests(self._made_from[0], self.parsers, self.app.state)
-        self.app.state.server = SimpleNamespace(should_exit=False)  # Its error handler sets this.
+        if self.made_from:
+            serving.fit_to_requests(self.made_from[0], self.parsers, self.app.state)
+        # vLLM's error handler sets `should_exit` on uvicorn's server, which we do not have.
+        self.app.state.server = SimpleNamespace(should_exit=False)
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
         memory.trim_heap()
 
     def extend_chat_defaults(self, of_request: Callable[[], Mapping[str, Any]]) -> None:
-        """Give the chat routes defaults that differ by request; vLLM reads them anew for each.
-
-        Anthropic's request has no field for `stop_token_ids` and the like.
-        """
-
-        class Defaults(dict[str, Any]):
-            def get(self, key: str, default: Any = None) -> Any:
-                return of_request().get(key, super().get(key, default))
-
-        for name in _CHAT_SERVERS:
-            if server := getattr(self.app.state, name, None):
-                server.default_sampling_params = Defaults(server.default_sampling_params)
+        """Give the chat routes sampling defaults that `of_request` supplies for each request."""
+        if "generate" in self.tasks:
+            patches.apply(
+                patches.SAMPLING_DEFAULTS,
+                lambda _, defaults: _RequestDefaults(defaults, of_request),
+                self.app.state,
+            )
 
     async def fetch_audio(self, url: str) -> bytes:
         return await fetch_audio(url, self.model_config().allowed_media_domains)
 
     def request_fields(self) -> dict[str, frozenset[str]]:
-        """The keys that vLLM understands, by route. It silently ignores any other."""
+        """By route, the request fields that vLLM knows. vLLM silently ignores all others."""
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
@@ -245,7 +280,7 @@ class Engine:
 
     @property
     def kv_cache_tokens(self) -> int | None:
-        """None for a model that keeps no KV cache."""
+        """How many tokens the KV cache holds; None for a model that keeps none."""
         return self.config.cache_config.kv_cache_size_tokens or None
 
     @property
@@ -264,8 +299,8 @@ class Engine:
     async def wait_for_failure(self, stall_seconds: float) -> str:
         """Return the cause once the engine is dead, or has not completed a step for too long.
 
-        The engine answers a query only between two steps. Ticks are counted rather than seconds,
-        because the clock jumps when a platform freezes and thaws the worker.
+        The engine answers a query only between two steps, so an answer shows progress. Sleeps are
+        counted rather than seconds, because the clock jumps when a platform suspends the worker.
         """
         while True:
             query = asyncio.ensure_future(self.client.is_sleeping())

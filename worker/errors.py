@@ -3,7 +3,7 @@
 StartupError      the worker cannot serve
   SettingsError     permanent: a variable or argument is wrong
   ModelError        permanent: this model cannot be served with these settings
-  HostError         this host or this moment; another worker may succeed
+  HostError         transient: another host, or a later start, may succeed
 RequestError      one request failed
 """
 
@@ -12,8 +12,8 @@ import errno
 import traceback
 from collections.abc import Iterable
 
-_PASSING_ERRNOS = """EIO ESTALE ENOSPC EDQUOT ENOMEM EMFILE ENFILE EAGAIN EBUSY ENETDOWN ENETUNREACH
-    EHOSTDOWN EHOSTUNREACH ENOTCONN""".split()
+_TRANSIENT_ERRNOS = """EIO ESTALE ENOSPC EDQUOT ENOMEM EMFILE ENFILE EAGAIN EBUSY ENETDOWN
+    ENETUNREACH EHOSTDOWN EHOSTUNREACH ENOTCONN""".split()
 
 
 class StartupError(Exception):
@@ -61,7 +61,7 @@ class RequestError(Exception):
         self.param = param
 
     def as_dict(self) -> dict[str, object]:
-        # The message leads because SageMaker cuts error bodies at 2,048 characters.
+        # The message comes first, because SageMaker truncates errors at 2,048 characters.
         return {
             "message": self.message,
             "type": self.kind,
@@ -71,12 +71,12 @@ class RequestError(Exception):
 
 
 def is_transient(error: BaseException | None) -> bool:
-    """Whether an error that we have no words for is the host's or the moment's, by its type."""
+    """Whether another host or a later try may succeed, going by the error's type and its cause."""
     if error is None:
         return False
     if isinstance(error, StartupError):
         return not error.permanent
-    if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _PASSING_ERRNOS:
+    if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _TRANSIENT_ERRNOS:
         return True
     return isinstance(error, ConnectionError | TimeoutError | MemoryError) or is_transient(
         error.__cause__
@@ -84,9 +84,10 @@ def is_transient(error: BaseException | None) -> bool:
 
 
 def reraise_if_ours(error: Exception) -> None:
-    """For an `except Exception` around a library: raise again an error from the worker's own code.
+    """Raise the error again if the worker's own code raised it, and not a library that we called.
 
-    Libraries report bad input with any type of exception, so only the place tells it from our bug.
+    Call this first in an `except Exception`. Libraries report bad input with any type of exception,
+    so only the place where an error was raised tells bad input from a bug of ours.
     """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     if frame.f_globals.get("__name__", "").startswith("worker."):
@@ -104,7 +105,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def excerpt(value: object, limit: int = 120) -> str:
-    """A value as a message may quote it: on one line and of bounded length."""
+    """Quote a value for a message, on one line and at a bounded length."""
     text = repr(value[: limit + 1] if isinstance(value, str) else value)
     return text if len(text) <= limit else f"{text[:limit]}..."
 

@@ -1,4 +1,4 @@
-"""Logging for the whole process: secrets are masked and a message stays on its line.
+"""Logging for the whole process: secrets are masked and each message stays on one line.
 
 Both are done in the log record factory, because vLLM replaces its handlers in every process.
 """
@@ -26,7 +26,7 @@ _secrets: set[str] = set()
 
 
 def hide(secret: str) -> None:
-    """Mask this text from now on. Very short texts would mask ordinary words."""
+    """Mask this text from now on. A text under 6 characters is skipped: it may be a common word."""
     if len(secret) >= 6:
         _secrets.add(secret)
 
@@ -60,15 +60,15 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def configure(on_error: Callable[[BaseException], None] = lambda error: None) -> None:
-    """Install our handler and the factory. `on_error` sees each exception logged as an error."""
+    """Set up this process's logging. `on_error` gets each exception that is logged as an error."""
 
     def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = logging.LogRecord(*args, **kwargs)
-        if record.name == "uvicorn.access":  # Its formatter needs the arguments apart.
+        if record.name == "uvicorn.access":  # Its formatter needs the unformatted arguments.
             return record
         try:
             record.msg, record.args = one_line(mask(record.getMessage())), None
-        except (TypeError, ValueError):  # A malformed call, which the handler reports.
+        except (TypeError, ValueError):  # A malformed logging call, which the handler will report.
             return record
         if record.exc_info and (error := record.exc_info[1]):
             record.exc_text = _format_traceback(error)

@@ -1,4 +1,4 @@
-"""What a person reads: bars and tables on a terminal, one line for each event without one.
+"""Output for people: progress bars and tables on a terminal, and plain lines in a pipe or a log.
 
 Progress goes to stderr, so that stdout holds a command's result alone. Secrets are masked.
 """
@@ -27,7 +27,7 @@ def say(text: str) -> None:
 def table(
     rows: Sequence[Sequence[object]], header: Sequence[str] = (), *, file: TextIO | None = None
 ) -> None:
-    """Print columns, to stdout unless `file` is given. Only a terminal wraps a row."""
+    """Print columns, to stdout unless `file` is given. Long rows wrap only on a terminal."""
     file = file or sys.stdout
     if not file.isatty():
         print(columns([header, *rows] if header else rows), file=file, flush=True)
@@ -54,7 +54,7 @@ def columns(rows: Sequence[Sequence[object]]) -> str:
 
 @contextlib.contextmanager
 def progress(what: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
-    """Gives a function, for any thread, that counts so much more of `total` as done."""
+    """Show progress towards `total`. Yields a thread-safe function that adds to the amount done."""
     if sys.stderr.isatty():
         from rich import progress as parts
 
@@ -83,7 +83,7 @@ def progress(what: str, total: int, unit: str = "bytes") -> Iterator[Callable[[i
 
 @contextlib.contextmanager
 def waiting(what: str) -> Iterator[Callable[[str], None]]:
-    """For a wait of unknown length. Gives a function that is told the present state."""
+    """Show a wait of unknown length. Yields a function that sets the state to show."""
     if sys.stderr.isatty():
         from rich.progress import TimeElapsedColumn
 
@@ -105,7 +105,7 @@ def waiting(what: str) -> Iterator[Callable[[str], None]]:
 def _bar(
     what: str, total: int | None, *figures: "ProgressColumn"
 ) -> Iterator[tuple[Callable[[int], None], Callable[[str], None]]]:
-    """Gives two functions: one advances the bar, the other sets the text behind it."""
+    """Draw a bar. Yields two functions: one advances it, the other sets the text after it."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
     from rich.table import Column
@@ -124,8 +124,8 @@ def _bar(
     streams = [handler.stream for handler in handlers]
     try:
         with bar:
-            bar.console.show_cursor(True)  # A child that is killed could not bring it back.
-            for handler in handlers:  # sys.stderr now prints above the bar.
+            bar.console.show_cursor(True)  # A killed process could not show the cursor again.
+            for handler in handlers:  # rich has replaced sys.stderr, to print above the bar.
                 handler.setStream(sys.stderr)
             yield (
                 lambda count: bar.advance(task, count),

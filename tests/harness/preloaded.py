@@ -33,6 +33,13 @@ class Preloaded:
         status = int(self._server.stdout.readline())
         return status, *(path.read_text(errors="replace") for path in outputs)
 
+    def job(self, env, job_input):
+        """As `run_job`: one job through `--test_input`. Returns the result and the log."""
+        status, stdout, log = self.run(env, "--test_input", json.dumps({"input": job_input}))
+        result = json.loads(stdout)
+        assert status == (1 if "error" in result else 0)
+        return result, log
+
     def __enter__(self):
         return self
 
@@ -46,12 +53,12 @@ def _serve():
     from worker import cli, engine
     from worker.host import process
     from worker.settings import Settings
-    from worker.vllm_glue import vllm_config
+    from worker.vllm_glue import registry, vllm_config
 
     answers = process.reserve_stdout()
     vllm_config.set_up(Settings())
     engine.import_app()
-    vllm_config.inspect_models_here()
+    registry.inspect_models_here()
     for line in sys.stdin:
         env, arguments, outputs = json.loads(line)
         if not (child := os.fork()):

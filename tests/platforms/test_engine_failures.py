@@ -26,8 +26,10 @@ def model():
     return {"MODEL_NAME": models.snapshot(), "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
 
 
-def test_the_root_cause_in_the_engines_child_reaches_the_job(model):
-    result, log = run_job(model | {"KV_CACHE_MEMORY_BYTES": "20M", "MAX_MODEL_LEN": 8192}, SHORT)
+def test_the_root_cause_in_the_engines_child_reaches_the_job(model, workers):
+    result, log = workers.job(
+        model | {"KV_CACHE_MEMORY_BYTES": "20M", "MAX_MODEL_LEN": 8192}, SHORT
+    )
     message = json.loads(result["error"])["message"]
     assert "KV cache is needed" in message
     assert "lower MAX_MODEL_LEN" in message
@@ -65,12 +67,14 @@ def test_spawn_after_a_poisoned_fork_and_then_a_crash_over_http(model):
         "SCHEDULER_CLS": "tests.harness.faults.FaultyScheduler",
         "ASYNC_SCHEDULING": "false",
         "FAIL_IF_FORKED": 1,
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # The retry must not go back to this.
         "PYTHONPATH": f"{ROOT}:{ROOT}/tests/harness/spy",
     }
     with http_worker(model | env) as server:
         at_fork = json.loads(server.wait_for_log("At the fork: (.*)")[1])
         assert at_fork == {"watching": True, "cuda_calls": [], "other_threads": ["wait"]}
         assert "Starting once more, with spawn" in server.log
+        assert "took no effect" not in server.log  # Every patch of a start.
 
         fatal = ENDLESS | {"max_tokens": 666, "stream": True}
         *tokens, last = events([server.http.post("/invocations", json=fatal).text])

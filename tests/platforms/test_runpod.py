@@ -10,7 +10,7 @@ from tests.harness import bodies, models
 from tests.harness.console import CONSOLE_DEFAULTS
 from tests.harness.manual import example_jobs
 from tests.harness.models import CHAT_MODEL, answer_of, greedy_job
-from tests.harness.processes import SMALL_ENGINE, eventually, run_job, worker
+from tests.harness.processes import SMALL_ENGINE, eventually, worker
 from tests.harness.properties import examples
 from tests.harness.queue import Queue, events, streamed_text
 from tests.harness.server import free_port
@@ -237,7 +237,9 @@ def test_the_sdks_test_server_and_the_old_stream_formats():
         assert process.family() == []
 
 
-def test_the_consoles_defaults_and_a_byte_level_tokenizer_labelled_llama(reference, tmp_path):
+def test_the_consoles_defaults_and_a_byte_level_tokenizer_labelled_llama(
+    reference, tmp_path, workers
+):
     from transformers import AutoTokenizer
 
     folder = models.copy_of(tmp_path)
@@ -248,7 +250,7 @@ def test_the_consoles_defaults_and_a_byte_level_tokenizer_labelled_llama(referen
     # ENFORCE_EAGER=false costs minutes of C++ compilation on a CPU, so torch is told not to.
     env["TORCH_COMPILE_DISABLE"] = 1
     clear = "January, February, March, April,"  # No near tie that bfloat16 could turn.
-    result, log = run_job(env, greedy_job(clear))
+    result, log = workers.job(env, greedy_job(clear))
     assert answer_of(result["output"]) == reference(clear)
     *ignored, corrected = re.findall(r"^WARNING .*\[llm-worker\] (.*)", log, re.M)
     assert ["has no effect" in warning for warning in ignored] == [True, True]
@@ -269,8 +271,8 @@ def test_tensor_parallel_size_two_answers_as_transformers():
         assert eventually(lambda: process.family() == [], 10)
 
 
-def test_a_model_without_its_tokenizer_takes_ids(reference):
+def test_a_model_without_its_tokenizer_takes_ids(reference, workers):
     prompt_ids, new_ids, _ = reference(PROMPT)
     job = greedy_job(PROMPT) | {"prompt": prompt_ids}
-    result, _ = run_job({"MODEL_NAME": CHAT_MODEL, "SKIP_TOKENIZER_INIT": "1"}, job)
+    result, _ = workers.job({"MODEL_NAME": CHAT_MODEL, "SKIP_TOKENIZER_INIT": "1"}, job)
     assert result["output"][0]["choices"][0]["token_ids"] == new_ids

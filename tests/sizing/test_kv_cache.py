@@ -13,7 +13,7 @@ from worker.config import table
 from worker.sizing import layers
 from worker.sizing.kv_cache import KvCache
 from worker.sizing.shape import Shape
-from worker.vllm_glue import engine_options, vllm_config
+from worker.vllm_glue import engine_options, registry, vllm_config
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
 
@@ -124,7 +124,7 @@ CASES += [
 def _without_a_gpu():
     with mock.patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu"):
         vllm_config.import_vllm()
-        vllm_config.inspect_models_here()
+        registry.inspect_models_here()
         yield
 
 

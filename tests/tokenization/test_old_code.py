@@ -20,7 +20,7 @@ from worker.errors import HostError, ModelError
 from worker.model.resolve import find_model
 from worker.settings import Settings
 from worker.tokenizer import Tokenizer, streamed
-from worker.vllm_glue import vllm_config
+from worker.vllm_glue import registry
 
 pytestmark = pytest.mark.engine
 
@@ -61,7 +61,7 @@ def load(folder, **env):
     given = {"MODEL_NAME": folder, "TRUST_REMOTE_CODE": 1, "CACHE_DIR": folder.parent / "cache"}
     settings = Settings(environ={name: str(value) for name, value in (given | env).items()})
     with mock.patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu"):
-        vllm_config.inspect_models_here()
+        registry.inspect_models_here()
         return Tokenizer.from_settings(settings, find_model(settings).model)
 
 

@@ -9,7 +9,7 @@ from tests.harness import models
 from tests.harness.models import edit_json
 from worker.errors import ModelError
 from worker.tokenizer import Tokenizer
-from worker.vllm_glue import vllm_config
+from worker.vllm_glue import registry
 
 pytestmark = pytest.mark.engine
 
@@ -22,7 +22,7 @@ def folder(tmp_path):
 @pytest.fixture
 def load(monkeypatch, request):
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
-    vllm_config.inspect_models_here()
+    registry.inspect_models_here()
 
     def run(folder, **env):
         planned = request.getfixturevalue("plan")(MODEL_NAME=folder, **env)

@@ -18,7 +18,7 @@ from unittest import mock
 
 import pytest
 
-from tests.harness import models
+from tests.harness import architectures, models
 from tests.harness.processes import ROOT, Process
 from worker import engine, tokenizer
 from worker.api import routes
@@ -27,7 +27,7 @@ from worker.config import aliases, table
 from worker.host import trust
 from worker.model.resolve import find_model
 from worker.settings import Settings, variable_fields
-from worker.vllm_glue import engine_options, vllm_config
+from worker.vllm_glue import diagnosis, engine_options, registry, vllm_config
 from worker.weights.adapter import Adapter
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
@@ -52,7 +52,7 @@ def _without_a_gpu():
     with mock.patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu"):
         vllm_config.import_vllm()
         engine.import_app()
-        vllm_config.inspect_models_here()
+        registry.inspect_models_here()
         yield
 
 
@@ -131,7 +131,7 @@ def test_the_standalone_tokenizer_is_the_engines(settings, configured):
     assert tokenizer.streamed(renderer.tokenizer, ids[:1], ids[1:]) == " 🦜"
 
 
-def test_the_rehearsal_spares_the_app_a_load_of_the_processor(configured):
+def test_warming_the_caches_spares_the_app_a_load_of_the_processor(configured):
     from vllm.renderers import hf, renderer_from_config
 
     configured.warm_app_caches()
@@ -142,8 +142,8 @@ def test_the_rehearsal_spares_the_app_a_load_of_the_processor(configured):
     load.assert_not_called()
 
 
-@pytest.mark.parametrize("rehearsed", [True, False])
-def test_the_tokenizer_is_made_thread_safe_after_the_fork(configured, rehearsed):
+@pytest.mark.parametrize("warmed", [True, False])
+def test_the_tokenizer_is_made_thread_safe_after_the_fork(configured, warmed):
     from vllm.renderers import renderer_from_config
     from vllm.tokenizers.hf import ThreadSafeHFTokenizerMixin
 
@@ -152,7 +152,7 @@ def test_the_tokenizer_is_made_thread_safe_after_the_fork(configured, rehearsed)
     def start(vllm_config, **_):
         made.append(renderer_from_config(vllm_config).tokenizer)
         safe.append(isinstance(made[0], ThreadSafeHFTokenizerMixin))  # vLLM forks here.
-        if rehearsed:
+        if warmed:
             configured.warm_app_caches()
         safe.append(isinstance(made[0], ThreadSafeHFTokenizerMixin))
         return mock.AsyncMock(**{"get_supported_tasks.return_value": ("generate",)})
@@ -162,15 +162,9 @@ def test_the_tokenizer_is_made_thread_safe_after_the_fork(configured, rehearsed)
         mock.patch.object(configured, "client"),
     ):
         asyncio.run(configured.load())
-    assert safe == [False, rehearsed]
+    assert safe == [False, warmed]
     assert isinstance(made[0], ThreadSafeHFTokenizerMixin)
     assert isinstance(renderer_from_config(configured.config).tokenizer, ThreadSafeHFTokenizerMixin)
-
-
-def test_the_engines_process_ends_its_start_with_the_function_that_we_extend():
-    from vllm.v1.engine import core
-
-    assert "freeze_gc_heap" in core.EngineCore.__init__.__code__.co_names
 
 
 def test_the_steps_of_a_start_take_what_we_pass():
@@ -220,22 +214,19 @@ def test_the_fusion_limits_are_vllms_own():
         assert limits.items() <= own[round(capability * 10)].items()
 
 
-def test_texts_and_names_that_we_recognise():
-    import vllm
+def test_vllms_refusals_of_an_adapter_are_recognised(tmp_path):
+    """The start merges the adapter after either of these errors."""
+    import torch
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.peft_helper import PEFTHelper
+    from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
-    for file, text in {
-        "v1/engine/utils.py": 'else "EngineCore"',
-        "v1/engine/core.py": 'logger.exception("EngineCore failed to start.")',
-        "v1/metrics/reader.py": "def get_metrics_snapshot()",
-        "v1/metrics/loggers.py": '"vllm:request_generation_tokens"',
-        "v1/engine/core_client.py": "kv_cache_size_tokens",
-        "v1/worker/lora_model_runner_mixin.py": "does not support LoRA",
-        "lora/lora_model.py": "target modules in",
-        "renderers/hf.py": "must provide a chat template",
-        "model_executor/models/registry.py": "= _run_in_subprocess(",
-        "entrypoints/serve/exception_handling/handlers/vllm_error.py": "app.state.server",
-    }.items():
-        assert text in (Path(vllm.__file__).parent / file).read_text(), file
+    with pytest.raises(ValueError, match=diagnosis.NO_LORA):
+        LoRAModelRunnerMixin().load_lora_model(torch.nn.Module(), None, None)
+    models.adapter(tmp_path / "adapter", base=architectures.build(tmp_path / "base"))
+    folder = str(tmp_path / "adapter")
+    with pytest.raises(ValueError, match=diagnosis.NO_LORA):
+        LoRAModel.from_local_checkpoint(folder, {"o_proj"}, PEFTHelper.from_local_dir(folder, 64))
 
 
 def test_the_allowed_routes_exist_and_the_models_script_does_not_run(configured, tmp_path):
@@ -303,9 +294,16 @@ def test_finished_requests_are_read_from_vllms_metrics(configured):
     assert engine.finished_totals() == (1, 42)
 
 
-def test_the_sdks_job_count():
+def test_the_jobs_that_the_sdk_holds_are_counted(tmp_path, monkeypatch):
+    from runpod.serverless.modules.worker_state import JobsProgress
+
     from worker.platforms import runpod
 
+    monkeypatch.chdir(tmp_path)  # Older releases of the SDK keep their jobs in a file.
+    assert runpod._jobs_held() == 0
+    JobsProgress().add("a-job")
+    assert runpod._jobs_held() == 1
+    JobsProgress().remove("a-job")
     assert runpod._jobs_held() == 0
 
 
@@ -320,5 +318,6 @@ print(cpuinfo.get_cpu_info.__module__)
 """
     with Process([sys.executable, "-c", script], {"PYTHONPATH": ROOT}) as process:
         assert process.wait() == 0, process.log
+        assert "took no effect" not in process.log
         *commands, restored = process.stdout.splitlines()
     assert (restored, [one for one in commands if "cpuinfo" in one]) == ("cpuinfo.cpuinfo", [])

@@ -7,7 +7,7 @@ import pytest
 from tests.harness import architectures, damage, models
 from worker.errors import ModelError
 from worker.host import environment
-from worker.vllm_glue import dry_load, vllm_config
+from worker.vllm_glue import dry_load, registry, vllm_config
 
 pytestmark = [
     pytest.mark.contract,
@@ -21,7 +21,7 @@ def check(plan, caplog):
     """As `llm-worker check` does it. Returns the warnings."""
     environment.use_no_gpu()
     vllm_config.import_vllm()
-    vllm_config.inspect_models_here()
+    registry.inspect_models_here()
 
     def run(**env):
         planned = plan(VLLM_TARGET_DEVICE="cpu", **env)
@@ -98,17 +98,7 @@ def test_layers_that_vllms_lora_would_skip_are_found(check, tmp_path):
         check(MODEL_NAME=adapter)
 
 
-def test_the_anthropic_route_reads_its_defaults_for_each_request():
-    """`Engine.extend_chat_defaults` relies on it."""
-    from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-
-    assert hasattr(AnthropicServingMessages, "create_chat_completion")
-
-    class Defaults(dict):
-        def get(self, key, default=None):
-            return {"stop_token_ids": [7], "temperature": 0.3}.get(key, default)
-
-    request = ChatCompletionRequest(messages=[{"role": "user", "content": "Hi"}])
-    parameters = request.to_sampling_params(5, Defaults())
-    assert (parameters.stop_token_ids, parameters.temperature) == ([7], 0.3)
+def test_a_bug_of_ours_is_not_taken_for_an_inconclusive_result(check, tmp_path, monkeypatch):
+    monkeypatch.setattr(dry_load, "_MATRICES", None)
+    with pytest.raises(ModelError, match="The dry load failed: TypeError"):
+        check(MODEL_NAME=architectures.build(tmp_path / "model"))

@@ -15,7 +15,7 @@ from worker.engine import Engine
 from worker.errors import StartupError
 from worker.model.resolve import find_model
 from worker.settings import Settings
-from worker.vllm_glue import vllm_config
+from worker.vllm_glue import registry, vllm_config
 from worker.vllm_glue.parsers import choice, serving, trial
 from worker.vllm_glue.parsers.samples import Template
 
@@ -55,7 +55,7 @@ EXPECTED = """
 def _without_a_gpu():
     with mock.patch.dict(os.environ, VLLM_TARGET_DEVICE="cpu"):
         vllm_config.import_vllm()
-        vllm_config.inspect_models_here()
+        registry.inspect_models_here()
         yield
 
 
@@ -121,7 +121,7 @@ def test_a_setting_wins(engine_for, env, tool, reasoning):
 
 
 def test_check_shows_both_choices_and_suggests_auto(engine_for):
-    settings = engine_for()._made_from[0]
+    settings = engine_for().made_from[0]
     report = check.check(lambda: settings)
     assert (report["tool_parser"], report["reasoning_parser"]) == ("hermes", "qwen3")
     assert "REASONING_PARSER=auto" in check.readable(report)
@@ -129,33 +129,41 @@ def test_check_shows_both_choices_and_suggests_auto(engine_for):
 
 def test_a_second_start_tries_no_parser_and_tells_the_engine(engine_for):
     first = engine_for().parsers.found
-    engine = engine_for(REASONING_PARSER="auto")
-    with mock.patch("vllm.platforms.cpu.CpuPlatform.check_and_update_config"):
-        engine.configure()
     with mock.patch.object(choice, "choose", side_effect=AssertionError):
-        assert engine.parsers.found == first
+        engine = engine_for(REASONING_PARSER="auto")
+        with mock.patch("vllm.platforms.cpu.CpuPlatform.check_and_update_config"):
+            engine.configure()
+    assert engine.parsers.found == first
     assert engine.config.structured_outputs_config.reasoning_parser == "qwen3"
     assert engine.config.reasoning_config.enabled
     assert engine.args.default_chat_template_kwargs == {"enable_thinking": True}
 
 
-def test_the_app_keeps_its_parsers_where_we_replace_them(engine_for):
-    import inspect
+def test_a_bug_of_ours_in_the_trial_is_raised_and_nothing_is_cached(engine_for, tmp_path):
+    with mock.patch.object(trial, "_tidy", None), pytest.raises(TypeError):
+        engine_for(CACHE_DIR=str(tmp_path))
+    assert engine_for(CACHE_DIR=str(tmp_path)).parsers.tool == "hermes"
 
-    from vllm.entrypoints.generate import api_router
+
+def test_a_request_without_tools_gets_only_the_reasoning_parser(engine_for):
     from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
     from vllm.parser import ParserManager
     from vllm.renderers.online_renderer import OnlineRenderer
 
-    assert all(f"state.{name} =" in inspect.getsource(api_router) for name in serving._PARSING)
-    assert "self.parser_cls = Parser" in inspect.getsource(OpenAIServingChat)
-    for kind in (OpenAIServingResponses, OnlineRenderer):
-        assert (
-            "ParserManager.get_parser" in inspect.getsource(kind).partition("self.parser")[2][:80]
-        )
-    chat = SimpleNamespace(parser_cls=ParserManager.get_parser("hermes", "qwen3", True))
-    state = SimpleNamespace(openai_serving_chat=chat, online_renderer=SimpleNamespace())
+    def with_parser(kind, attribute):
+        server = object.__new__(kind)
+        setattr(server, attribute, ParserManager.get_parser("hermes", "qwen3", True))
+        return server
+
+    chat = with_parser(OpenAIServingChat, "parser_cls")
+    state = SimpleNamespace(
+        openai_serving_chat=chat,
+        openai_serving_chat_batch=with_parser(OpenAIServingChat, "parser_cls"),
+        anthropic_serving_messages=with_parser(OpenAIServingChat, "parser_cls"),
+        openai_serving_responses=with_parser(OpenAIServingResponses, "parser"),
+        online_renderer=with_parser(OnlineRenderer, "parser"),
+    )
     engine = engine_for(REASONING_PARSER="auto")
     serving.fit_to_requests(Settings(environ={}), engine.parsers, state)
     without_tools = chat.parser_cls(trial.tokenizer(engine.model_config()), None)

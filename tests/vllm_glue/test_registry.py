@@ -9,13 +9,13 @@ from tests.harness.processes import ROOT, Process
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
 
 SCRIPT = """import os, subprocess, sys
-from worker.model import vllm_config
+from worker.vllm_glue import registry, vllm_config
 vllm_config.import_vllm()
 from vllm.model_executor.models.registry import ModelRegistry
-vllm_config.inspect_in_a_fork(["Unknown", "Qwen2ForCausalLM"])
+registry.inspect_in_a_fork(["Unknown", "Qwen2ForCausalLM"])
 assert "vllm.model_executor.models.qwen2" not in sys.modules
 subprocess.run = os.fork = None
-vllm_config.inspect_in_a_fork(["Qwen2ForCausalLM"])
+registry.inspect_in_a_fork(["Qwen2ForCausalLM"])
 assert ModelRegistry.models["Qwen2ForCausalLM"].inspect_model_cls().is_text_generation_model"""
 
 

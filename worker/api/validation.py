@@ -1,11 +1,12 @@
-"""Have request models stop at the first bad item of each list.
+"""Make the validation of a request body stop at the first bad item of each list.
 
-pydantic reports every error, and tries each item against every shape that it could have. So 300 kB
-of bad messages make over a million errors, and even valid token ids for an embedding take 5 kB each
-while they are tried as messages.
+pydantic reports every error, and tries each item against every shape that the item could have. So
+300 kB of bad messages make over a million errors. Even valid token ids for an embedding take 5 kB
+of memory each, while pydantic tries to read them as messages.
 """
 
 import functools
+import sys
 from typing import Any
 
 import pydantic
@@ -18,29 +19,44 @@ _NOT_SCHEMAS = ("default", "expected", "metadata")
 
 
 def quick_validator(adapter: pydantic.TypeAdapter[Any]) -> SchemaValidator:
-    """It accepts what the adapter accepts, with the same result."""
+    """A validator that accepts what `adapter` accepts, but reports one bad item of each list."""
     return SchemaValidator(_failing_fast(adapter.core_schema), _use_prebuilt=False)
 
 
-@functools.cache
-def use_quick_validator(app: App, path: str) -> None:
-    """If FastAPI serves this route. It has no option for this."""
-    for route in getattr(app, "routes", ()):
-        if getattr(route, "path", None) == path and (field := getattr(route, "body_field", None)):
-            field._type_adapter.validator = _BlamesTheBody(quick_validator(field._type_adapter))
+class _BodyValidator:
+    """Turns the crashes of vLLM's own checks into validation errors, so they give 400 and not 500.
 
-
-class _BlamesTheBody:
-    """vLLM's own checks run before those of the types, and some then fail with a 500."""
+    Those checks run before pydantic has checked the types, and some assume the right ones.
+    """
 
     def __init__(self, validator: SchemaValidator) -> None:
         self._validator = validator
+        self.was_called = False
 
     def validate_python(self, body: object, **options: Any) -> Any:
+        self.was_called = True
         try:
             return self._validator.validate_python(body, **options)
         except (AttributeError, LookupError) as error:
             raise ValueError(f"A field has the wrong type or lacks a key: {error!r}") from None
+
+
+@functools.cache
+def use_quick_validator(app: App, path: str) -> _BodyValidator | None:
+    """Give a FastAPI app's route a `quick_validator`, and return that. Other apps are left alone.
+
+    FastAPI has no option for this, so it is a patch: BODY_VALIDATORS in vllm_glue/patches.py.
+    """
+    # Newer releases of FastAPI keep included routers nested, and have this function to walk them.
+    flattened = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", list)
+    for route in flattened(getattr(app, "routes", ())):
+        field = getattr(route, "body_field", None)
+        if getattr(route, "path", None) == path and (
+            adapter := getattr(field, "_type_adapter", None)
+        ):
+            adapter.validator = validator = _BodyValidator(quick_validator(adapter))
+            return validator
+    return None
 
 
 def _failing_fast(schema: Any) -> Any:
@@ -48,7 +64,7 @@ def _failing_fast(schema: Any) -> Any:
         return type(schema)(map(_failing_fast, schema))
     if not isinstance(schema, dict):
         return schema
-    is_schema = isinstance(schema.get("type"), str)  # Else its keys are the names of fields.
+    is_schema = isinstance(schema.get("type"), str)  # If not, its keys are field names.
     copy = {
         key: value if is_schema and key in _NOT_SCHEMAS else _failing_fast(value)
         for key, value in schema.items()

@@ -1,4 +1,4 @@
-"""Parse the command line and run the command's module. Late imports keep `--help` instant."""
+"""Parse the command line and run the command's module. Its imports wait, to keep `--help` quick."""
 
 import argparse
 import contextlib
@@ -36,7 +36,7 @@ SDK_OPTIONS = ("--rp_api_host", "--rp_api_port", "--rp_api_concurrency", "--rp_l
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = list(sys.argv[1:] if argv is None else argv)
-    if argv and argv[0] in ENDPOINT_COMMANDS:  # These start no worker, and so need no Linux.
+    if argv and argv[0] in ENDPOINT_COMMANDS:  # These start no worker, and skip its Linux setup.
         importlib.import_module("worker.cli.endpoint").main(argv[0], argv[1:])
     if argv[:1] == ["plan"]:
         importlib.import_module("worker.cli.plan").main(*_parse(argv)[1:])
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         from worker.startup import steps
 
         settings = Settings(rest)
-        if command != "check":  # Its report says the same.
+        if command != "check":  # The report of `check` lists the settings itself.
             steps.announce(settings)
         return settings
 
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         run: Callable[..., NoReturn] = importlib.import_module(f"worker.cli.{command}").run
         run(load_settings, options)
     except StartupError as error:
-        if not error.permanent:  # `deploy` reads this line.
+        if not error.permanent:  # `deploy` looks for this exact line in the worker's log.
             logger.warning("This fault may pass: another host, or a later start, can succeed.")
         process.leave(1, f"Cannot start: {error}")
     except Exception as error:

@@ -13,7 +13,7 @@ from worker.host import hardware, process
 from worker.log import logger, mask
 from worker.model.resolve import Model
 from worker.settings import Settings
-from worker.startup.steps import Start
+from worker.startup.steps import boot
 from worker.vllm_glue.parsers.selection import Parsers
 
 
@@ -23,7 +23,7 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
         terminal.say("Checking the settings and the model...")
     with tempfile.TemporaryFile("a+", buffering=1) as kept:
 
-        def keep_warning(record: logging.LogRecord) -> bool:  # Forked children inherit it.
+        def keep_warning(record: logging.LogRecord) -> bool:  # Forked children run it too.
             if record.levelno == logging.WARNING:
                 kept.write(f"{record.getMessage()}\n")
             return True
@@ -38,7 +38,7 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
         logger.addFilter(keep_warning)
         report = check(load_and_fall_silent)
         kept.seek(0)
-        # The report has the tokenizer's remarks already, one by one.
+        # Skip the tokenizer's warnings, which the report lists already.
         lines = [line for line in kept.read().splitlines() if not line.startswith("Tokenizer: ")]
     if lines:
         report["warnings"] = list(dict.fromkeys([*report.get("warnings", ()), *lines]))
@@ -51,22 +51,23 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
 
 
 def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
-    """The report, as far as the first fault. No weights are downloaded."""
+    """Run the checks and return the report, which ends at the first fault. Downloads no weights."""
     report: dict[str, Any] = {"ok": False}
     try:
         settings = load_settings()
         report |= {"settings": settings.describe(), "warnings": list(settings.warnings)}
-        start = Start(settings, "check")
-        try:
-            start.run(until="parsers")
-        finally:
-            report |= _about(settings, start.model) if hasattr(start, "model") else {}
-        checked = start.tokenizer.report if start.tokenizer else None
-        report["runner"] = start.engine.model_config().runner_type
+
+        def describe_model(step: str, result: object) -> None:
+            if isinstance(result, Model):  # It stays in the report if a later step fails.
+                report.update(_about(settings, result))
+
+        started = boot(settings, purpose="check", after_step=describe_model)
+        checked = started.tokenizer.report if started.tokenizer else None
+        report["runner"] = started.engine.model_config().runner_type
         report["tokenizer"] = checked and {"class": checked.name, "size": checked.size}
         report["chat_template"] = checked.template if checked else "none"
         report["warnings"] += checked.faults + checked.doubts if checked else []
-        report |= _parsers(start.parsers)
+        report |= _parsers(started.engine.parsers)
         report["ok"] = True
     except StartupError as error:
         report["error"] = {"cause": mask(error.cause), "remedy": error.remedy}
@@ -108,12 +109,12 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     return [(label, text) for label, text in rows if text]
 
 
-def _parsers(verdict: Parsers) -> dict[str, Any]:
+def _parsers(parsers: Parsers) -> dict[str, Any]:
     return {
-        "tool_parser": verdict.tool,
-        "template_shows_tools": verdict.found.shows_tools,
-        "reasoning_parser": verdict.found.reasoning,  # What `auto` would take.
-        "reasoning_parser_in_use": verdict.reasoning,
+        "tool_parser": parsers.tool,
+        "template_shows_tools": parsers.found.shows_tools,
+        "reasoning_parser": parsers.found.reasoning,  # What REASONING_PARSER=auto would use.
+        "reasoning_parser_in_use": parsers.reasoning,
     }
 
 

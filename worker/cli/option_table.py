@@ -9,9 +9,10 @@ from typing import Any
 
 from worker.config import table
 from worker.host import environment
-from worker.vllm_glue import vllm_config
+from worker.vllm_glue import registry, vllm_config
 
-# vLLM's converters by name. One that is not listed takes text, which vLLM then judges itself.
+# Our kind of value for each of vLLM's argparse converters, by the converter's name. An option with
+# any other converter takes text, which vLLM then validates itself.
 _KINDS = {
     "int": "integer",
     "float": "number",
@@ -25,6 +26,7 @@ _KINDS = {
 
 
 def survey() -> dict[str, Any]:
+    """The installed vLLM's options and registered names, as the table holds them."""
     environment.use_no_gpu()
     options = {}
     for action in vllm_config.serve_parser()._actions:
@@ -34,14 +36,14 @@ def survey() -> dict[str, Any]:
     return {
         "versions": table.versions(),
         "options": dict(sorted(options.items())),
-        "names": {key: sorted(set(names)) for key, names in vllm_config.registered_names().items()},
+        "names": {key: sorted(set(names)) for key, names in registry.registered_names().items()},
     }
 
 
 def _describe(action: argparse.Action, flag: str) -> dict[str, Any]:
     spec: dict[str, Any] = {"kind": _kind(action)}
     choices = [str(choice) for choice in action.choices or () if choice is not None]
-    if choices and "cpu" not in choices:  # A list of devices depends on where it was made.
+    if choices and "cpu" not in choices:  # The devices on offer differ by machine.
         spec["choices"] = choices
     negations = (f"--no-{flag[2:]}", flag.replace("--enable-", "--disable-", 1))
     if spellings := [other for other in action.option_strings if other not in (flag, *negations)]:

@@ -45,7 +45,7 @@ def main(options: argparse.Namespace, flags: Sequence[str]) -> NoReturn:
 
 
 def _show(offered: Sequence[Option], every_count: bool) -> None:
-    """The options that fit, and why the one before the first does not."""
+    """Print the options that fit, and why the next smaller one does not."""
     fitting = [option for option in offered if option.fits]
     if not fitting:
         last = offered[-1]

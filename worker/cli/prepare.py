@@ -9,10 +9,10 @@ from worker.config import layers
 from worker.host import process
 from worker.log import logger
 from worker.settings import Settings
-from worker.startup.steps import Start
+from worker.startup.steps import boot
 from worker.storage import cache
 
-# What decides which files a start needs, and so has to stay with a baked model.
+# The settings that decide which files a start needs. They are stored with a baked model.
 _BAKED = """model revision tokenizer tokenizer_revision base_model base_model_revision merge_adapter
     trust_remote_code lora_modules dtype quantization load_format""".split()
 
@@ -23,17 +23,16 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
 
 
 def prepare(settings: Settings, *, bake: bool) -> None:
-    """`bake` keeps it all in the image."""
+    """Fill the caches. `bake` puts them in BAKED_DIR, with the settings that name the model."""
     if bake:
         baked = settings.baked_dir
         baked.mkdir(parents=True, exist_ok=True)
         settings = settings.model_copy(update={"cache_dir": baked, "download_dir": baked / "hub"})
-    start = Start(settings, "prepare")
-    start.run(until="parsers")
-    start.keep_caches()
+    started = boot(settings, purpose="prepare")
+    started.keep_caches()
     if bake:
         _bake(settings)
-    logger.info("Prepared %s in %s.", start.model.name, start.model.folder)
+    logger.info("Prepared %s in %s.", started.model.name, started.model.folder)
 
 
 def _bake(settings: Settings) -> None:

@@ -12,7 +12,7 @@ from worker import terminal
 from worker.errors import ModelError, StartupError
 from worker.host import process
 from worker.log import logger, mask
-from worker.platforms.service import Service
+from worker.platforms.service import start
 from worker.settings import Settings
 from worker.verify import probes
 from worker.verify.findings import Criteria
@@ -20,6 +20,7 @@ from worker.verify.generation import Generation
 from worker.verify.reference import Reference
 from worker.verify.vectors import Pooling
 
+# The settings that can change the model's numbers, and those that can change a prompt's ids.
 _CHANGE_NUMBERS = """hf_overrides rope_scaling rope_factor hf_config_path model_impl load_format
     pooler_config convert logits_processors logprobs_mode disable_sliding_window""".split()
 _CHANGE_PROMPTS = """chat_template tokenizer tokenizer_mode default_chat_template_kwargs
@@ -44,9 +45,9 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
 
 def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> None:
     """Fill in the report. The engine stops before the reference loads, so one GPU is enough."""
-    service = Service(settings)
-    served, judge = service.gateway.served, _judge(settings, service.model_config())
-    report |= {"model": served.names[0], "dtype": judge.dtype, "quantized": judge.quantized}
+    service = start(settings)
+    served, criteria = service.gateway.served, _criteria(settings, service.model_config())
+    report |= {"model": served.names[0], "dtype": criteria.dtype, "quantized": criteria.quantized}
 
     def post(name: str, path: str, body: dict[str, Any]) -> Any:
         return service.submit(service.gateway.json("POST", path, body | {"model": name})).result()
@@ -61,9 +62,9 @@ def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> No
     try:
         runs = []
         for name in (served.names[0], *served.adapters):
-            reference = Reference(settings, judge.dtype, name)
+            reference = Reference(settings, criteria.dtype, name)
             runs.append(
-                (name, reference, kinds[task](functools.partial(post, name), reference, judge))
+                (name, reference, kinds[task](functools.partial(post, name), reference, criteria))
             )
             runs[-1][2].ask(prompts)
         service.stop()
@@ -80,24 +81,25 @@ def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> No
             "verify needs a model that the installed transformers can run from its own files.",
         ) from None
     report["ok"] = all(one["ok"] for one in report["probes"])
-    if judge.quantized:
+    if criteria.quantized:
         drifts = [one["difference"] for one in report["probes"] if one["difference"] is not None]
         report["drift"] = max(drifts, default=None)
 
 
-def _judge(settings: Settings, model_config: Any) -> Criteria:
+def _criteria(settings: Settings, model_config: Any) -> Criteria:
     def causes(names: list[str]) -> str:
+        """Blame those of these settings that the user has set."""
         given = {path.partition(".")[0]: origin for path, origin in settings.origins.items()}
         found = [given[name] for name in names if name in given]
         return f"{', '.join(found)} differs from the model's own" if found else ""
 
-    small_cache = settings.engine.get("kv_cache_dtype", "auto") not in (
+    quantized_cache = settings.engine.get("kv_cache_dtype", "auto") not in (
         "auto",
         "bfloat16",
         "float16",
     )
     dtype = str(model_config.dtype).removeprefix("torch.")
-    quantized = bool(model_config.quantization or small_cache)
+    quantized = bool(model_config.quantization or quantized_cache)
     return Criteria(dtype, quantized, causes(_CHANGE_NUMBERS), causes(_CHANGE_PROMPTS))
 
 

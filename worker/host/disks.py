@@ -69,7 +69,7 @@ def is_writable(folder: Path) -> bool:
 
 
 def first_writable(candidates: Sequence[Path], purpose: str) -> Path:
-    """The first folder that can be written to, the temporary directory as a last resort."""
+    """The first of these folders that can be written to, or else one in the temporary directory."""
     for folder in (*candidates, _temporary() / purpose):
         if is_writable(folder):
             if folder != candidates[0]:
@@ -81,7 +81,7 @@ def first_writable(candidates: Sequence[Path], purpose: str) -> Path:
 def require_space(folder: Path, needed: int, what: str) -> None:
     disk = shutil.disk_usage(folder)
     if needed > disk.free:
-        # A disk that could never hold it is the endpoint's fault; a full one is this host's.
+        # A disk that is too small will be so on every host. One that is only full may not be.
         error = ModelError if needed > disk.total else HostError
         raise error(
             f"Too little disk: {what} needs {gib(needed)}, and {folder} has {gib(disk.free)} free.",
@@ -91,6 +91,7 @@ def require_space(folder: Path, needed: int, what: str) -> None:
 
 @contextlib.contextmanager
 def disk_errors(folder: Path) -> Iterator[None]:
+    """Turn any error that a full disk caused within this block into a `HostError`."""
     try:
         yield
     except StartupError:
@@ -105,5 +106,5 @@ def _is_disk_full(error: BaseException) -> bool:
     numbers = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     if isinstance(error, OSError) and error.errno:
         return error.errno in numbers
-    # Libraries written in Rust or C++ pass on only the system's text for the number.
+    # Libraries written in Rust or C++ give no error number, only the system's text for it.
     return any(os.strerror(number) in str(error) for number in numbers)

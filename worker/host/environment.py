@@ -1,4 +1,4 @@
-"""Write the variables that our libraries read. Only `process.enter` writes any others."""
+"""Write the environment variables that vLLM, torch, transformers and RunPod's SDK read."""
 
 import contextlib
 import os
@@ -18,7 +18,8 @@ def export(settings: Settings) -> Path:
     """Set every variable that follows from the settings. Returns vLLM's cache folder."""
     for name, raw in settings.environ.items():
         if name.startswith(("VLLM_", "HF_", "HUGGING", "AWS_", "PYTORCH_")):
-            # Our own VLLM_* names would make vLLM warn, and its API key would lock out our calls.
+            # Remove the VLLM_* variables that are the worker's own. vLLM would warn about them, and
+            # with VLLM_API_KEY it would refuse the worker's calls.
             ours = name in aliases.RENAMED or name in aliases.NO_EFFECT
             if name in ("VLLM_EXTRA_ARGS", "VLLM_CONFIG_FILE") or ours or not values.clean(raw):
                 os.environ.pop(name, None)
@@ -30,7 +31,8 @@ def export(settings: Settings) -> Path:
     home = Path.home() / ".cache"
     engine_cache = _engine_cache(settings)
     forced = {
-        # vLLM's SageMaker layer runs this file from the model's folder, trusted or not.
+        # vLLM's SageMaker layer would run model.py from the model's folder, even without
+        # TRUST_REMOTE_CODE. This points it at a file that cannot exist.
         "CUSTOM_SCRIPT_FILENAME": f"{os.devnull}/none.py",
         "VLLM_CACHE_ROOT": str(engine_cache),
         # For what vLLM and transformers fetch themselves: draft models, code in other repositories.
@@ -42,19 +44,18 @@ def export(settings: Settings) -> Path:
         forced["HF_TOKEN"] = settings.token
     if settings.allow_adapter_routes:
         forced["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    if settings.engine.get("numa_bind"):  # vLLM looks for this flag in sys.argv only.
-        forced[START_METHOD] = "spawn"
     os.environ.update(forced)
 
     modules = disks.first_writable([home / "huggingface" / "modules"], "modules")
     defaults = {
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # For a program that never calls `process.enter`.
         "VLLM_NO_USAGE_STATS": "1",
-        # The worker keeps STARTUP_TIMEOUT itself. This is part of vLLM's key for compiled code.
+        # The worker enforces STARTUP_TIMEOUT itself. vLLM's own limit stays constant, because it is
+        # part of the key of vLLM's compile cache.
         "VLLM_ENGINE_READY_TIMEOUT_S": "86400",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_MODULES_CACHE": str(modules),
-        "TOKENIZERS_PARALLELISM": "false",  # Its threads do not survive a fork.
+        "TOKENIZERS_PARALLELISM": "false",  # The tokenizer's threads do not survive a fork.
         "SAGEMAKER_CONTAINER_LOG_LEVEL": "ERROR",  # Or vLLM's SageMaker layer reads LOG_LEVEL.
         "TORCHINDUCTOR_CACHE_DIR": str(engine_cache / "inductor"),
         "TRITON_CACHE_DIR": str(engine_cache / "triton"),
@@ -64,38 +65,52 @@ def export(settings: Settings) -> Path:
     if hardware.asks_for_a_quick_start(settings):
         defaults["VLLM_DEEP_GEMM_WARMUP"] = "skip"
     if not hardware.is_multi_host(settings) and "kv_transfer_config" not in settings.engine:
-        # Finding the host's own address needs a route out, which network isolation removes.
+        # vLLM needs a route out to find the host's address, and an isolated container has none.
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     if hardware.on_cpu(settings):
-        defaults["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages: weights and KV cache fill faster.
-        if settings.engine.get("enforce_eager", not hardware.asks_to_compile(settings)):
-            defaults["TORCH_COMPILE_DISABLE"] = "1"  # Else logprobs alone need a C++ compiler.
-    binds_threads = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") != "nobind"
-    if hardware.on_cpu(settings) and not binds_threads:
-        defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # One engine process rather than two.
-        # OpenMP threads spin while they wait, so one that shares a core with us slows them all.
-        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1024)
-        if settings.engine.get("tensor_parallel_size", 1) == 1:
-            defaults["OMP_NUM_THREADS"] = str(max(cores - 1, 1))
+        defaults |= _cpu_tuning(settings)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     return engine_cache
 
 
+def _cpu_tuning(settings: Settings) -> dict[str, str]:
+    """The variables that only help an engine on a CPU."""
+    variables = {"THP_MEM_ALLOC_ENABLE": "1"}  # With huge pages, weights and KV cache fill faster.
+    if settings.engine.get("enforce_eager", not hardware.asks_to_compile(settings)):
+        variables["TORCH_COMPILE_DISABLE"] = "1"  # Else log-probabilities need a C++ compiler.
+    if os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
+        variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # One engine process rather than two.
+        # Leave one core to this process. OpenMP threads spin while they wait for each other, so one
+        # that shares its core with us slows them all.
+        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1024)
+        if settings.engine.get("tensor_parallel_size", 1) == 1:
+            variables["OMP_NUM_THREADS"] = str(max(cores - 1, 1))
+    return variables
+
+
 def _engine_cache(settings: Settings) -> Path:
+    """The folder on the container's own disk where vLLM keeps its caches."""
     if named := os.environ.get("VLLM_CACHE_ROOT"):
         return disks.first_writable([Path(named)], "vllm")
     *_, usual = candidates = disks.default_caches(settings, "vllm")
     chosen = disks.first_writable(candidates, "vllm")
     if chosen != usual:
-        with contextlib.suppress(OSError):  # The image's model registry, unless it is there.
+        with contextlib.suppress(OSError):  # Bring along the model registry that the image has.
             shutil.copytree(usual / "modelinfos", chosen / "modelinfos")
     return chosen
 
 
 def use_no_gpu() -> None:
-    """Without this, the CUDA build of vLLM cannot even make its parser where there is no GPU."""
+    """Have vLLM assume a CPU. Otherwise its CUDA build needs a GPU even to parse arguments."""
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+
+
+def start_method(settings: Settings) -> str:
+    """How the engine's process is to be started: "fork", unless the settings need "spawn"."""
+    if settings.engine.get("numa_bind"):  # It needs spawn, but vLLM looks for it only in sys.argv.
+        return "spawn"
+    return values.clean(settings.environ.get(START_METHOD, "")) or "fork"
 
 
 def use_start_method(method: str) -> None:
@@ -112,8 +127,8 @@ def use_media_connector(name: str) -> None:
 
 
 def export_for_runpod() -> None:
-    # The built-in checks dial out, open CUDA contexts beside a full GPU, and exit without telling
-    # the job why. The default log level prints every output.
+    # The SDK's fitness checks call outside hosts, open CUDA contexts on a GPU that vLLM has filled,
+    # and exit without telling the job why. At its default log level the SDK prints every output.
     os.environ.setdefault("RUNPOD_SKIP_AUTO_SYSTEM_CHECKS", "true")
     os.environ.setdefault("RUNPOD_SKIP_GPU_CHECK", "true")
     os.environ.setdefault("RUNPOD_LOG_LEVEL", os.environ.get("RUNPOD_DEBUG_LEVEL", "INFO"))

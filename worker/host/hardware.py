@@ -1,4 +1,4 @@
-"""What this machine offers, learnt through NVML, which does not initialise CUDA."""
+"""This machine's GPUs and storage. GPUs are queried through NVML, which leaves CUDA untouched."""
 
 import contextlib
 import functools
@@ -22,8 +22,8 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "fuse", "ceph", "lustre", "cifs", "smb", "9p", "
 class Gpu:
     name: str
     uuid: str
-    memory: int  # 0 where the driver does not tell.
-    reserved: int = 0  # The part of it that the driver keeps.
+    memory: int  # In bytes; 0 if the driver does not report it.
+    reserved: int = 0  # The bytes of that memory that the driver keeps for itself.
     capability: float = 0
 
 
@@ -41,7 +41,7 @@ def gpus(settings: Settings) -> list[Gpu]:
         return found
     chosen = []
     for name in map(str.strip, visible.split(",")):
-        if name.startswith("MIG-"):  # CUDA uses one slice, whose size NVML's list does not give.
+        if name.startswith("MIG-"):  # CUDA will use this one slice, whose size we do not know.
             return [Gpu(gpu.name, name, 0, 0, gpu.capability) for gpu in found[:1]]
         match = [
             gpu
@@ -49,7 +49,7 @@ def gpus(settings: Settings) -> list[Gpu]:
             if name == str(index) or (name.startswith("GPU-") and gpu.uuid.startswith(name))
         ]
         if not match:
-            break  # As CUDA does at the first name that it does not know.
+            break  # CUDA also ignores all names from the first one that it does not know.
         chosen += match[:1]
     return chosen
 
@@ -73,8 +73,8 @@ def require_device(settings: Settings) -> None:
         )
     _, driver = _query_driver()
     # NVIDIA's compatibility libraries stand in for a newer driver, but never on a GeForce.
-    bridged = "compat" in settings.environ.get("LD_LIBRARY_PATH", "")
-    if driver < needed and (not bridged or "GeForce" in found[0].name):
+    has_compat = "compat" in settings.environ.get("LD_LIBRARY_PATH", "")
+    if driver < needed and (not has_compat or "GeForce" in found[0].name):
         raise HostError(
             f"This host's driver supports CUDA {driver}, and the engine needs CUDA {needed}.",
             "On RunPod allow only newer CUDA versions; on SageMaker set InferenceAmiVersion.",
@@ -96,6 +96,7 @@ def asks_to_compile(settings: Settings) -> bool:
 
 
 def asks_for_a_quick_start(settings: Settings) -> bool:
+    """Whether OPTIMIZATION_LEVEL=0 is set, and no COMPILATION_CONFIG beside it."""
     return _optimization_level(settings) == "0" and not asks_to_compile(settings)
 
 
@@ -110,7 +111,7 @@ def is_multi_host(settings: Settings) -> bool:
 
 
 def processor_name(settings: Settings) -> str:
-    """A text that differs between machines that cannot share compiled code."""
+    """The GPUs' names, or the CPU's features. Machines can share compiled code if this is equal."""
     if found := gpus(settings):
         return ",".join(gpu.name for gpu in found)
     features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
@@ -158,7 +159,7 @@ def _describe(nvml: Any, handle: object) -> Gpu:
 
 
 def _torch_cuda_major() -> int | None:
-    """The CUDA that torch was built for, read without importing it."""
+    """The major CUDA version that torch was built for, read without importing torch."""
     spec = importlib.util.find_spec("torch")
     source = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
     match = re.search(r"^cuda\b.*= ['\"](\d+)", source, re.MULTILINE)

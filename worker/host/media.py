@@ -12,7 +12,7 @@ class ForbiddenAddressError(Exception):
 
 def is_allowed(address: str, networks: Sequence[str]) -> bool:
     ip = ipaddress.ip_address(address.partition("%")[0])
-    if isinstance(ip, ipaddress.IPv6Address):  # It may carry an IPv4 address.
+    if isinstance(ip, ipaddress.IPv6Address):  # An IPv6 address may embed an IPv4 one.
         translated = ip in ipaddress.ip_network("64:ff9b::/96") or 1 < int(ip) < 2**32
         inner = ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF) if translated else None
         ip = ip.ipv4_mapped or ip.sixtofour or inner or ip
@@ -24,8 +24,8 @@ def is_allowed(address: str, networks: Sequence[str]) -> bool:
 def guarded_session(networks: Sequence[str]) -> Any:
     """An aiohttp session that checks each address as it connects.
 
-    That is after name resolution and on every redirect, so neither can slip past. It uses no
-    proxy, which would hide the address.
+    The check comes after name resolution and runs for every redirect, so neither a host name nor a
+    redirect can evade it. The session uses no proxy, because a proxy would hide the address.
     """
     import aiohttp
 

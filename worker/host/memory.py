@@ -1,4 +1,4 @@
-"""The memory that this container may use, which psutil mistakes for the host's."""
+"""How much memory this container may use. psutil alone would report the whole host's."""
 
 import contextlib
 import ctypes
@@ -18,18 +18,18 @@ _VERSIONS = (
 
 
 def available() -> int:
-    """Bytes that can be taken now. Cached files count as free, since they make way."""
+    """Bytes that can be allocated now. The page cache counts as free: the kernel evicts it."""
     return min([int(psutil.virtual_memory().available), *_left_in_cgroups()])
 
 
 def trim_heap() -> None:
-    """Give the system back what this process has freed. Only glibc needs to be asked."""
+    """Return this process's freed memory to the system. Does nothing without glibc."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_shared() -> int | None:
-    """The room in /dev/shm, through which vLLM's processes talk; None without that folder."""
+    """Free bytes in /dev/shm, through which vLLM's processes communicate; None if it is absent."""
     try:
         return shutil.disk_usage("/dev/shm").free
     except OSError:
@@ -39,7 +39,7 @@ def free_shared() -> int | None:
 def _left_in_cgroups() -> Iterator[int]:
     for controller, limit, usage, prefix in _VERSIONS:
         own = _own_cgroup(controller)
-        for group in (own, *own.parents):  # Any of them may have the lowest limit.
+        for group in (own, *own.parents):  # A parent group may have a lower limit.
             folder = _CGROUPS / controller / group
             with contextlib.suppress(OSError, ValueError):  # No such group, or its limit is "max".
                 left = int((folder / limit).read_text()) - int((folder / usage).read_text())

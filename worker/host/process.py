@@ -1,7 +1,7 @@
 """Rules for every process of the worker.
 
-None can wait on stdin, none outlives the worker, and a child's errors reach the parent, which
-vLLM itself only tells that "engine core initialization failed".
+No process can wait on stdin, and no child outlives the worker. A child's errors reach the parent
+through a shared file, because vLLM itself reports only "engine core initialization failed".
 """
 
 import contextlib
@@ -28,8 +28,9 @@ _private_sockets: list[socket.socket] = []
 
 
 def enter() -> None:
-    """Call first, in the worker's own process."""
-    # vLLM sets this only on import; without it, torch.cuda.is_available() breaks a later fork.
+    """Apply the rules to the worker's main process and its future children. Call this first."""
+    # Without this variable, torch.cuda.is_available() makes CUDA unusable in a later fork. vLLM
+    # sets it too, but only once vLLM is imported.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if (nothing := os.open(os.devnull, os.O_RDONLY)) != 0:
         os.dup2(nothing, 0)
@@ -56,6 +57,7 @@ def on_stop_signal(action: Callable[[int], object]) -> None:
 
 
 def keep_from_children(listener: socket.socket) -> None:
+    """Have each child that is forked from now on close its copy of this socket."""
     _private_sockets.append(listener)
 
 
@@ -77,7 +79,7 @@ def silence() -> None:
 
 
 def first_child_error(since: float) -> str | None:
-    """The earliest error that a child logged since then. Later ones follow from it."""
+    """The first error that a child logged after this `time.time()`, which caused any others."""
     with contextlib.suppress(KeyError, OSError), open(os.environ[_REPORTS]) as reports:
         for when, message in map(json.loads, reports):
             if when >= since:
@@ -86,13 +88,14 @@ def first_child_error(since: float) -> str | None:
 
 
 def describe(error: BaseException) -> str:
-    """An error with the one at the root of its chain, if that adds anything."""
+    """An error's type and text, followed by its root cause if that says anything more."""
     *_, root = log.causes(error)
     text = f"{type(error).__name__}: {error}"
     return text if str(root) in text else f"{text} (caused by {type(root).__name__}: {root})"
 
 
 def ending(child: BaseProcess) -> str:
+    """How a process ended, as the rest of a sentence that begins with its name."""
     code = child.exitcode or 0
     if code == -signal.SIGKILL:
         return "was killed by SIGKILL, which usually means that the machine ran out of memory"
@@ -103,10 +106,11 @@ def stop_children() -> None:
     children = psutil.Process().children(recursive=True)
     for child in children:
         with contextlib.suppress(psutil.Error):
-            # A tracker frees the engine's shared memory, and ends once its users are gone.
+            # Spare multiprocessing's resource tracker. It frees the engine's shared memory, and
+            # ends by itself once the processes that use it are gone.
             if "resource_tracker" not in " ".join(child.cmdline()):
                 child.kill()
-    # This process uses the tracker too. Close it now, or it would log after our last line.
+    # Close our own pipe to the tracker, so that it ends now and does not log after our last line.
     tracker: Any = resource_tracker._resource_tracker
     if tracker._fd is not None:
         os.close(tracker._fd)
@@ -123,14 +127,15 @@ def leave(status: int, last_words: str = "") -> NoReturn:
     stop_children()
     if last_words:
         log.logger.critical("%s", last_words)
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(OSError, ValueError):  # A broken pipe, or a closed file.
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(status)  # Tearing down torch takes seconds, and other threads may be stuck.
 
 
 def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):  # It needs no writable folder, but uv's older Pythons lack it.
+    """The descriptor of a new file that has no path, and so disappears with the worker."""
+    if hasattr(os, "memfd_create"):  # Needs no writable folder. uv's older Pythons lack it.
         return os.memfd_create("llm-worker-reports")
     import tempfile
 
@@ -139,6 +144,7 @@ def _nameless_file() -> int:
 
 
 def _follow_forks() -> None:
+    """Have every fork of this process apply the rules to itself."""
     parent = os.getpid()
 
     def before() -> None:
@@ -154,7 +160,8 @@ def _follow_forks() -> None:
 
 
 def _become_child() -> None:
-    # The signal comes when the forking thread ends, so only lasting threads may fork.
+    # Die with the parent. Linux sends this signal when the thread that forked us ends, so the
+    # worker must fork only from threads that live as long as it does.
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for number in (signal.SIGTERM, signal.SIGINT):  # The parent's handlers must not run here.
         signal.signal(number, signal.SIG_DFL)

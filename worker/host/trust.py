@@ -1,4 +1,4 @@
-"""Answer transformers' question about custom code from the settings, so it is never asked."""
+"""Keep transformers from asking on the terminal whether a model's own code may run."""
 
 import functools
 import inspect
@@ -10,10 +10,14 @@ _RESOLVER = "resolve_trust_remote_code"
 
 
 def forbid_prompts(trusted: bool) -> None:
-    """This also applies to loads that do not pass the flag, as in a model's own code."""
+    """Have every load in this process take `trusted` as the answer to transformers' prompt.
+
+    That includes loads that do not pass `trust_remote_code`, such as those in a model's own code.
+    This is the patch TRUST_PROMPT in vllm_glue/patches.py.
+    """
     from transformers import dynamic_module_utils as loader
 
-    loader.TIME_OUT_REMOTE_CODE = 0  # Makes it raise where it would ask.
+    loader.TIME_OUT_REMOTE_CODE = 0  # With 0, transformers raises instead of asking.
     current = getattr(loader, _RESOLVER)
     original = inspect.unwrap(current)  # An earlier model in this process may have been trusted.
     wanted = _trusting(original) if trusted else original

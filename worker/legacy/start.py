@@ -1,7 +1,16 @@
-"""The classes by which earlier releases started a worker."""
+"""The classes by which earlier releases started a worker. Their constructors do the work."""
 
-from worker.model.resolve import ModelFiles, find_model
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from worker.model.resolve import Model, ModelFiles, find_model
+from worker.platforms import loading_server
+from worker.platforms.service import Supervisor
 from worker.settings import Settings
+from worker.startup import preparation, steps
 
 
 class Plan(ModelFiles):
@@ -9,3 +18,55 @@ class Plan(ModelFiles):
 
     def __init__(self, settings: Settings, *, refresh: bool = False, must_merge: str = "") -> None:
         vars(self).update(vars(find_model(settings, refresh=refresh, must_merge=must_merge)))
+
+
+class Preparation:
+    def __init__(self, settings: Settings, engine_cache: Path, **options: Any) -> None:
+        self._child = preparation.fork(settings, engine_cache, **options)
+
+    def plan(self) -> Model:
+        return preparation.receive_model(self._child)
+
+    def proceed(self) -> None:
+        self._child.pipe.send("proceed")
+
+    finish = plan
+
+
+class Start:
+    loop = None  # The engine's, once `run` has loaded it.
+
+    def __init__(
+        self, settings: Settings, purpose: steps.Purpose, meanwhile: Callable[[], object] = object
+    ) -> None:
+        self.settings, self._purpose, self._meanwhile = settings, purpose, meanwhile
+
+    def run(self, until: str = "app") -> None:
+        """Take the steps up to this one, and keep their results as attributes."""
+        attributes = {"checks": "model", "weights": "model", "config": "engine"}
+
+        def keep(step: str, result: object) -> None:
+            if result:
+                setattr(self, attributes.get(step, step), result)
+            if step == until != ("app" if self._purpose == "serve" else "parsers"):
+                raise GeneratorExit  # Not an `Exception`, so the start lets it through.
+
+        with contextlib.suppress(GeneratorExit):
+            done = steps.boot(
+                self.settings, self._meanwhile, purpose=self._purpose, after_step=keep
+            )
+            vars(self).update(vars(done))
+
+
+class Service(Supervisor):
+    def __init__(self, settings: Settings, meanwhile: Callable[[], object] = object) -> None:
+        super().__init__(settings, steps.boot(settings, meanwhile))
+        self.warm_up()
+
+
+class LoadingServer:
+    def __init__(self, settings: Settings, listeners: Sequence[socket.socket]) -> None:
+        self._child = loading_server.fork(settings, listeners)
+
+    def dismiss(self) -> None:
+        loading_server.dismiss(self._child)

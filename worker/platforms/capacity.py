@@ -1,11 +1,11 @@
-"""How many jobs to hold so that the engine stays full and the rest stay with RunPod."""
+"""How many jobs to take at once: enough to fill the engine, leaving the rest to other workers."""
 
 import math
 from dataclasses import dataclass
 
 _FIRST_GUESS_TOKENS = 128
 _SAMPLE_REQUESTS = 16
-_HEADROOM = 1.25  # The SDK refills a full worker only once a second.
+_HEADROOM = 1.25  # Spare jobs, because the SDK refills a full worker only once a second.
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Capacity:
     _seen: tuple[float, float] = (0, 0)
 
     def observe(self, requests: float, tokens: float) -> None:
-        """Takes the engine's totals of finished requests, and of the tokens that they held."""
+        """Update the average request length from the engine's totals of requests and tokens."""
         if (count := requests - self._seen[0]) >= _SAMPLE_REQUESTS:
             self._tokens_per_request = max((tokens - self._seen[1]) / count, _FIRST_GUESS_TOKENS)
             self._seen = (requests, tokens)
@@ -28,5 +28,9 @@ class Capacity:
 
 
 def worth_changing(current: int, wanted: int, *, idle: bool) -> bool:
-    """The SDK takes no job until it is idle after a change, so a busy one avoids small ones."""
+    """Whether to give the SDK a new concurrency.
+
+    After a change the SDK takes no job until it is idle. So a busy worker changes only if the new
+    value is under half or over twice the current one.
+    """
     return idle or not current / 2 <= wanted <= current * 2

@@ -1,33 +1,35 @@
 """The HTTP server: SageMaker, RunPod's load balancer, and plain Docker."""
 
+import functools
 import socket
 import time
 from typing import Any, NoReturn
 
 from worker.api.asgi import App
 from worker.api.http_app import HttpApp
+from worker.engine import Engine
 from worker.errors import HostError
 from worker.host import process
 from worker.log import logger
-from worker.platforms.loading_server import LoadingServer
-from worker.platforms.service import Service
+from worker.platforms import loading_server, served_model
+from worker.platforms.service import start
 from worker.settings import Settings
 
 _BACKLOG = 2048
-_UNHEALTHY_SECONDS = 1  # After a death, for health checks to see it and answers to be flushed.
+_UNHEALTHY_SECONDS = 1  # Before the exit: health checks see the failure, and answers are flushed.
 
 
 def run(settings: Settings) -> NoReturn:
     ports = {settings.port, settings.port_health or settings.port}
     listeners = [_listen(settings, port) for port in ports]
-    loading_server = LoadingServer(settings, listeners)
+    while_loading = loading_server.fork(settings, listeners)
     for listener in listeners:
         process.keep_from_children(listener)
-    service = Service(settings)
+    service = start(settings)
     process.on_stop_signal(service.terminate)
     app = HttpApp(service.gateway, service.refusal, service.check_adapter)
     server = _server(_with_cors(app, settings))
-    loading_server.dismiss()
+    loading_server.dismiss(while_loading)
     serving = service.submit(server.serve(listeners))
     logger.info("Listening on %s port %d.", settings.host, settings.port)
 
@@ -38,6 +40,17 @@ def run(settings: Settings) -> NoReturn:
         time.sleep(0.05)
     time.sleep(_UNHEALTHY_SECONDS)
     service.exit(1 if serving.done() else 0)
+
+
+async def endpoint_app(engine: Engine) -> App:
+    """The ASGI app that `llm-worker serve` puts on its port, for a program that runs the engine."""
+    assert engine.made_from and engine.app, (
+        "Use this inside `async with Engine.from_settings(...)`."
+    )
+    gateway = served_model.gateway_for(*engine.made_from, engine.tokenizer, engine)
+    await served_model.check_body_validators(gateway, engine.app)
+    check_adapter = functools.partial(served_model.check_adapter, *engine.made_from)
+    return HttpApp(gateway, check_adapter=check_adapter)
 
 
 def _listen(settings: Settings, port: int) -> socket.socket:
@@ -80,6 +93,6 @@ def _server(app: App) -> Any:
         backlog=_BACKLOG,
         log_config=None,
         access_log=False,
-        timeout_keep_alive=75,  # Longer than a load balancer's, so that it closes first.
+        timeout_keep_alive=75,  # Longer than a load balancer's, which should close first.
     )
     return uvicorn.Server(config)

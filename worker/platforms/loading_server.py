@@ -1,12 +1,12 @@
 """Answer on the server's sockets while the model loads.
 
-It is a process of its own, so health checks are quick however busy the imports keep the worker, and
-the worker has no server thread when it forks the engine.
+A child process does it, so that health checks are quick while the worker is busy with imports, and
+so that the worker has no server thread when it forks the engine.
 """
 
 import contextlib
+import functools
 import json
-import multiprocessing
 import socket
 import threading
 from collections.abc import Sequence
@@ -15,21 +15,19 @@ from multiprocessing.connection import Connection, wait
 
 from worker.api.http_app import is_health_check
 from worker.errors import RequestError
+from worker.host import child
 from worker.settings import Settings
 
 
-class LoadingServer:
-    def __init__(self, settings: Settings, listeners: Sequence[socket.socket]) -> None:
-        context = multiprocessing.get_context("fork")
-        self._pipe, theirs = context.Pipe()
-        context.Process(target=_answer, args=(settings, listeners, theirs), daemon=True).start()
-        theirs.close()
+def fork(settings: Settings, listeners: Sequence[socket.socket]) -> child.Child:
+    return child.fork("Answering during the load", functools.partial(_answer, settings, listeners))
 
-    def dismiss(self) -> None:
-        """Stop accepting connections. New connections then wait in the backlog."""
-        with contextlib.suppress(OSError, EOFError):
-            self._pipe.send(None)
-            self._pipe.recv()
+
+def dismiss(server: child.Child) -> None:
+    """Have the child stop accepting. New connections then wait in the sockets' backlog."""
+    with contextlib.suppress(OSError, EOFError):
+        server.pipe.send("stop")
+        server.receive()
 
 
 def _answer(settings: Settings, listeners: Sequence[socket.socket], pipe: Connection) -> None:
@@ -67,4 +65,3 @@ def _answer(settings: Settings, listeners: Sequence[socket.socket], pipe: Connec
         for listener in filter(ready.__contains__, listeners):
             with contextlib.suppress(OSError):
                 threading.Thread(target=serve, args=listener.accept()).start()
-    pipe.send(None)

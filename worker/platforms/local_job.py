@@ -1,4 +1,7 @@
-"""One job from `--test_input` or test_input.json. The SDK's test mode never runs a generator."""
+"""Run one job from `--test_input` or test_input.json.
+
+The SDK has a test mode for this, but that never runs a handler that is a generator, as ours is.
+"""
 
 import json
 from collections.abc import Callable
@@ -10,7 +13,7 @@ from worker.errors import RequestError, SettingsError, StartupError
 from worker.host import process
 from worker.log import mask
 from worker.platforms.runpod import startup_failure
-from worker.platforms.service import Service
+from worker.platforms.service import start
 from worker.settings import Settings
 
 FILE = Path("test_input.json")
@@ -28,7 +31,7 @@ def run(test_input: str | None, load_settings: Callable[[], Settings]) -> NoRetu
     process.on_stop_signal(lambda _: process.leave(report(job.failure(stopped))))
     try:
         given = _read(test_input)
-        service = Service(load_settings())
+        service = start(load_settings())
     except StartupError as error:
         process.leave(report(job.failure(startup_failure(error))), mask(str(error)))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import platform
 import sys
@@ -9,7 +10,6 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 from worker.api.dialects import job
 from worker.errors import RequestError, SettingsError, StartupError
@@ -17,8 +17,9 @@ from worker.host import environment, process
 from worker.log import logger, mask
 from worker.platforms import queue_posts
 from worker.platforms.capacity import worth_changing
-from worker.platforms.service import Service
+from worker.platforms.service import Supervisor, start
 from worker.settings import Settings
+from worker.vllm_glue import patches
 
 Handler = Callable[[dict[str, Any]], AsyncGenerator[Any, None]]
 _END = object()
@@ -27,7 +28,7 @@ REPEAT_NOTICE = ": the chunk before this one was sent again and may have arrived
 
 
 def run(settings: Settings, sdk_arguments: Sequence[str]) -> NoReturn:
-    service = Service(settings, meanwhile=import_sdk)
+    service = start(settings, meanwhile=import_sdk)
     logger.info("Taking up to %d jobs at once.", service.concurrency())
     if not settings.max_concurrency:
         service.submit(service.follow_request_lengths())
@@ -63,7 +64,7 @@ def fail_jobs(error: StartupError, seconds: float) -> None:
 
 
 def _stream_formats() -> Settings | None:
-    """The settings that shape a stream, which may be sound even if the others are not."""
+    """Only the settings that shape a stream. They may be valid although others are not."""
     names = ("STREAM_FORMAT", "RAW_OPENAI_OUTPUT")
     try:
         return Settings(environ={name: os.environ[name] for name in names if name in os.environ})
@@ -75,8 +76,8 @@ def startup_failure(error: StartupError) -> RequestError:
     return RequestError(f"The worker cannot start: {mask(str(error))}", 500, type(error).__name__)
 
 
-def handler_for(service: Service) -> Handler:
-    """A handler for the SDK's loop that pulls each output from the engine's."""
+def handler_for(service: Supervisor) -> Handler:
+    """A job handler for the SDK's event loop. It pulls each output from the engine's loop."""
     settings = service.gateway.settings
 
     async def handler(given: dict[str, Any]) -> AsyncGenerator[Any, None]:
@@ -85,23 +86,24 @@ def handler_for(service: Service) -> Handler:
                 yield output
             return
         outputs = job.run(service.gateway, given.get("input"))
-        turn = asyncio.Lock()  # A generator cannot be closed in the middle of a step.
+        lock = asyncio.Lock()  # A generator cannot be closed in the middle of a step.
 
         async def step(error: RequestError | None) -> Any:
-            async with turn:
+            async with lock:
                 with contextlib.suppress(StopAsyncIteration):
                     return await (outputs.athrow(error) if error else anext(outputs))
                 return _END
 
         async def close() -> None:
-            async with turn:
+            async with lock:
                 await outputs.aclose()
 
-        # The SDK cancels a job's task without closing our generator, so the task is what we watch.
+        # The SDK cancels a job's task without closing our generator, so we close it when the task
+        # ends.
         task = asyncio.current_task()
         assert task is not None
         task.add_done_callback(lambda _: service.submit(close()))
-        streamed = job.is_streamed(given.get("input"))  # Else the result is all that is read.
+        streamed = job.is_streamed(given.get("input"))  # If not, a lost chunk does no harm.
         error = None
         while (output := await asyncio.wrap_future(service.submit(step(error)))) is not _END:
             yield output
@@ -129,11 +131,13 @@ def _is_mid_stream(output: object) -> bool:
 
 def import_sdk() -> None:
     environment.export_for_runpod()
-    with contextlib.suppress(OSError):  # runpod 1.10 would count a killed worker's jobs for ever.
+    # runpod 1.10 keeps its jobs in this file, and would count those of a killed worker for ever.
+    with contextlib.suppress(OSError):
         Path(".runpod_jobs.pkl").unlink()
-    # The SDK names the processor for a debugging aid, by a subprocess that sleeps for a second.
-    with mock.patch("cpuinfo.get_cpu_info", lambda: {"brand_raw": platform.machine()}):
-        import runpod  # noqa: F401
+    processor = {"brand_raw": platform.machine()}
+    if "runpod" not in sys.modules:
+        with patches.applied(patches.PROCESSOR_NAME, lambda *_: lambda: processor):
+            import runpod  # noqa: F401
 
 
 class Intake:
@@ -163,7 +167,8 @@ class Intake:
 
         queue_posts.install()
         _let_jobs_begin_before_they_stop()
-        # After each socket call the SDK's thread waits this long for the interpreter lock.
+        # After each socket call, the SDK's thread waits up to this interval for the GIL, which the
+        # engine's thread holds. Python's default of 5 ms would slow every post.
         sys.setswitchinterval(0.0005)
         sys.argv[1:] = sdk_arguments
         config = {
@@ -175,7 +180,7 @@ class Intake:
             runpod.serverless.start(config)
 
     def _concurrency_now(self, current: int) -> int:
-        """The SDK calls this before each poll, from its polling task."""
+        """How many jobs the SDK may hold. It calls this before each poll, from its polling task."""
         if self._watcher is None:
             process.on_stop_signal(self._on_signal)  # The SDK has just installed its own handlers.
             polling = asyncio.current_task()
@@ -197,10 +202,11 @@ class Intake:
 
 
 class _NoRoom(int):
-    """A concurrency under which the SDK starts the jobs that it holds and asks for no more.
+    """A concurrency with which the SDK starts the jobs that it holds, but asks for no more.
 
-    It polls for this number less the jobs held. Zero would keep it from starting those jobs, and
-    any other plain number lets it poll in the instant that the last one ends.
+    The SDK polls for its concurrency minus the jobs that it holds, and here that difference is
+    always 0. A plain 0 would keep the SDK from starting the jobs that it holds, and any other plain
+    number would let it poll as soon as the last job ends.
     """
 
     def __sub__(self, held: int) -> int:
@@ -208,18 +214,18 @@ class _NoRoom(int):
 
 
 def _let_jobs_begin_before_they_stop() -> None:
-    """The SDK frees a job's place inside its task, so one cancelled unstarted keeps it for ever."""
-    from runpod.serverless.modules.rp_scale import JobScaler
+    """Give a job's task one turn of the event loop before the SDK cancels it.
 
-    stop_job = JobScaler.stop_job
+    The SDK frees a job's slot inside the task, which does not run at all if it is cancelled first.
+    """
 
-    async def stop_once_begun(scaler: Any, job_id: str) -> bool:
+    async def stop_once_begun(scaler: Any, stop_job: Callable[..., Any], job_id: str) -> bool:
         if job_id not in scaler.jobs_tasks:
             return False
         await asyncio.sleep(0)
         return bool(await stop_job(scaler, job_id))
 
-    JobScaler.stop_job = stop_once_begun
+    patches.apply(patches.STOP_JOB, lambda _, stop: functools.partialmethod(stop_once_begun, stop))
 
 
 def _jobs_held() -> int:

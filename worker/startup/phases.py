@@ -10,7 +10,8 @@ class Phases:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
-        # Both clocks count from the machine's boot.
+        self.last_ended_at = time.time()
+        # The process's age is the difference of two times that count from the machine's boot.
         started = psutil.Process().create_time() - psutil.boot_time()
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - started
         self._last = time.monotonic() - (age if 0 <= age < 60 else 0)
@@ -18,7 +19,7 @@ class Phases:
     def end(self, name: str) -> None:
         now = time.monotonic()
         self.seconds[name] = self.seconds.get(name, 0) + now - self._last
-        self._last = now
+        self._last, self.last_ended_at = now, time.time()
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.seconds.items())

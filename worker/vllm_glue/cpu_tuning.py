@@ -1,29 +1,30 @@
-"""Touch the memory that a CPU engine will need, on another core, while vLLM is imported.
+"""Tuning that only helps an engine on a CPU. On a GPU, each function here does nothing.
 
-A virtual machine's host may supply each page only when it is first touched, at seconds per GiB.
-Pages that a process has just freed are quick for the next one to take.
+The largest part touches the memory that the engine will need, on another core, while vLLM is being
+imported. A virtual machine's host may supply each page only when it is first touched, at seconds
+per GiB, whereas pages that a process has just freed are quick to take again.
 """
 
 import contextlib
 import mmap
-import multiprocessing
 import os
 import signal
 from collections.abc import Callable
+from typing import Any
 
-from worker.host import hardware, memory
+from worker.host import child, hardware, memory
 from worker.model.resolve import Model
 from worker.settings import Settings
-from worker.vllm_glue import engine_options
+from worker.vllm_glue import engine_options, patches
 from worker.weights import model_json
 
 _PROCESS_BYTES = 2**29  # The engine's process, before it has weights or a KV cache.
 
 
 def engine_bytes(settings: Settings, model: Model) -> int:
-    """What to touch: no more than the engine will take, so that the peak stays where it is."""
+    """How much memory to touch: at most what the engine will take, so the peak does not rise."""
     one_core = len(os.sched_getaffinity(0)) == 1
-    if not hardware.on_cpu(settings) or one_core or model.merged_for:  # A merge needs the room.
+    if not hardware.on_cpu(settings) or one_core or model.merged_for:  # A merge needs the memory.
         return 0
     chosen = engine_options.options(settings, model)
     weights = model_json.weight_bytes(model.weights, model.config, chosen["dtype"])
@@ -32,24 +33,41 @@ def engine_bytes(settings: Settings, model: Model) -> int:
 
 
 def start(size: int) -> Callable[[], None]:
-    """Have a child touch up to `size` bytes. Returns the function that frees them."""
-    if not size:
-        return lambda: None
-    child = multiprocessing.get_context("fork").Process(target=_hold, args=(size,), daemon=True)
-    child.start()
-
-    def release() -> None:
-        child.kill()
-        child.join()
-
-    return release
+    """Have a child process touch up to `size` bytes. Returns the function that frees them."""
+    return child.fork("Touching memory", lambda _: _hold(size)).stop if size else lambda: None
 
 
 def _hold(size: int) -> None:
-    with contextlib.suppress(OSError):  # The start is only slower without this.
+    with contextlib.suppress(OSError):  # A failure only makes the start slower.
         os.nice(19)
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         pages.madvise(mmap.MADV_HUGEPAGE)
         for offset in range(0, size, mmap.PAGESIZE):
             pages[offset] = 1
         signal.pause()
+
+
+def may_keep_forking(config: Any) -> bool:
+    """Whether to ignore that vLLM's CPU platform always asks for spawn.
+
+    Only its multi-process executor needs spawn, to bind OpenMP threads through the environment.
+    """
+    single = config.parallel_config.distributed_executor_backend == "uni"
+    return bool(config.device_config.device_type == "cpu" and single)
+
+
+def reusing_a_cpus_compiled_model(config: Any) -> contextlib.AbstractContextManager[object]:
+    """Let an engine that is forked within this block load the model that an earlier one compiled.
+
+    vLLM ends that load by calling a method that only its GPU backend has, so on a CPU the load
+    fails. We supply an empty method.
+    """
+    if config.device_config.device_type != "cpu":
+        return contextlib.nullcontext()
+    import torch._inductor.config as inductor
+
+    options = config.compilation_config.inductor_compile_config
+    if inductor.freezing or options.get("freezing") or options.get("max_autotune"):
+        # These options put the weights into the compiled code, and its cache key ignores them.
+        return contextlib.nullcontext()
+    return patches.applied(patches.COMPILED_MODEL_LOAD, lambda *_: lambda *_: None)

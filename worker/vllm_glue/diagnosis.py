@@ -1,4 +1,4 @@
-"""Turn what vLLM raised at start-up into a cause, a remedy, and whose fault it is."""
+"""Turn what vLLM raised at start-up into a cause and a remedy, and tell if it is transient."""
 
 import errno
 import re
@@ -25,8 +25,9 @@ _MORE_GPU = (
     "Use larger or more GPUs or a quantized checkpoint, raise GPU_MEMORY_UTILIZATION, or lower "
     "MAX_NUM_SEQS or MAX_NUM_BATCHED_TOKENS."
 )
-# CUDA, NCCL and vLLM raise one type for every fault, and a child's error arrives as text. So these
-# match a type, a number or a library's whole sentence, never a word that a path could hold too.
+# Errors are told apart by their text, because CUDA, NCCL and vLLM raise one type for every fault,
+# and a child's error arrives as text. Each pattern matches a type's name, an error number or a
+# whole phrase, never a single word that a file's path could contain too.
 _BROKEN_GPU = re.compile(
     r"""(?x) CUDA\ driver\ (version\ is\ insufficient|initialization\ failed|error:)
     | NVIDIA\ driver\ on\ your\ system | Driver/library\ version\ mismatch
@@ -46,7 +47,7 @@ _NETWORK = re.compile(
 
 
 def _error_number(*numbers: int) -> str:
-    """As Python and as Rust print it."""
+    """A pattern for these `errno` values, as Python or Rust prints them."""
     return rf"(\[Errno|\(os error) ({'|'.join(map(str, numbers))})[])]"
 
 
@@ -88,19 +89,22 @@ _RULES: list[tuple[str | re.Pattern[str], type[StartupError], str]] = [
 
 
 def explain(error: BaseException, since: float) -> StartupError:
-    """`since` is when this attempt began; what a child logged after it is the root cause."""
+    """The `StartupError` for a failed step that began at the `time.time()` given as `since`.
+
+    If a child process logged an error during that step, the child's error is taken as the cause.
+    """
     if isinstance(error, SettingsError):
         return SettingsError(_with_variables(error.cause), error.remedy)
     if isinstance(error, StartupError):
         return error
     cause = process.first_child_error(since) or process.describe(error)
-    if "Engine core initialization failed" in cause:  # And no child said why.
+    if "Engine core initialization failed" in cause:  # vLLM's words when no child said why.
         killed = re.search(r"': -(\d+)", cause)
         how = f"was killed by signal {killed[1]}" if killed else "ended without a message"
         cause = f"its process {how}, which usually means that the machine ran out of memory."
     else:
         log.logger.debug("The start-up error in full:", exc_info=error)
-    cause = re.sub(r"\s*\[type=\w+, input_value=.*", "", cause, flags=re.DOTALL)  # Pydantic's dump.
+    cause = re.sub(r"\s*\[type=\w+, input_value=.*", "", cause, flags=re.DOTALL)  # pydantic's echo.
     cause = " ".join(cause.split()).partition(" Supported architectures:")[0][:1500]
     kind, remedy = next(
         ((kind, remedy) for pattern, kind, remedy in _RULES if re.search(pattern, cause)),
@@ -109,7 +113,7 @@ def explain(error: BaseException, since: float) -> StartupError:
     if last := re.search(r"was supported in vLLM until v([\d.]+\d)", cause):
         remedy = dropped.remedy(last[1])
     free = re.search(r"Free memory on device.*?\(([\d.]+)/([\d.]+) GiB\)", cause)
-    if free and float(free[1]) > 0.9 * float(free[2]):  # No host would have more.
+    if free and float(free[1]) > 0.9 * float(free[2]):  # The GPU is all but empty already.
         kind, remedy = SettingsError, "Lower GPU_MEMORY_UTILIZATION."
     return kind(f"vLLM could not start: {_with_variables(cause)}", remedy)
 

@@ -1,25 +1,23 @@
-"""Ask vLLM's own model, built on the meta device, whether it takes the tensors.
+"""The dry load: build vLLM's model on torch's meta device, and feed it the tensors without data.
 
-This settles what transformers cannot: other layouts, architectures that it lacks, and whether an
-adapter's layers exist in vLLM. It runs in a forked child, since it sets up vLLM's global state.
+This checks what transformers cannot: other layouts of the tensors, architectures that transformers
+lacks, and whether vLLM has the layers that an adapter adapts. It runs in a forked child, because it
+sets up global state in vLLM.
 """
 
 import collections
-import contextlib
 import logging
-import multiprocessing
-import os
 import re
 import tempfile
 from dataclasses import dataclass, field
 from typing import Any
 
-from worker.errors import ModelError
-from worker.host import process
+from worker.errors import ModelError, reraise_if_ours
+from worker.host import child, process
 from worker.log import logger
 from worker.model.resolve import Model
 from worker.settings import Settings
-from worker.vllm_glue import engine_options, vllm_config
+from worker.vllm_glue import engine_options, patches, vllm_config
 from worker.weights import check_result, headers, tensor_checks
 from worker.weights.check_result import CheckResult, list_a_few
 from worker.weights.tensor_checks import DryLoadRequest
@@ -32,7 +30,8 @@ _SECONDS = 180
 # The options that decide which model is built. The others concern how it runs.
 _OPTIONS = """model tokenizer trust_remote_code dtype max_model_len tokenizer_mode
     skip_tokenizer_init kv_cache_memory_bytes""".split()
-_NEEDS_DATA = re.compile(r"\b[Mm]eta\b|data_ptr|no storage|\b_C\b")  # `_C` has the kernels.
+# Errors that come from the lack of data, or of vLLM's compiled kernels in its module `_C`.
+_NEEDS_DATA = re.compile(r"\b[Mm]eta\b|data_ptr|no storage|\b_C\b")
 _MATRICES = ("weight", "qweight", "weight_packed", "w13_weight", "w2_weight")
 
 
@@ -42,95 +41,93 @@ class NeedsMergeError(ModelError):
 
 @dataclass
 class DryLoadResult:
-    doubt: str = ""  # Why nothing could be found out.
-    failure: str = ""  # What vLLM raised, as it will in a start.
-    missing: list[str] = field(default_factory=list)
-    always_ties: bool = False
-    settled: bool = True  # Whether another try would give the same answer.
-    skipped: dict[str, list[str]] = field(default_factory=dict)  # Layers, by adapter.
+    doubt: str = ""  # Why the dry load was inconclusive, if it was.
+    failure: str = ""  # An error that vLLM raised, and will raise in a start too.
+    missing: list[str] = field(default_factory=list)  # Parameters that no tensor fills.
+    always_ties: bool = False  # vLLM's class uses the embeddings as its head, whatever the config.
+    settled: bool = True  # Whether another try would give the same result, so it may be cached.
+    skipped: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # By adapter, layers that vLLM lacks.
 
 
 def check(settings: Settings, model: Model, *, starts: bool) -> None:
-    """Answer the model's open question, if it has one. Raises what a start must not get past.
+    """Run the dry load if the earlier checks requested one, and raise if the tensors do not fit.
 
-    If the engine `starts` next, it will raise its own errors, so ours count only when transformers
-    found a fault too.
+    `starts` says that the engine will load next and report its own errors. An error that vLLM
+    raises in the dry load then counts only if transformers found a fault too.
     """
-    if not (question := model.question):
+    if not (request := model.question):
         return
-    answer = _ask_in_child(settings, model, question)
-    if answer.failure and question.fault:
-        return check_result.refuse(settings, question.fault)
-    if answer.failure and not starts:
-        cause = f"vLLM cannot load {model.name}: {answer.failure}"
+    found = _load_in_a_child(settings, model, request)
+    if found.failure and request.fault:
+        return check_result.refuse(settings, request.fault)
+    if found.failure and not starts:
+        cause = f"vLLM cannot load {model.name}: {found.failure}"
         return check_result.refuse(settings, cause, CANNOT_LOAD)
-    if answer.missing:
-        cause = f"The weights of {model.name} do not fill {list_a_few(answer.missing)}."
+    if found.missing:
+        cause = f"The weights of {model.name} do not fill {list_a_few(found.missing)}."
         return check_result.refuse(
-            settings, cause, question.fault or "Save or copy the model again."
+            settings, cause, request.fault or "Save or copy the model again."
         )
-    if answer.always_ties:
+    if found.always_ties:
         cause = f"{model.name} has an output head of its own, which vLLM's class for it ignores."
         return check_result.refuse(settings, cause, "Set MODEL_IMPL=transformers.")
-    for name, layers in answer.skipped.items():
+    for name, layers in found.skipped.items():
         cause = f"vLLM's LoRA cannot adapt {list_a_few(layers)} of {name}."
         if model.served_by_lora:
-            check_result.store(settings, question.key, CheckResult(needs_merge=True))
+            check_result.store(settings, request.key, CheckResult(needs_merge=True))
             raise NeedsMergeError(cause)
         return check_result.refuse(settings, cause, "Serve it as MODEL_NAME, where it is merged.")
     result = CheckResult()
-    if question.doubt and (why := answer.doubt or answer.failure):
-        result.doubt = f"{question.doubt}, and {why}. {question.fault}".strip()
-    elif answer.doubt and not starts:
-        logger.warning("Cannot tell whether vLLM will load %s: %s.", model.name, answer.doubt)
-        return None  # A start may have a GPU, and find out.
-    elif answer.doubt:
-        result.doubt = f"{answer.doubt}."
+    if request.doubt and (why := found.doubt or found.failure):
+        result.doubt = f"{request.doubt}, and {why}. {request.fault}".strip()
+    elif found.doubt and not starts:
+        logger.warning("Cannot tell whether vLLM will load %s: %s.", model.name, found.doubt)
+        return None  # Not cached: a start may have a GPU, and get a clear result.
+    elif found.doubt:
+        result.doubt = f"{found.doubt}."
     tensor_checks.warn_if_inconclusive(model.name, result)
-    return check_result.store(settings, question.key, result) if answer.settled else None
+    return check_result.store(settings, request.key, result) if found.settled else None
 
 
-def _ask_in_child(settings: Settings, model: Model, question: DryLoadRequest) -> DryLoadResult:
+def _load_in_a_child(settings: Settings, model: Model, request: DryLoadRequest) -> DryLoadResult:
     chosen = engine_options.options(settings, model)
     options = {name: chosen[name] for name in (*_OPTIONS, *check_result.OPTIONS) if name in chosen}
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe(duplex=False)
 
-    def work() -> None:
+    def load(_: object) -> DryLoadResult:
         if not logger.isEnabledFor(logging.DEBUG):
             process.silence()
         try:
-            theirs.send(load_without_data(options, question))
+            return load_without_data(options, request)
         except Exception as error:
+            reraise_if_ours(error)
             logger.debug("The dry load failed.", exc_info=True)
-            theirs.send(
-                DryLoadResult(f"vLLM's model cannot be tried without data ({_short(error)})")
-            )
-        os._exit(0)
+            return DryLoadResult(f"vLLM's model cannot be tried without data ({_short(error)})")
 
-    child = context.Process(target=work, name="llm-worker-dry-load", daemon=True)
-    child.start()
-    theirs.close()
-    answer = DryLoadResult("the process that tried vLLM's model gave no answer", settled=False)
-    with contextlib.suppress(EOFError):
-        answer = ours.recv() if ours.poll(_SECONDS) else answer
-    child.kill()
-    child.join()
-    return answer
+    loader = child.fork("The dry load", load)
+    try:
+        result: DryLoadResult = loader.receive(_SECONDS)
+    except (EOFError, TimeoutError):
+        result = DryLoadResult("the process that tried vLLM's model gave no answer", settled=False)
+    finally:
+        loader.stop()
+    return result
 
 
 def load_without_data(options: dict[str, Any], question: DryLoadRequest) -> DryLoadResult:
+    """The dry load itself, in this process. `options` are vLLM's."""
     import torch
     from vllm.config import set_current_vllm_config
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.platforms import current_platform
 
-    if current_platform.is_cpu():  # Nothing will run, and a CUDA build lacks the CPU's libraries.
-        type(current_platform).check_and_update_config = staticmethod(lambda _: None)
+    if current_platform.is_cpu():
+        patches.apply(patches.DRY_LOAD_CONFIG, lambda *_: staticmethod(lambda _: None))
     _, engine_args = vllm_config.parse(engine_options.arguments(options | {"enforce_eager": True}))
     config = engine_args.create_engine_config()
-    config.device_config.device = torch.device("meta")  # The wrapper of transformers asks for it.
+    config.device_config.device = torch.device("meta")  # vLLM's Transformers backend reads it.
     torch.set_default_dtype(config.model_config.dtype)
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
         init_distributed_environment(1, 0, f"file://{folder}/group", 0, "gloo")
@@ -139,30 +136,32 @@ def load_without_data(options: dict[str, Any], question: DryLoadRequest) -> DryL
             with torch.device("meta"):
                 model = initialize_model(config)
         except Exception as error:
-            # vLLM's own classes may need a GPU or the weights, unlike those of transformers.
+            # One of vLLM's own classes may fail for lack of a GPU or of the weights, which shows
+            # nothing. A class of transformers needs neither, so its failure is real.
             wrapped = config.model_config.using_transformers_backend()
             if not wrapped or config.model_config.quantization or _needs_data(error):
                 raise
             return DryLoadResult(failure=_short(error))
         skipped = {name: _skipped(model, names) for name, names in question.adapters.items()}
-        answer = DryLoadResult(skipped={name: layers for name, layers in skipped.items() if layers})
+        found = DryLoadResult(skipped={name: layers for name, layers in skipped.items() if layers})
         served = config.model_config
         if question.untied and served.runner_type == "generate" and not served.quantization:
             rows = served.get_vocab_size()
-            answer.always_ties = sum(p.ndim == 2 and len(p) >= rows for p in model.parameters()) < 2
+            found.always_ties = sum(p.ndim == 2 and len(p) >= rows for p in model.parameters()) < 2
         own_loader = "bitsandbytes" in (served.quantization, config.load_config.load_format)
         if question.found and (own_loader or getattr(model, "secondary_weights", None)):
-            answer.doubt = "vLLM reads its weights in a way of their own"
+            found.doubt = "vLLM reads its weights in a way of their own"
         elif question.found:
             try:
-                answer.missing = _load(model, question, quantized=bool(served.quantization))
+                found.missing = _load(model, question, quantized=bool(served.quantization))
             except Exception as error:
-                setattr(answer, "doubt" if _needs_data(error) else "failure", _short(error))
-    return answer
+                reraise_if_ours(error)
+                setattr(found, "doubt" if _needs_data(error) else "failure", _short(error))
+    return found
 
 
-def _load(model: Any, question: DryLoadRequest, *, quantized: bool) -> list[str]:
-    """Returns the parameters that get no data, or less than they hold."""
+def _load(model: Any, request: DryLoadRequest, *, quantized: bool) -> list[str]:
+    """Load the empty tensors. Returns the parameters that are not written, or only in part."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     written = collections.Counter[int]()
@@ -174,11 +173,11 @@ def _load(model: Any, question: DryLoadRequest, *, quantized: bool) -> list[str]
             return call(*args, **kwargs or {})
 
     with CountWrites():
-        loaded = model.load_weights(iter(headers.on_meta(question.found).items()))
+        loaded = model.load_weights(iter(headers.on_meta(request.found).items()))
     missing = []
     for name, weight in model.named_parameters():
         count, (layer, _, leaf) = written[weight.untyped_storage()._cdata], name.rpartition(".")
-        # A layer that joins q, k and v is listed as loaded once it has any of them.
+        # vLLM lists a fused layer, such as qkv_proj, as loaded once any of its parts is.
         joined = hasattr(model.get_submodule(layer), "output_sizes") and leaf in _MATRICES
         absent = loaded is not None and name not in loaded and not count
         needed = weight.numel() and (leaf in _MATRICES or not quantized) and "scale" not in leaf

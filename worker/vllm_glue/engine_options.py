@@ -1,4 +1,4 @@
-"""Settings and a model, turned into the arguments of `vllm serve`."""
+"""Turn settings and a model into the arguments of `vllm serve`."""
 
 import json
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ FUSION_LIMITS: dict[float, dict[int, float]] = {
 
 
 def options(settings: Settings, model: Model) -> dict[str, Any]:
-    """Every vLLM option that the worker sets: its defaults, the user's values, the model."""
+    """Every vLLM option that the worker sets, from our defaults, the settings and the model."""
     chosen = (
         _defaults(settings, model) | pooling_config.options(model) | selection.options(settings)
     )
@@ -31,7 +31,8 @@ def options(settings: Settings, model: Model) -> dict[str, Any]:
     if model.served_by_lora:  # The adapter takes the served name, and the base keeps its own.
         names = (f"{model.base_name}:base" if model.base_name in names else str(model.base_name),)
     if hardware.on_cpu(settings) and "block_size" in chosen:
-        # CPU attention needs a multiple of 32, and RunPod's console sets 16. No answer changes.
+        # Round up: vLLM's attention on a CPU needs a multiple of 32, and RunPod's console sets 16.
+        # The block size changes no answer.
         chosen["block_size"] = -(-chosen["block_size"] // 32) * 32
     chosen |= {
         "model": model.folder,
@@ -52,6 +53,7 @@ def options(settings: Settings, model: Model) -> dict[str, Any]:
 
 
 def arguments(chosen: dict[str, Any]) -> list[str]:
+    """Write these options as a command line for vLLM's parser."""
     result = []
     for name, value in chosen.items():
         flag = "--" + name.replace("_", "-")
@@ -67,12 +69,12 @@ def arguments(chosen: dict[str, Any]) -> list[str]:
         elif kind == "json" or isinstance(value, dict):
             result.append(f"{flag}={json.dumps(value)}")
         else:
-            result.append(f"{flag}={value}")  # One token, or `-0.5` would be taken for a flag.
+            result.append(f"{flag}={value}")  # With `=`, or argparse takes `-0.5` for a flag.
     return result
 
 
 def require_fit(settings: Settings, model: Model) -> None:
-    """Refuse what the numbers alone rule out, before any weights are downloaded."""
+    """Refuse a model that cannot fit on this machine's GPUs, before its weights are downloaded."""
     chosen = options(settings, model)
     gpu_fit.require_fit(settings, model, chosen)
 
@@ -88,17 +90,17 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
         "dtype": hardware.dtype(settings, model.config),
     }
     if hardware.on_network_storage(model.folder) and not model.config.get("quantization_config"):
-        # The default maps the files and reads them piecemeal, which network storage does badly.
+        # By default vLLM maps the files and reads small pieces, which is slow over a network.
         strategy = "prefetch" if fits_in_page_cache(model) else "eager"
         defaults["safetensors_load_strategy"] = strategy
     if any(name.startswith("consolidated") for name in model.weights):
-        # vLLM tells Mistral's format by its weights, which `check` does not download.
+        # vLLM recognizes Mistral's format by the weight files, which `check` does not download.
         if (model.folder / "params.json").is_file():
             defaults["config_format"] = "mistral"
         if any(map(any, map(model.tokenizer.glob, ("tekken.json", "tokenizer.model.v*")))):
             defaults["tokenizer_mode"] = "mistral"
     if hardware.asks_for_a_quick_start(settings):
-        defaults["enforce_eager"] = True  # Only this also skips the warm-up of JIT kernels.
+        defaults["enforce_eager"] = True  # Unlike level 0 alone, it skips the JIT warm-up too.
     if hardware.on_cpu(settings):
         # Left alone, vLLM claims 92% of the machine's memory and compiles for a minute.
         if not hardware.asks_to_compile(settings):
@@ -109,7 +111,10 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
 
 
 def _fork_safe_fusion(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """To look this up, vLLM 0.32 imports FlashInfer, which initializes CUDA before the fork."""
+    """State the size limit of fused all-reduces, so that vLLM 0.32 need not look it up.
+
+    The look-up imports FlashInfer, which initializes CUDA and so breaks the engine's fork.
+    """
     gpus = hardware.gpus(settings)
     if not gpus or not (table.vllm_version() or "").startswith("0.32."):
         return {}

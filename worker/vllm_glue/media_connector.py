@@ -5,20 +5,26 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from worker.errors import RequestError
+from worker.errors import RequestError, reraise_if_ours
 from worker.host import environment, media
+from worker.vllm_glue import patches
 
 
 def guard_media(networks: Sequence[str]) -> None:
-    """Have vLLM fetch media through `media.guarded_session`, unless another connector is named."""
+    """Have vLLM fetch media through `media.guarded_session`, which allows these private networks.
+
+    Nothing changes if VLLM_MEDIA_CONNECTOR names a connector of the user's own.
+    """
     from vllm.connections import HTTPConnection
     from vllm.exceptions import VLLMValidationError
     from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
+    allowed: list[str] = []
+
     class Connection(HTTPConnection):  # type: ignore[misc]
         async def async_get_bytes(self, url: str, **options: Any) -> Any:
             try:
-                async with media.guarded_session(networks) as session:
+                async with media.guarded_session(allowed) as session:
                     connection = HTTPConnection()
                     connection._async_client = session
                     return await connection.async_get_bytes(url, **options)
@@ -26,7 +32,7 @@ def guard_media(networks: Sequence[str]) -> None:
                 raise VLLMValidationError(str(error), parameter="url") from None
 
         def get_bytes(self, url: str, deadline: object = None, **options: Any) -> Any:
-            # `deadline` bounds a slow sender, which aiohttp's `timeout` does by itself.
+            # vLLM's `deadline` limits a slow sender. aiohttp's `timeout` does that already.
             with ThreadPoolExecutor(1) as pool:  # This thread may be running a loop already.
                 return pool.submit(asyncio.run, self.async_get_bytes(url, **options)).result()
 
@@ -37,11 +43,15 @@ def guard_media(networks: Sequence[str]) -> None:
 
     MEDIA_CONNECTOR_REGISTRY.register("llm-worker")(Connector)
     environment.use_media_connector("llm-worker")
+    # The check needs loopback to be forbidden, so it runs before the user's networks are allowed.
+    patches.verify(patches.MEDIA_CONNECTOR, MEDIA_CONNECTOR_REGISTRY.load("llm-worker"))
+    allowed += networks
 
 
 async def fetch_audio(url: str, domains: Sequence[str] | None) -> bytes:
-    """A file as it is, under the same guards and limits as the media in a chat."""
+    """Download an audio file without decoding it, under the guards and limits of a chat's media."""
     from vllm import envs
+    from vllm.exceptions import VLLMValidationError
     from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, AudioMediaIO
 
     class Undecoded(AudioMediaIO):  # type: ignore[misc]
@@ -56,5 +66,7 @@ async def fetch_audio(url: str, domains: Sequence[str] | None) -> bytes:
         fetched = connector.load_from_url_async(url, Undecoded(), fetch_timeout=seconds)
         return bytes(await fetched)
     except Exception as error:
+        if not isinstance(error, VLLMValidationError):  # Our guard raises that one on purpose.
+            reraise_if_ours(error)
         cause = str(error) or f"no end after {seconds} s (VLLM_AUDIO_FETCH_TIMEOUT)"
         raise RequestError(f"The audio cannot be fetched: {cause}", param="file") from None

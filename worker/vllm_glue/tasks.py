@@ -11,7 +11,7 @@ _WITH_A_ROUTE = {"generate", "transcription", "embed", "classify", "token_embed"
 
 
 def require_usable(name: str, model_config: Any) -> None:
-    """As far as the config shows, before the engine starts."""
+    """Refuse a model whose config already shows, before the load, that it could answer nothing."""
     if model_config.runner_type == "draft":
         raise ModelError(
             f"{name} would run as a draft model, which answers no request itself.",
@@ -34,10 +34,10 @@ def require_usable(name: str, model_config: Any) -> None:
 
 
 def require_route(tasks: Sequence[str], model_config: Any) -> None:
-    """`tasks` are what the loaded engine can do."""
+    """Refuse a loaded model if none of its `tasks` has a route."""
     configs = model_config, model_config.hf_config
     has_plugin = any(getattr(config, "io_processor_plugin", None) for config in configs)
-    pooled = model_config.get_pooling_task(tasks)  # vLLM serves one of them.
+    pooled = model_config.get_pooling_task(tasks)  # vLLM serves only one pooling task.
     if not has_plugin and not _WITH_A_ROUTE.intersection([pooled] if pooled else tasks):
         others = [task for task in tasks if task in _WITH_A_ROUTE]
         raise ModelError(

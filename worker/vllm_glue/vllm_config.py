@@ -1,38 +1,43 @@
-"""vLLM's parser and registries: all of vLLM that works without a device. Its imports are late."""
+"""Import vLLM, and parse the arguments of `vllm serve` into its configuration. Needs no device."""
 
 import argparse
-import contextlib
 import functools
 import gc
 import importlib
-import multiprocessing
-import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from worker.errors import ModelError, SettingsError
 from worker.host import environment, hardware, trust
 from worker.settings import Settings
-
-_INSPECTION_SECONDS = 120
+from worker.vllm_glue import patches
 
 
 def set_up(settings: Settings) -> None:
     """Make this process ready to use vLLM and transformers with these settings."""
     environment.export(settings)
-    if not hardware.gpus(settings) and hardware.needs_gpu(settings):
+    import_libraries(
+        settings, use_gpu=bool(hardware.gpus(settings)) or not hardware.needs_gpu(settings)
+    )
+
+
+def import_libraries(settings: Settings, *, use_gpu: bool) -> None:
+    """Import vLLM, and keep transformers from asking whether a model's code may run."""
+    if not use_gpu:
         environment.use_no_gpu()
     import_vllm()
     trust.forbid_prompts(settings.trust_remote_code)
+    patches.verify(patches.TRUST_PROMPT, sys.modules["transformers.dynamic_module_utils"])
 
 
 def import_vllm() -> None:
-    """Import what the engine's processes need too, so that forked ones inherit it."""
+    """Import the parts of vLLM that the engine needs too, so that its fork inherits them."""
     if "vllm.v1.engine.async_llm" in sys.modules:
         return
-    gc.disable()  # It would walk the growing heap hundreds of times and free next to nothing.
+    # The garbage collector would walk the growing heap hundreds of times, and free almost nothing.
+    gc.disable()
     try:
         _cli_args()
         importlib.import_module("vllm.v1.engine.async_llm")
@@ -43,21 +48,22 @@ def import_vllm() -> None:
 
 @functools.cache
 def _allow_unstated_length() -> None:
-    """We ask for the longest context as -1, which vLLM takes literally when the config states no
-    length, as with BLOOM and Mamba. Those get vLLM's default."""
-    from vllm.config import ModelConfig
+    """Give vLLM's default length to a model whose config states none, such as BLOOM or Mamba.
 
-    derive = ModelConfig.get_and_verify_max_len
+    We ask for the longest context as -1, which vLLM takes literally for those models.
+    """
 
-    def or_default(self: Any, asked: int | None) -> Any:
-        length = derive(self, asked)
-        return derive(self, None) if length == -1 else length
+    def or_default(config: Any, derive: Callable[..., int], asked: int | None) -> int:
+        length = derive(config, asked)
+        return derive(config, None) if length == -1 else length
 
-    ModelConfig.get_and_verify_max_len = or_default
+    patches.apply(
+        patches.UNSTATED_LENGTH, lambda _, derive: functools.partialmethod(or_default, derive)
+    )
 
 
 def parse(arguments: Sequence[str]) -> tuple[Any, Any]:
-    """The arguments of `vllm serve`, parsed: the server's, and the engine's."""
+    """Parse the arguments of `vllm serve`. Returns the server's namespace and `AsyncEngineArgs`."""
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.launchers.launcher import validate_api_server_args
     from vllm.logger import configure_logging_from_args
@@ -81,7 +87,7 @@ def parse(arguments: Sequence[str]) -> tuple[Any, Any]:
 def _cli_args() -> Any:
     try:
         return importlib.import_module("vllm.entrypoints.common.cli_args")
-    except ModuleNotFoundError:  # Before 0.35.
+    except ModuleNotFoundError:  # Its path before vLLM 0.35.
         return importlib.import_module("vllm.entrypoints.launchers.cli_args")
 
 
@@ -97,14 +103,14 @@ def serve_parser() -> argparse.ArgumentParser:
 
 
 def require_processor(model_config: Any) -> None:
-    """Fine-tunes of vision and speech models are often saved without their processor."""
+    """Refuse a vision or speech model that lacks its processor's files, as many fine-tunes do."""
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
     folder = Path(model_config.model)
-    own_ways = (
+    has_own_processor = (
         getattr(model_config.hf_config, "auto_map", None) or (folder / "params.json").exists()
     )
-    if own_ways or any(folder.glob("*processor_config.json")):
+    if has_own_processor or any(folder.glob("*processor_config.json")):
         return
     try:
         if model_config.supports_multimodal_inputs:
@@ -115,71 +121,3 @@ def require_processor(model_config: Any) -> None:
             "Copy the processor's files from the model that it was trained from, or set "
             "LANGUAGE_MODEL_ONLY=1 to serve text alone.",
         ) from None
-
-
-def registered_names() -> dict[str, Iterable[str]]:
-    """The names that the option table lists beside the options."""
-    import transformers
-    from transformers.models.auto import configuration_auto, tokenization_auto
-    from vllm import envs
-    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
-    from vllm.model_executor.models.registry import _PREVIOUSLY_SUPPORTED_MODELS, ModelRegistry
-    from vllm.transformers_utils.config import _CONFIG_REGISTRY
-
-    tokenizers = [name for name in dir(transformers) if name.endswith(("Tokenizer", "Backend"))]
-    tokenizers += filter(None, tokenization_auto.TOKENIZER_MAPPING_NAMES.values())
-    return {
-        "variables": envs.environment_variables,
-        "architectures": ModelRegistry.get_supported_archs(),
-        "model_types": [*configuration_auto.CONFIG_MAPPING_NAMES, *_CONFIG_REGISTRY],
-        "tokenizer_classes": [name.removesuffix("Fast") for name in tokenizers],
-        "quantizations": QUANTIZATION_METHODS,
-        "dropped": map(" ".join, _PREVIOUSLY_SUPPORTED_MODELS.items()),
-    }
-
-
-def inspect_models_here() -> None:
-    """Spare vLLM's model registry its subprocess, in a command that will never start an engine."""
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda inspect: inspect()
-
-
-def inspect_in_a_fork(architectures: Sequence[str]) -> None:
-    """Cache what vLLM's registry lacks of this model, for which it would start a new Python.
-
-    That one would import vLLM all over again. Importing a model here could touch CUDA.
-    """
-    from vllm.model_executor.models.registry import ModelRegistry
-
-    known = [name for name in architectures if name in ModelRegistry.models]
-    model = ModelRegistry.models[(known or ["TransformersForCausalLM"])[0]]
-    if not hasattr(model, "_get_cache_dir"):  # A plugin's class, which is imported already.
-        return
-    if (model._get_cache_dir() / model._get_cache_filename()).exists():
-        return
-
-    def inspect() -> None:
-        inspect_models_here()
-        with contextlib.suppress(Exception):  # vLLM will try again, and report it.
-            model.inspect_model_cls()
-        os._exit(0)
-
-    child = multiprocessing.get_context("fork").Process(target=inspect, daemon=True)
-    child.start()
-    child.join(_INSPECTION_SECONDS)
-    child.kill()
-
-
-def fill_model_registry() -> list[str]:
-    """Cache what vLLM learns from each architecture's code. Returns those that do not import."""
-    from vllm.model_executor.models.registry import ModelRegistry
-
-    inspect_models_here()
-    failed = []
-    for architecture, model in ModelRegistry.models.items():
-        try:
-            model.inspect_model_cls()
-        except Exception:
-            failed.append(architecture)
-    return failed

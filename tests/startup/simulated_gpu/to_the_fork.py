@@ -13,7 +13,7 @@ from pathlib import Path
 from worker.errors import StartupError
 from worker.host import environment, process
 from worker.settings import Settings
-from worker.startup.steps import Start
+from worker.startup.steps import boot
 from worker.vllm_glue import vllm_config
 
 
@@ -33,20 +33,19 @@ def main():
 
 
 def try_start(report):
-    start, launch = Start(Settings(), "serve"), BaseProcess.start
-    programs = []
+    launch, programs, results = BaseProcess.start, [], {}
 
     def stop_at_the_engine(child):
         if "EngineCore" in child.name:
             inspected = any("vllm.model_executor.models.registry" in one for one in programs)
-            report(state(start.engine.config, child) | {"second_import": inspected})
+            report(state(results["config"].config, child) | {"second_import": inspected})
             process.leave(0)
         launch(child)
 
     sys.addaudithook(lambda event, given: event == "subprocess.Popen" and programs.append(given[1]))
     BaseProcess.start = stop_at_the_engine
     try:
-        start.run(until="engine")
+        boot(Settings(), after_step=results.__setitem__)
     except StartupError as error:
         report({"error": str(error)})
     process.leave(1)

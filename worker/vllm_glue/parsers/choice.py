@@ -1,6 +1,8 @@
-"""Pick the parsers that give back exactly what a template says the model writes.
+"""Choose a tool parser and a reasoning parser by a round trip.
 
-In doubt there is none: a wrong tool parser loses calls; a wrong reasoning parser empties answers.
+The chat template writes a known tool call or thought, and a parser is chosen only if it reads
+exactly that back. No parser is better than a wrong one: a wrong tool parser loses calls, and a
+wrong reasoning parser empties answers.
 """
 
 import re
@@ -11,7 +13,7 @@ from typing import Any
 from worker.vllm_glue.parsers import trial
 from worker.vllm_glue.parsers.samples import CALL, OTHER_CALL, TOOLS, Template
 
-# vLLM renders these in Python, whatever the template says.
+# The tool and reasoning parsers of the models whose chats vLLM renders in Python, with no template.
 WITHOUT_TEMPLATE = {
     "gpt_oss": ("openai", "openai_gptoss"),
     "deepseek_v32": ("deepseek_v32", "deepseek_v3"),
@@ -20,7 +22,8 @@ WITHOUT_TEMPLATE = {
     "kimi_k3": ("kimi_k3", "kimi_k3"),
     "inkling": ("inkling", "inkling"),
 }
-# Many parsers read the same text. The one made for the model's family goes first, then the usual.
+# Several parsers can read the same text. Those made for the model's family are tried first, and
+# then the most used ones.
 _FAMILIES = {
     "glm4": ("glm47", "glm45"),
     "granitemoehybrid": ("granite4", None),
@@ -36,7 +39,7 @@ class Choice:
     tool: str | None = None
     reasoning: str | None = None
     shows_tools: bool = False
-    # The template's own default, which the reasoning parser knows only if it is stated.
+    # The template's switch for thinking, with its default. The reasoning parser must be told it.
     thinking: dict[str, bool] = field(default_factory=dict)
 
 
@@ -44,7 +47,8 @@ def choose(loaded: Any, for_tools: Template, plain: Template, model_type: str) -
     family = next((v for k, v in _FAMILIES.items() if model_type.startswith(k)), (None, None))
     tool_names, reasoning_names = trial.names()
     if not (shows_tools := for_tools.shows_tools()):
-        # Its way to write calls may be left over from the model that it was copied from.
+        # A template that writes calls but never shows the tools may be a copy of another model's,
+        # so only the parsers of this model's own family are tried.
         tool_names = [name for name in tool_names if model_type and name.startswith(model_type)]
     names = _in_order(tool_names, [model_type, family[0], *_USUAL_TOOL])
     tool = _tool_parser(loaded, for_tools, names)
@@ -54,14 +58,18 @@ def choose(loaded: Any, for_tools: Template, plain: Template, model_type: str) -
     thinking = {switch: plain.thinks_by_default(switch)} if switch else {}
     if switch or plain.opens_thought():
         names = _in_order(reasoning_names, [model_type, family[1], tool, *_USUAL_REASONING])
-    else:  # Nothing shows that it thinks, so only its own family's parser is safe.
+    else:  # The template shows no sign of thinking, so try only the tool parser's namesake.
         names = [name for name in reasoning_names if name == tool]
     reasoning = _reasoning_parser(loaded, for_tools, plain, names, tool)
     return Choice(tool, reasoning, shows_tools, thinking if reasoning else {})
 
 
 def for_mistral(instructions: str) -> Choice:
-    """All of Mistral's newer models know `[THINK]`. Those that use it are told to, or can be."""
+    """The parsers for a Mistral model with this chat template or system prompt.
+
+    Every newer Mistral has a `[THINK]` token, so a model counts as thinking only if the text tells
+    it to use that token, or has a `reasoning_effort` option.
+    """
     thinks = re.search(r"\[THINK\]\w|reasoning_effort", instructions)
     return Choice("mistral", "mistral" if thinks else None, shows_tools=True)
 
@@ -73,7 +81,7 @@ def _in_order(names: Iterable[str], first: Sequence[str | None]) -> list[str]:
 
 
 def _tool_parser(loaded: Any, template: Template, names: list[str]) -> str | None:
-    """The first that also reads two calls in a turn, else the first that reads one."""
+    """The first parser that reads two calls in one turn, or else the first that reads one call."""
     if not (one := template.call(CALL)):
         return None
     needed, two = (one, template.answer(tools=TOOLS)), template.call(CALL, OTHER_CALL)
@@ -84,14 +92,14 @@ def _tool_parser(loaded: Any, template: Template, names: list[str]) -> str | Non
                 chosen = name
                 break
             chosen = chosen or name
-    # One parser with two names, of which vLLM's manual gives this one for the older layout.
+    # glm45 and glm47 are one parser. vLLM's manual calls it glm45 where calls have line breaks.
     return "glm45" if chosen == "glm47" and "\n<arg_key>" in one.output else chosen
 
 
 def _reasoning_parser(
     loaded: Any, for_tools: Template, plain: Template, names: list[str], tool: str | None
 ) -> str | None:
-    """The first that fits with thinking on, with thinking off, and beside the tool parser."""
+    """The first parser that works with thinking on, with thinking off, and with the tool parser."""
     switch = plain.switch()
     on, off = ({switch: True}, {switch: False}) if switch else ({}, {})
     if not (thought := plain.thought(**on)):

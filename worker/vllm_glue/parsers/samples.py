@@ -1,6 +1,5 @@
 """What a model would write for a known call or a known thought, going by its chat template."""
 
-import contextlib
 import json
 import os
 import re
@@ -8,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from worker.errors import reraise_if_ours
 from worker.tokenization.turns import ANSWER, QUESTION
 
 THOUGHT = "Several rivers come to mind"
@@ -30,7 +30,8 @@ _SWITCHES = ("enable_thinking", "thinking")
 _ASKED = [{"role": "user", "content": QUESTION}]
 _OPENER = r"<(?P<name>[\w:|]*think\w*\|?)>"
 _AS_JSON = json.dumps({"name": CALL[0], "arguments": CALL[1]})
-# For templates that cannot show a call as the model writes it: a sign of the format, and a call.
+# For templates that cannot render a call as the model writes it: a pattern that reveals the format
+# in the template's text, and our sample call in that format.
 _KNOWN_FORMATS = {
     r"<tool_call>(\s|\\n)*\{.{,80}arguments": f"<tool_call>\n{_AS_JSON}\n</tool_call>",
     r"<\|tool_call\|>": f"<|tool_call|>[{_AS_JSON}]",
@@ -46,7 +47,7 @@ class Sample:
 
     prompt: str
     output: str
-    options: Mapping[str, Any]  # For the template.
+    options: Mapping[str, Any]  # The keyword arguments that the template was rendered with.
     thought: str = ""
     answer: str = ""
     calls: Sequence[Call] = ()
@@ -54,6 +55,8 @@ class Sample:
 
 
 class Template:
+    """Makes `Sample`s by rendering a chat template. `defaults` are keyword arguments for it."""
+
     def __init__(self, loaded: Any, text: str, defaults: Mapping[str, Any]) -> None:
         self._loaded = loaded
         self.text = text
@@ -63,17 +66,17 @@ class Template:
         return CALL[0] in self._render(None, tools=TOOLS)
 
     def answer(self, **options: Any) -> Sample:
-        """A turn of plain text."""
+        """A sample in which the model answers in plain text."""
         prompt = self._render(None, **options)
         return self._sample(prompt, ANSWER, options, answer=ANSWER)
 
     def answer_when_told_not_to_think(self) -> Sample | None:
-        """Some templates look for `/no_think` in the chat, and then close the thought."""
+        """A plain answer to a chat that says `/no_think`, if the template looks for that."""
         prompt = self._render(None, "/no_think") if "/no_think" in self.text else ""
         return self._sample(prompt, ANSWER, {}, answer=ANSWER) if prompt else None
 
     def call(self, *calls: Call) -> Sample | None:
-        """A turn with these calls and nothing else."""
+        """A sample in which the model makes these calls and writes nothing else."""
         prompt = self._render(None, tools=TOOLS)
         head, _, tail = self._render({"content": ANSWER}, tools=TOOLS).rpartition(ANSWER)
         for encode in (dict, json.dumps):
@@ -86,10 +89,10 @@ class Template:
                 for number, (name, arguments) in enumerate(calls)
             ]
             turn = self._render({"content": "", "tool_calls": listed}, tools=TOOLS)
-            # What stands before any answer, such as an empty thought, is no part of the call.
+            # Skip what the template puts before every answer, such as an empty thought.
             start = head if head and turn.startswith(head) else prompt
             output = _without_end(_after(turn, start), tail)
-            output = re.sub(r"\[CALL_ID\]\w+", "", output)  # Only past calls have it.
+            output = re.sub(r"\[CALL_ID\]\w+", "", output)  # The model writes no call id.
             if all(name in output and given["river"] in output for name, given in calls):
                 return self._sample(prompt, output, {"tools": TOOLS}, calls=calls)
         for sign, output in _KNOWN_FORMATS.items():
@@ -111,22 +114,24 @@ class Template:
         return bool(re.search(rf"{_OPENER}\s*\Z", self._render(None)))
 
     def thought(self, **options: Any) -> Sample | None:
-        """A turn that thinks and then answers."""
+        """A sample in which the model thinks and then answers."""
         prompt = self._render(None, **options)
         fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
         parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
         output = ""
         for message in (fields | {"content": ANSWER}, {"content": parts}):
             written = _after(self._render(message, **options), prompt).rpartition(ANSWER)[0]
-            if THOUGHT in written and "'type'" not in written:  # Not the list itself, printed.
+            # A template that expects text prints the list of parts as Python would.
+            if THOUGHT in written and "'type'" not in written:
                 output = output or written
-        # Templates that drop past thoughts still open one in the prompt, or leave an empty one.
+        # Many templates drop the thoughts of past turns. Their tags still show, because they open a
+        # thought at the end of the prompt, or leave an empty thought in the past turn.
         turn = _after(self._render({"content": ANSWER}, **options), prompt)
         if opened := re.search(rf"{_OPENER}\s*\Z", prompt):
             output = f"{THOUGHT}\n</{opened['name']}>\n"
         elif not output and (empty := re.search(rf"({_OPENER})\s*(</(?P=name)>)", turn)):
             output = empty[1] + THOUGHT + empty[3]
-        elif not output and "<|channel>thought" in self.text:  # Gemma shows one only with a call.
+        elif not output and "<|channel>thought" in self.text:  # Gemma's, which needs a call.
             output = f"<|channel>thought\n{THOUGHT}\n<channel|>"
         if not output:
             return None
@@ -147,11 +152,11 @@ class Template:
         )
 
     def _render(self, message: dict[str, Any] | None, system: str = "", /, **options: Any) -> str:
-        """The prompt, or the chat with this as the assistant's turn. Nothing if that fails."""
+        """Render our question, and `message` as the reply if given. Empty if the template fails."""
         messages = _ASKED + ([{"role": "assistant", **message}] if message else [])
         messages[:0] = [{"role": "system", "content": system}] if system else []
         for form in (messages, list(map(_in_parts, messages))):
-            with contextlib.suppress(Exception):
+            try:
                 text = self._loaded.apply_chat_template(
                     form,
                     chat_template=self.text,
@@ -159,13 +164,19 @@ class Template:
                     tokenize=False,
                     **self._defaults | options,
                 )
-                if QUESTION in text:
-                    return str(text)
+            except Exception as error:  # A chat template may raise anything.
+                reraise_if_ours(error)
+                continue
+            if QUESTION in text:
+                return str(text)
         return ""
 
 
 def _without_end(output: str, end_of_answer: str) -> str:
-    """The engine stops at the token that ends a turn, which may be another after a call."""
+    """Remove the token that ends the turn, which a parser never sees.
+
+    Some models end a turn of tool calls with another token than they end an answer with.
+    """
     output, end = output.strip(), end_of_answer.strip()
     if end and output.endswith(end):
         return output.removesuffix(end).rstrip()
@@ -182,7 +193,7 @@ def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _after(chat: str, start: str) -> str:
-    """What follows the question in a chat, less what `start` has there too."""
+    """The text after our question in `chat`, without the beginning that it shares with `start`."""
     turn = chat.partition(QUESTION)[2]
     shared = os.path.commonprefix([turn, start.partition(QUESTION)[2]])  # noqa: RUF071
-    return turn[len(re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)) :]  # Never half of a marker.
+    return turn[len(re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)) :]  # Keep a marker in one piece.

@@ -1,4 +1,4 @@
-"""The parsers for one model: the settings' own, else those of a trial, whose result is cached."""
+"""Select a model's parsers: those that the settings name, or else the cached automatic choice."""
 
 import dataclasses
 import json
@@ -14,14 +14,14 @@ from worker.vllm_glue.parsers import choice, trial
 from worker.vllm_glue.parsers.choice import Choice
 from worker.vllm_glue.parsers.samples import TOOLS, Template
 
-_METHOD = 1  # Raise it when a change may give another choice.
+_METHOD = 1  # Part of the cache's key. Increase it when a change of ours may give another choice.
 _FILE = "choice.json"
 
 
 @dataclass(frozen=True)
 class Parsers:
-    found: Choice = dataclasses.field(default_factory=Choice)  # What the model calls for.
-    tool: str | None = None  # What is used.
+    found: Choice = dataclasses.field(default_factory=Choice)  # The automatic choice.
+    tool: str | None = None  # This and the next are the parsers in use.
     reasoning: str | None = None
 
 
@@ -31,7 +31,7 @@ def splits_reasoning(settings: Settings) -> bool:
 
 
 def options(settings: Settings) -> dict[str, Any]:
-    """The user's options for vLLM, without `auto`. A named parser turns tools on."""
+    """The user's vLLM options, without parsers set to `auto`. A named parser turns tools on."""
     names = ("tool_call_parser", "reasoning_parser")
     result = {
         key: value
@@ -46,7 +46,7 @@ def options(settings: Settings) -> dict[str, Any]:
 
 
 def select(settings: Settings, model_config: Any, given_template: str | None) -> Parsers:
-    """`given_template` is the one that vLLM is told to use, if any."""
+    """The parsers to use. `given_template` is the chat template that we pass to vLLM, if any."""
     if model_config.runner_type != "generate":
         return Parsers()
     found, named = _find(settings, model_config, given_template), options(settings)
@@ -72,7 +72,7 @@ def _find(settings: Settings, model_config: Any, given_template: str | None) -> 
         if kind in choice.WITHOUT_TEMPLATE:
             return Choice(*choice.WITHOUT_TEMPLATE[kind], shows_tools=True)
     loaded = trial.tokenizer(model_config)
-    if not hasattr(loaded, "get_chat_template"):  # Mistral's own.
+    if not hasattr(loaded, "get_chat_template"):  # Mistral's own tokenizer, which has no template.
         texts = (folder / name for name in ("chat_template.jinja", "SYSTEM_PROMPT.txt"))
         instructions = "".join(path.read_text(errors="replace") for path in texts if path.is_file())
         return choice.for_mistral(instructions)

@@ -1,22 +1,19 @@
-"""Put a verdict into effect in vLLM's config, and in its app."""
+"""Put the chosen parsers into effect, in vLLM's config and in its app."""
 
 import json
+import re
 from typing import Any
 
 from worker.settings import Settings
+from worker.vllm_glue import patches
 from worker.vllm_glue.parsers.selection import Parsers, splits_reasoning
-
-# The parts of vLLM's app that make a parser for each request, and what they call its class.
-_PARSING = {
-    "openai_serving_chat": "parser_cls",
-    "openai_serving_chat_batch": "parser_cls",
-    "anthropic_serving_messages": "parser_cls",
-    "openai_serving_responses": "parser",
-}
 
 
 def configure(settings: Settings, verdict: Parsers, args: Any, config: Any) -> None:
-    """Before the engine starts: it holds back structured output until a thought has ended."""
+    """Write the parsers into vLLM's arguments and config. Call this before the engine starts.
+
+    The engine needs the reasoning parser too: it applies a grammar only once a thought has ended.
+    """
     from vllm.config import ReasoningConfig
 
     if verdict.tool:
@@ -32,12 +29,16 @@ def configure(settings: Settings, verdict: Parsers, args: Any, config: Any) -> N
 
 
 def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
-    """vLLM's tool parsers also edit the answers to requests without tools, and a forced call
-    need not fit its schema. A subclass of the parser mends both."""
+    """Replace the parser class in the `state` of vLLM's app by one that adapts to each request.
+
+    It leaves the answers to requests without tools unedited, and holds a forced call to its schema.
+    """
     from vllm.parser.abstract_parser import DelegatingParser
     from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 
     if not (parser := getattr(getattr(state, "openai_serving_chat", None), "parser_cls", None)):
+        if verdict.tool or verdict.reasoning:
+            patches.report(patches.PARSER_CLASSES, "the app has no parser where we expect it")
         return
     named = settings.engine.get("tool_call_parser") == verdict.tool
     as_in_vllm = named and settings.engine.get("enable_auto_tool_choice")
@@ -52,7 +53,7 @@ def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
             if forced and has_template and verdict.tool == "mistral":
                 _force_mistral_call(request, self.model_tokenizer)
             request = super().adjust_request(request)
-            # The trial showed the parsers every marker, special or not.
+            # We chose these parsers on text with its special tokens, so they must get those.
             if chosen and has_template:
                 request.skip_special_tokens = False
             return request
@@ -61,7 +62,7 @@ def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
         tool_parser_cls = None
 
     def by_request(idle: Any) -> type:
-        """`idle` stands in when there is nothing to parse."""
+        """The new parser class. A request with nothing to parse gets `idle`: a class or None."""
         without_tools = OnlyReasoning if parser.reasoning_parser_cls else idle
 
         class ByRequest(Fitted):
@@ -72,21 +73,28 @@ def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
 
         return ByRequest
 
-    state.online_renderer.parser = by_request(DelegatingParser)
-    for name, attribute in _PARSING.items():
-        if serving := getattr(state, name, None):
-            setattr(serving, attribute, by_request(DelegatingParser if "batch" in name else None))
+    # The renderer and the batch server need a parser object even when there is nothing to parse.
+    patches.apply(
+        patches.PARSER_CLASSES,
+        lambda target, _: by_request(
+            DelegatingParser if re.search("batch|render", target) else None
+        ),
+        state,
+    )
 
 
 def _force_mistral_call(request: Any, tokenizer: Any) -> None:
-    """With a Hugging Face tokenizer, vLLM forces no call, or one that its parser does not read."""
+    """Constrain the answer to a tool call in Mistral's format.
+
+    With a Hugging Face tokenizer, vLLM forces no call, or one that its own parser cannot read.
+    """
     from vllm.sampling_params import StructuredOutputsParams
 
     if "[ARGS]" in tokenizer.get_vocab():
         begin, end = "[TOOL_CALLS]{}[ARGS]", ""
     else:
         begin, end = '[TOOL_CALLS][{{"name": "{}", "arguments": ', "}]"
-    # A chat nests what the Responses API has flat.
+    # A chat request has each tool under `function`; the Responses API has it at the top.
     choice, *tools = (
         getattr(one, "function", one) for one in (request.tool_choice, *request.tools)
     )

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from worker.errors import reraise_if_ours
 from worker.vllm_glue.parsers.samples import TOOLS, Sample
 
 
 def names() -> tuple[list[str], list[str]]:
-    """The tool parsers and the reasoning parsers."""
+    """The names of vLLM's tool parsers, and those of its reasoning parsers."""
     from vllm.reasoning import ReasoningParserManager
     from vllm.tool_parsers import ToolParserManager
 
@@ -24,24 +25,25 @@ def tokenizer(model_config: Any) -> Any:
 
 
 def template(loaded: Any, model_config: Any, given: str | None, tools: object) -> str:
-    """The template that vLLM takes for a request with these tools, or nothing."""
+    """The chat template that vLLM would use for a request with these tools, or an empty text."""
     from vllm.renderers.chat_utils import load_chat_template
     from vllm.renderers.hf import resolve_chat_template
 
-    if not given and loaded.chat_template:  # Spares the search, which loads a processor.
-        with suppress(ValueError):  # Named templates, and none is the default.
+    if not given and loaded.chat_template:  # Avoids vLLM's search, which loads a processor.
+        with suppress(ValueError):  # Raised for named templates of which none is the default.
             return str(loaded.get_chat_template(None, tools))
     text = load_chat_template(given)
     return resolve_chat_template(loaded, text, tools, model_config=model_config) or ""
 
 
 def passes(loaded: Any, sample: Sample, tool: str | None, reasoning: str | None = None) -> bool:
-    """Whether these parsers give exactly the sample's parts, both whole and token by token."""
+    """Whether these parsers read the sample exactly, both at once and as a stream."""
     expected = sample.thought, sample.answer, list(sample.calls)
     with _silence():
         try:
             return all(found == expected for found in _results(loaded, sample, tool, reasoning))
-        except Exception:  # Such as a marker that is not in the vocabulary, or a missing package.
+        except Exception as error:  # A parser's marker is not in the vocabulary, for example.
+            reraise_if_ours(error)
             return False
 
 
@@ -91,7 +93,7 @@ def _tidy(thought: str | None, answer: str | None, calls: list[tuple[str, str]])
 
 @contextmanager
 def _silence() -> Iterator[None]:
-    """A parser that does not fit logs tracebacks."""
+    """Turn logging off, because a parser that does not fit the model logs tracebacks."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

@@ -1,0 +1,98 @@
+"""Describe a started model in the dialects' terms, and put the gateway in front of its engine."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from worker.api import as_trained, validation
+from worker.api.gateway import Gateway, Served
+from worker.api.pooling_requests import Pooling
+from worker.api.tools import Tools
+from worker.engine import Engine
+from worker.errors import RequestError, StartupError
+from worker.model import pooling_config
+from worker.model.resolve import Model
+from worker.settings import Settings
+from worker.storage import files
+from worker.storage.source import Source
+from worker.tokenizer import Tokenizer
+from worker.vllm_glue import patches
+from worker.weights import adapter
+from worker.weights.tensor_checks import TensorChecker
+
+
+def gateway_for(
+    settings: Settings,
+    model: Model,
+    tokenizer: Tokenizer | None,
+    engine: Engine,
+    engine_failure: Callable[[], RequestError | None] = lambda: None,
+) -> Gateway:
+    """The gateway through which every platform, and a Python program, reaches a loaded engine."""
+    served = Served(
+        names=settings.served_model_name or (settings.model,),
+        max_model_len=engine.max_model_len,
+        tasks=engine.tasks,
+        adapters=[one.name for one in model.adapters if not model.served_by_lora],
+        base_name=engine.args.served_model_name[0] if model.served_by_lora else None,
+        tokenizer=tokenizer,
+        request_fields=engine.request_fields(),
+        revision=model.revision,
+        pipeline_tag=model.pipeline_tag,
+        training=_training(settings, model, tokenizer),
+        tools=tools(engine),
+        pooling=pooling(settings, model, engine),
+        fetch_audio=engine.fetch_audio if "transcription" in engine.tasks else None,
+    )
+    engine.extend_chat_defaults(as_trained.chat_defaults.get)
+    return Gateway(engine.app, settings, served, engine_failure)
+
+
+async def check_body_validators(gateway: Gateway, app: Any) -> None:
+    """Send one request through vLLM's app, to see that FastAPI calls the validator that we set."""
+    if hasattr(app, "routes"):  # A plain ASGI app has no validators.
+        validator = validation.use_quick_validator(app, "/detokenize")
+        with contextlib.suppress(RequestError):
+            await gateway.json("POST", "/detokenize", {"tokens": []})
+        patches.verify(patches.BODY_VALIDATORS, validator)
+
+
+def check_adapter(settings: Settings, model: Model, path: str) -> tuple[str, dict[str, Any]]:
+    """Check an adapter that is registered at run time. Returns its folder and request defaults."""
+    if not (folder := Path(path)).is_dir():
+        raise RequestError(f"src must be a folder in the container, not {path!r}.", param="src")
+    try:
+        source = Source(path, "src", folder, files.listing(folder))
+        adapter.config_of(source)
+        base = Source(model.name, "MODEL_NAME", model.folder, files.listing(model.folder))
+        TensorChecker(settings, base, list(model.weights)).check_adapter(source, alone=False)
+        source.fetch(files.adapter_weights(source.listing))
+        adapter.require_plain(source, model.tokenizer, settings)
+        return str(source.folder), adapter.request_defaults(folder, settings)
+    except StartupError as error:
+        raise RequestError(str(error), param="src") from None
+
+
+def tools(engine: Engine) -> Tools | None:
+    if "generate" not in engine.tasks:
+        return None
+    found = engine.parsers.found
+    built_in = found.tool if found.tool == "openai" else None  # vLLM always parses gpt-oss.
+    return Tools(engine.parsers.tool or built_in, found.shows_tools)
+
+
+def pooling(settings: Settings, model: Model, engine: Engine) -> Pooling | None:
+    if {"generate", "transcription"}.intersection(engine.tasks):
+        return None
+    return Pooling(**pooling_config.describe(settings, model, engine.model_config()))
+
+
+def _training(settings: Settings, model: Model, tokenizer: Tokenizer | None) -> as_trained.Training:
+    defaults = {one.name: adapter.request_defaults(one.folder, settings) for one in model.adapters}
+    if not tokenizer:
+        return as_trained.Training(defaults=defaults)
+    special = tokenizer.special_tokens if settings.repair_model else {}
+    return as_trained.Training(
+        tokenizer.start_ids, tokenizer.start_text, tokenizer.turn_end, special, defaults
+    )

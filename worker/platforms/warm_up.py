@@ -1,0 +1,44 @@
+"""Send one request down each path, so that the first caller waits for no import and no kernel."""
+
+from typing import Any
+
+from worker.api import audio, routes
+from worker.api.asgi import together
+from worker.api.gateway import Gateway, Served
+from worker.errors import RequestError
+from worker.log import logger
+
+
+async def run(gateway: Gateway, *, has_chat_template: bool) -> None:
+    """Raises `RequestError` if the engine fails. A model may refuse our samples without harm."""
+
+    async def send(path: str, body: dict[str, Any]) -> None:
+        begin = gateway.call if path in audio.ROUTES else gateway.own_call
+        try:
+            async with begin("POST", path, body | {"model": gateway.served.names[0]}) as call:
+                await call.read_all()
+        except RequestError as error:
+            if error.status >= 500:
+                raise
+            logger.debug("Warming up %s: %s", path, error)
+
+    await together(send(*one) for one in _samples(gateway.served, has_chat_template).items())
+
+
+def _samples(served: Served, has_chat_template: bool) -> dict[str, dict[str, Any]]:
+    """A short request for each route."""
+    text: Any = "Hello" if served.tokenizer else [0]
+    short = {"max_tokens": 2, "ignore_eos": True}
+    bodies: dict[str, dict[str, Any]] = {}
+    if "generate" in served.tasks:
+        bodies[routes.COMPLETIONS] = short | {"prompt": text, "temperature": 0}
+        if has_chat_template:
+            messages = [{"role": "user", "content": text}]
+            bodies[routes.CHAT] = short | {"messages": messages, "stream": True}
+    elif "embed" in served.tasks:
+        bodies["/v1/embeddings"] = {"input": text}
+    elif "classify" in served.tasks:
+        bodies["/classify"] = {"input": text}
+    if served.fetch_audio:
+        bodies[audio.TRANSCRIPTIONS] = {"file": audio.silence(), "max_completion_tokens": 2}
+    return bodies

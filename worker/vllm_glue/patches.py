@@ -1,0 +1,253 @@
+"""The table of all that the worker replaces in vLLM, torch, FastAPI, transformers and RunPod's SDK.
+
+Each patch is checked when it is applied. If one that guards correctness or safety did not take
+effect, the start fails. If one that only tunes did not, the start goes on with a line in the log.
+The replacements stand beside the code that needs them. No kernel or scheduler is patched.
+"""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import operator
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from worker.errors import SettingsError
+from worker.log import logger
+
+
+@dataclass(frozen=True)
+class Patch:
+    # What is replaced, separated by spaces: `module:attribute`, or `state:attribute` for a part of
+    # vLLM's app. `a|b` means the first of the two that exists.
+    targets: str
+    reason: str  # What goes wrong without the patch.
+    required: bool  # True if the patch guards correctness or safety, False if it only tunes.
+    # Whether the patch took effect. `applied` passes the patched object and the attribute's name.
+    check: Callable[..., object]
+    link: str = ""  # The upstream report, which tells when the patch can go.
+    adds: bool = False  # The target does not exist upstream. If it appears, it is left alone.
+
+
+def _is_used(owner: Any, name: str, user: str = "") -> bool:
+    """Whether the library's code still refers to this attribute of a module, class or object.
+
+    The code that is searched is the module named `user`, or else the owner's own modules.
+    """
+    if user or inspect.ismodule(owner) or inspect.isclass(owner):
+        module = user or getattr(owner, "__module__", owner.__name__)
+        return any(name in code.co_names for code in _functions_in(module))
+    # An object's constructor sets the attribute, which does not show that anything reads it.
+    modules = {kind.__module__ for kind in type(owner).__mro__ if "vllm" in kind.__module__}
+    functions = (code for module in modules for code in _functions_in(module))
+    return any(name in code.co_names and code.co_name != "__init__" for code in functions)
+
+
+@functools.cache
+def _functions_in(module: str) -> list[CodeType]:
+    found = [pkgutil.resolve_name(module).__loader__.get_code(module)]
+    for code in found:  # The list grows by the functions and classes within each.
+        found += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    return found[1:]
+
+
+def _defaults_reach_the_sampler(server: Any, name: str) -> bool:
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+    defaults = type(getattr(server, name))({}, lambda: {"stop_token_ids": [7]})
+    sampling = ChatCompletionRequest(messages=[]).to_sampling_params(1, defaults)
+    return sampling.stop_token_ids == [7] and _is_used(server, name)
+
+
+def _refuses_loopback(connector: Any) -> bool:
+    """Fetch from this machine's port 1, which a working guard refuses before it opens a socket."""
+    url = "http://127.0.0.1:1/"
+    with ThreadPoolExecutor(1) as pool:  # This thread may be running an event loop already.
+        fetches = [
+            pool.submit(connector.fetch_image, url),
+            pool.submit(asyncio.run, connector.fetch_image_async(url)),
+        ]
+    return all("private address" in str(fetch.exception()) for fetch in fetches)
+
+
+_CHAT_SERVERS = "openai_serving_chat openai_serving_chat_batch anthropic_serving_messages".split()
+_SDK = "runpod.serverless.modules"
+
+# Patches that guard correctness or safety.
+
+PARSER_CLASSES = Patch(
+    " ".join(f"state:{server}.parser_cls" for server in _CHAT_SERVERS)
+    + " state:openai_serving_responses.parser state:online_renderer.parser",
+    "the tool parser edits answers without tools, and a forced call can break its schema",
+    required=True,
+    check=_is_used,
+    link="https://github.com/vllm-project/vllm/pull/57697",
+)
+SAMPLING_DEFAULTS = Patch(
+    " ".join(
+        f"state:{server}.default_sampling_params"
+        for server in (*_CHAT_SERVERS, "openai_serving_responses")
+    ),
+    "chats on Anthropic's route, which has no field for stop tokens, overrun their turn",
+    required=True,
+    check=_defaults_reach_the_sampler,
+)
+MEDIA_CONNECTOR = Patch(
+    "vllm.connections:HTTPConnection._async_client",
+    "a media URL in a request can reach the worker's private network",
+    required=True,
+    check=_refuses_loopback,
+    link="https://github.com/vllm-project/vllm/issues/57157",
+)
+BODY_VALIDATORS = Patch(
+    "fastapi._compat:ModelField._type_adapter",
+    "a small request with many bad list items takes gigabytes to validate",
+    required=True,
+    check=lambda validator: validator and validator.was_called,
+)
+TRUST_PROMPT = Patch(
+    "transformers.dynamic_module_utils:TIME_OUT_REMOTE_CODE",
+    "transformers asks on the terminal whether a model's own code may run",
+    required=True,
+    check=lambda loader: (
+        _is_used(loader, "TIME_OUT_REMOTE_CODE")
+        and _is_used(loader, "resolve_trust_remote_code", "transformers.models.auto.auto_factory")
+    ),
+)
+QUEUE_POSTS = Patch(
+    f"{_SDK}.rp_job:stream_result {_SDK}.rp_job:send_result",
+    "a post that fails is only logged, which leaves a gap in a stream or a job without an end",
+    required=True,
+    check=lambda rp_job, name: (
+        _is_used(rp_job, name)
+        and {"JOB_STREAM_URL", "JOB_DONE_URL"} <= vars(sys.modules[f"{_SDK}.rp_http"]).keys()
+    ),
+    link="https://github.com/runpod/runpod-python/issues/309",
+)
+STOP_JOB = Patch(
+    f"{_SDK}.rp_scale:JobScaler.stop_job",
+    "a job that is cancelled before it has begun takes up one of the worker's slots for ever",
+    required=True,
+    check=lambda scaler, name: _is_used(scaler, name) and _is_used(scaler, "jobs_tasks"),
+)
+
+# Patches without which a start is slower or larger, or a rare model is refused with an error.
+
+UNSTATED_LENGTH = Patch(
+    "vllm.config:ModelConfig.get_and_verify_max_len",
+    "a model whose config states no context length, such as BLOOM, needs MAX_MODEL_LEN",
+    required=False,
+    check=_is_used,
+)
+REGISTRY_SUBPROCESS = Patch(
+    "vllm.model_executor.models.registry:_run_in_subprocess",
+    "vLLM imports itself again, in a new Python, to inspect a model's class",
+    required=False,
+    check=_is_used,
+)
+DRY_LOAD_CONFIG = Patch(
+    "vllm.platforms.cpu:CpuPlatform.check_and_update_config",
+    "the dry load needs libraries for the CPU that a CUDA build lacks",
+    required=False,
+    check=lambda platform, name: _is_used(platform, name, "vllm.config.vllm"),
+)
+TOKENIZER_COPIES = Patch(
+    "vllm.renderers.base:maybe_make_thread_pool|vllm.renderers.hf:maybe_make_thread_pool",
+    "the engine's fork waits for copies of the tokenizer that only this process needs",
+    required=False,
+    check=_is_used,
+)
+ENGINE_HEAP = Patch(
+    "vllm.v1.engine.core:freeze_gc_heap",
+    "the engine's process keeps the memory that it freed while it loaded the weights",
+    required=False,
+    check=_is_used,
+)
+PROCESSOR_NAME = Patch(
+    "cpuinfo:get_cpu_info",
+    "importing RunPod's SDK sleeps for a second to name the processor",
+    required=False,
+    check=lambda cpuinfo, name: (
+        getattr(cpuinfo, name)()["brand_raw"]
+        == sys.modules["runpod.serverless.utils.rp_debugger"].PROCESSOR
+    ),
+    link="https://github.com/workhorsy/py-cpuinfo/issues/205",
+)
+# Only on a CPU; see cpu_tuning.py.
+COMPILED_MODEL_LOAD = Patch(
+    "torch._dynamo.aot_compile_types:BundledAOTAutogradSerializableCallable.finalize_loading",
+    "vLLM traces the model again although its compiled form is in the cache",
+    required=False,
+    check=lambda kind, name: _is_used(kind, name, "vllm.compilation.decorators"),
+    adds=True,
+)
+
+Replace = Callable[[str, Any], Any]  # From a target and its present value to the new value.
+
+
+def apply(patch: Patch, replace: Replace, state: object = None) -> None:
+    """Replace the patch's targets for good. `state` is that of vLLM's app."""
+    with applied(patch, replace, state, undo=False):
+        pass
+
+
+@contextlib.contextmanager
+def applied(
+    patch: Patch, replace: Replace, state: object = None, *, undo: bool = True
+) -> Iterator[None]:
+    """Replace the patch's targets within a block, and in any process that is forked there."""
+    with contextlib.ExitStack() as restore:
+        places = {target: _find(target, state, patch.adds) for target in patch.targets.split()}
+        for target, place in places.items():
+            if place:
+                original = inspect.getattr_static(*place, None)
+                setattr(*place, replace(target, original))
+                if undo:
+                    put_back = (delattr, *place) if patch.adds else (setattr, *place, original)
+                    restore.callback(*put_back)
+        yield
+        for place in places.values():
+            if place:
+                verify(patch, *place)
+            else:
+                report(patch, "its target has changed")
+
+
+def verify(patch: Patch, *patched: object) -> None:
+    """Run the patch's check. Called directly for a patch that is more than one assignment."""
+    try:
+        problem = "" if patch.check(*patched) else "its check failed"
+    except (ImportError, AttributeError, LookupError, TypeError) as error:
+        problem = f"its check raised {error!r}"  # What the check itself uses has changed upstream.
+    if problem:
+        report(patch, problem)
+
+
+def _find(target: str, state: object, adds: bool) -> tuple[Any, str] | None:
+    """The object that has the target as an attribute, and the attribute's name."""
+    for choice in target.split("|"):
+        module, _, path = choice.partition(":")
+        parents, _, name = path.rpartition(".")
+        with contextlib.suppress(ImportError, AttributeError):
+            owner = state if module == "state" else pkgutil.resolve_name(f"{module}:")
+            owner = operator.attrgetter(parents)(owner) if parents else owner
+            if hasattr(owner, name) != adds:
+                return owner, name
+    return None
+
+
+def report(patch: Patch, problem: str) -> None:
+    """Fail the start, or only log, because this patch did not take effect."""
+    cause = f"The patch of {patch.targets.split()[0]} took no effect: {problem}."
+    if patch.required:
+        raise SettingsError(
+            f"{cause} Without it, {patch.reason}.",
+            "Install the releases of vLLM and of that library that this worker's image has.",
+        )
+    logger.warning("%s Going on, although %s.", cause, patch.reason)
