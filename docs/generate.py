@@ -34,6 +34,7 @@ _HUB_DEFAULTS = {"REASONING_PARSER": "auto", "RUNPOD_INIT_TIMEOUT": "3600"}
 
 
 def page():
+    """Return the configuration page: its text up to `MARK`, then the generated sections."""
     settings = Settings(environ={})
     rows = []
     for name, field in variable_fields().items():
@@ -47,12 +48,12 @@ def page():
         setting, dot, key = target.partition(".")
         if name != settings.variable(setting):
             renamed[settings.variable(setting) + dot + key].append(name)
-    idle = collections.defaultdict(list)
+    by_reason = collections.defaultdict(list)
     for name, reason in aliases.NO_EFFECT.items():
-        idle[reason].append(name)
+        by_reason[reason].append(name)
     hidden = {*variable_fields(), *aliases.UNSUPPORTED, *map(str.lower, aliases.NO_EFFECT)}
     options = [name.upper() for name in table.load().options if name not in hidden]
-    bare = [name for name in options if name not in aliases.NOT_READ_BARE]
+    unprefixed = [name for name in options if name not in aliases.NOT_READ_BARE]
     sections = [
         "## The worker's settings",
         "\n".join(["| Variable | Default | Meaning |", "|---|---|---|", *rows]),
@@ -62,22 +63,30 @@ def page():
             f"These are converted to the settings that they stand for: {_names(aliases.CONVERTED)}."
         ),
         "## Names without an effect",
-        "Each gets one warning at start-up.",
-        _table("Why", "Names", idle, code=False),
+        "Each of these gets one warning at start-up.",
+        _table("Reason or replacement", "Names", by_reason, code=False),
         "## vLLM's options",
         _wrapped(
-            "Each means what the `vllm serve` flag of the same name means. Refused, because "
-            f"vLLM's own launcher does not run: {_names(map(str.upper, aliases.UNSUPPORTED))}. "
-            "Read only from `VLLM_EXTRA_ARGS`, a config file or behind `SM_VLLM_`, because "
-            f"platforms set these names themselves: {_names(sorted({*options} - {*bare}))}."
+            "Each option means the same as the `vllm serve` flag of that name. These are refused, "
+            "because the worker does not run vLLM's own launcher: "
+            f"{_names(map(str.upper, aliases.UNSUPPORTED))}."
         ),
-        _wrapped(f"{_names(bare)}."),
+        _wrapped(
+            "Platforms set the following names themselves, so these options are read only from "
+            "`VLLM_EXTRA_ARGS`, a config file, or a variable with the prefix `SM_VLLM_`: "
+            f"{_names(sorted({*options} - {*unprefixed}))}."
+        ),
+        _wrapped(f"All other options are plain variables: {_names(unprefixed)}."),
     ]
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "\n\n".join(sections) + "\n"
 
 
 def hub():
-    """Few fields have defaults, so that the console leaves the worker its own choices."""
+    """Return RunPod's Hub listing, with its form of variables generated from Settings.
+
+    The console sets every variable that has a default in the form, which would override the
+    worker's own choice. Most fields therefore have no default.
+    """
     settings, fields = Settings(environ={}), variable_fields()
     texts = {settings.variable(name): fields[name].description for name in _HUB_SETTINGS}
     entries = []
