@@ -1,7 +1,12 @@
-"""What is generated is current, and what the manual and the Hub listing name exists."""
+"""Checks of the manual and of RunPod's Hub listing.
+
+Generated files must be current, and the links, paths and settings that they name must exist.
+"""
 
 import json
 import re
+
+import pytest
 
 from docs import generate
 from tests.harness.manual import PAGES
@@ -19,7 +24,7 @@ def test_generated_files_are_current():
 
 def test_the_hub_form_and_the_example_env_file_are_valid_settings():
     form = json.loads(generate.HUB.read_text())["config"]["env"]
-    for entry in form:  # As a flag, a name that is no setting is refused.
+    for entry in form:  # An unknown flag is refused, so passing each name as a flag checks it.
         if entry["key"] not in ("VLLM_EXTRA_ARGS", "RUNPOD_INIT_TIMEOUT"):
             assert Settings([f"--{entry['key']}=None"], {}).warnings == ()
     defaults = {
@@ -76,3 +81,11 @@ def test_links_lead_to_files_and_every_route_is_listed():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
     api = (ROOT / "docs/api.md").read_text()
     assert [path for path in routes.ALLOWED if f"`{path}`" not in api] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_paths_that_a_page_names_exist(page):
+    """Covers prose, commands and links. A path with `*` must match at least one file."""
+    text = page.read_text().replace("](../", "](")
+    paths = re.findall(r"(?<![\w./-])(?:worker|tests)/[\w./*-]*", text)
+    assert [path for path in paths if not any(ROOT.glob(path.rstrip("./")))] == []
