@@ -1,4 +1,7 @@
-"""No body makes our own code fail, on any dialect. tests/engine sends the same to vLLM."""
+"""No request body causes a 500 in our own code, in any dialect.
+
+tests/engine sends the same bodies to real vLLM.
+"""
 
 import asyncio
 import json

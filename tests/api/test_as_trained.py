@@ -1,4 +1,4 @@
-"""Prompts start, and turns end, as in training, on every route of one messy fine-tune."""
+"""On every route, prompts start and turns end as in training. Uses a fine-tune with many faults."""
 
 import shutil
 
@@ -102,7 +102,7 @@ def adapted_ids(adapters):
 
 
 def test_an_adapters_generation_config_counts_without_a_merge(server, adapters):
-    """It samples from one token only, and ends at a comma."""
+    """The adapter's defaults allow only the likeliest token, and end the answer at a comma."""
     (choice,) = complete(server, model="own", temperature=None)
     assert choice["token_ids"] == adapted_ids(adapters)
     assert complete(server, model="own", logit_bias={28: 100})[0]["token_ids"] == [28]

@@ -1,4 +1,4 @@
-"""What real clients and platforms send unasked, on a scripted app."""
+"""The fields and headers that real clients and platforms send by default, on a scripted app."""
 
 import json
 

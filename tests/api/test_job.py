@@ -1,4 +1,4 @@
-"""The job dialect and the bridge below it, on a scripted app."""
+"""RunPod jobs and the in-process ASGI call beneath them, on a scripted app."""
 
 import asyncio
 import itertools

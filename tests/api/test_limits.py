@@ -1,4 +1,4 @@
-"""Limits hold by a request's structure, and leave room for what agents and batch users send."""
+"""The request limits refuse costly bodies, but accept what agents and batch users really send."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.harness.properties import json_values, seeded
 from tests.harness.tiny_app import Letters, TinyApp, client, gateway
-from worker.api import routes
+from worker.api import routes, validation
 from worker.api.dialects import job, lmi, tei, tgi_request
 from worker.api.json_count import require_few_values
 from worker.errors import RequestError
@@ -191,6 +191,7 @@ def web_app():
         message = str(error) if isinstance(error, ValueError) else f"{len(error.errors())} errors"
         return fastapi.responses.JSONResponse({"message": message}, 400)
 
+    validation.use_quick_validator(app, routes.CHAT)
     return gateway(app)
 
 

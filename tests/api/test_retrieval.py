@@ -31,7 +31,7 @@ def library():
 
 @pytest.fixture(scope="module")
 def fine_tune(library, tmp_path_factory):
-    """Its own pooling, a dense layer, prompts, a short limit, and no normalising."""
+    """A model with its own pooling, a dense layer, prompts, a short limit and no normalising."""
     from sentence_transformers.sentence_transformer import modules
 
     body = modules.Transformer(str(models.snapshot(models.EMBEDDING_MODEL)), max_seq_length=48)
@@ -102,7 +102,7 @@ class TestEmbeddings:
 
     def test_ids_from_openais_tokenizer_are_refused(self, server):
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
-        for ids in OPENAIS_IDS:  # Only the second go beyond the model's vocabulary.
+        for ids in OPENAIS_IDS:  # Only the second list has ids outside the vocabulary.
             with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
                 client.embeddings.create(model="tgi", input=[ids])
 
@@ -174,7 +174,8 @@ def test_a_masked_language_model_loses_its_head_only_to_embed(plan, tmp_path, mo
     if modules:
         listed = [{"type": f"sentence_transformers.{kind}", "path": ""} for kind in modules]
         (folder / "modules.json").write_text(json.dumps(listed))
-    plan(MODEL_NAME=folder).check_tensors()  # Its stored verdict must not stand for other settings.
+    # The cached result of this check must not be reused under other settings.
+    plan(MODEL_NAME=folder).check_tensors()
     assert plan(MODEL_NAME=folder, **env).check_tensors().config["architectures"] == [served]
 
 

@@ -1,4 +1,4 @@
-"""TEI's shapes and the plain jobs on a scripted app, and the pooling that a model asks for."""
+"""TEI's routes and plain pooling jobs on a scripted app, and reading a model's pooling config."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""The shapes of TGI and LMI, on a scripted app."""
+"""TGI's and LMI's request and response formats, on a scripted app."""
 
 import json
 

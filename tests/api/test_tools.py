@@ -1,4 +1,7 @@
-"""Tool calls on the real engine, with only the model set. Every marker is a special token."""
+"""Tool calls on the real engine, with no parser set by hand.
+
+The model's tool call markers are all special tokens.
+"""
 
 import itertools
 import json
@@ -151,7 +154,7 @@ class TestEachFamily:
 
 
 def test_jobs_with_the_reasoning_split_off(workers, tmp_path):
-    """This template does not think unless asked to, which its parser cannot know."""
+    """The template turns thinking off by default, which the reasoning parser cannot know."""
     written = {"Think": f"{THOUGHT}\n</think>\n\n{_XML}", "Paris?": _XML, "Hello": ANSWER}
     env = scripted(tmp_path, "qwen3_5_nothink", written) | {"REASONING_PARSER": "auto"}
     thinking = {

@@ -1,1 +1,1 @@
-"""Request dialects, translated into socketless calls to an ASGI app."""
+"""Translate each client's request format (its dialect) into in-process calls to an ASGI app."""

@@ -1,33 +1,42 @@
-"""Complete a request so that its prompt starts, and its answer ends, as in training."""
+"""Adjust a request so that its prompt starts, and its answer ends, as they did in training."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
 from worker.api import routes
+from worker.api.tokenizer_types import Encode
 
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
 _CHATS = (routes.CHAT, f"{routes.CHAT}/batch", _RESPONSES, _MESSAGES)
-# The sampling parameters of the present request that its body cannot carry.
+# Default sampling parameters for the current request, where they cannot go in its body. The engine
+# makes vLLM's chat routes read this variable.
 chat_defaults = ContextVar[Mapping[str, Any]]("defaults", default=MappingProxyType({}))
 
 
 @dataclass
 class Training:
-    start_ids: list[int] = field(default_factory=list)  # The tokenizer adds them to a prompt.
-    start_text: str = ""
-    turn_end: int | str | None = None
-    special_tokens: Mapping[str, int] = field(default_factory=dict)
-    # By adapter, the request fields that its generation_config.json stands for.
+    """How the model's prompts began and its answers ended in training."""
+
+    # The token ids that the tokenizer puts before every prompt.
+    start_ids: list[int] = field(default_factory=list)
+    start_text: str = ""  # The same tokens as text.
+    turn_end: int | str | None = None  # The token id, or the text, that ends the assistant's turn.
+    special_tokens: Mapping[str, int] = field(default_factory=dict)  # Token ids by their text.
+    # By adapter name, the default request fields from that adapter's generation_config.json.
     defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 async def with_one_start(
-    path: str, body: dict[str, Any], start: str, encode: Callable[[str], Awaitable[list[int]]]
+    path: str, body: dict[str, Any], start: str, encode: Encode
 ) -> dict[str, Any]:
-    """A prompt that spells out the start token must not get a second one."""
+    """Keep vLLM from adding a start token to a prompt that already begins with `start`.
+
+    A batch in which only some prompts begin with `start` is tokenized here, because vLLM's
+    `add_special_tokens` applies to the entire batch.
+    """
     if not start or path not in (routes.COMPLETIONS, "/tokenize") or "add_special_tokens" in body:
         return body
     given: Any = body.get("prompt")
@@ -41,14 +50,18 @@ async def with_one_start(
 
 
 def with_ends(path: str, body: dict[str, Any], training: Training) -> dict[str, Any]:
-    """Add the adapter's defaults and the ways to stop. What is malformed is left for vLLM."""
+    """Return the body with the adapter's defaults and the stop tokens and stop strings added.
+
+    Also sets `chat_defaults` for this request. Malformed fields are left for vLLM to refuse.
+    """
     if path != routes.COMPLETIONS and path not in _CHATS:
         return body
     defaults = dict(training.defaults.get(body["model"], {}))
     ends: list[int | str] = list(defaults.pop("stop_token_ids", ()))
     if path in _CHATS and training.turn_end is not None:
         ends.append(training.turn_end)
-    # As a default, vLLM cuts it to what the context leaves. As a field, it would be refused.
+    # The adapter's `max_tokens` goes in `chat_defaults`, because vLLM lowers a default to the room
+    # left in the context but refuses a request field that does not fit.
     limit = {"max_tokens": count} if (count := defaults.pop("max_tokens", None)) else {}
     given = {key for key, value in body.items() if value is not None}
     added = {key: value for key, value in defaults.items() if key not in given}
@@ -59,7 +72,9 @@ def with_ends(path: str, body: dict[str, Any], training: Training) -> dict[str, 
     if isinstance(stop, list) and isinstance(ids, list):
         texts = [text for text in stop[:100] if isinstance(text, str)]
         ends = [] if body.get("ignore_eos") else ends
-        # vLLM looks for `stop` in text from which the special tokens have been removed.
+        # vLLM removes special tokens from the text before it looks for `stop`. So a stop string
+        # that is a special token becomes a stop token id, and one that only contains a special
+        # token turns the removal off.
         special = training.special_tokens
         ends += [special[text.strip()] for text in texts if text.strip() in special]
         mixed = [text for text in texts if text.strip() not in special]

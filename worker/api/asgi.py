@@ -1,9 +1,10 @@
-"""Call an ASGI app without a socket: streamed, with back-pressure, and able to hang up."""
+"""Call an ASGI app without a socket, with streaming, back-pressure and disconnects."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
+from worker.api import failures
 from worker.errors import RequestError, excerpt
 from worker.log import logger
 
@@ -12,13 +13,14 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
-_BUFFER_BYTES = 256 * 1024  # Past this the app waits for the reader.
-_HANG_UP_SECONDS = 5
-_tasks: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
+_BUFFER_BYTES = 256 * 1024  # With more unread bytes than this, the app waits for the reader.
+_HANG_UP_SECONDS = 5  # How long the app gets to finish after a disconnect.
+# Keeps running tasks alive: the event loop holds only weak references to them.
+_tasks: set[asyncio.Task[None]] = set()
 
 
 async def together(work: Iterable[Awaitable[None]]) -> None:
-    """Run all at once. The first error ends the rest and is raised as it is."""
+    """Run the awaitables concurrently. The first error cancels the rest and is raised as is."""
     tasks = [asyncio.ensure_future(one) for one in work]
     try:
         await asyncio.gather(*tasks)
@@ -28,7 +30,7 @@ async def together(work: Iterable[Awaitable[None]]) -> None:
 
 
 class Call:
-    """One request to an app. Always `close` it."""
+    """One request to an app, started by the constructor. The owner must always call `close`."""
 
     def __init__(
         self, app: App, method: str, path: str, body: bytes, headers: Mapping[str, str]
@@ -46,7 +48,8 @@ class Call:
         sent = {"host": "worker", "content-length": str(len(body)), **headers}
         scope = {
             "type": "http",
-            # From 2.4 on, Starlette no longer listens for a disconnect while it streams.
+            # With a spec_version of 2.4 or later, Starlette's StreamingResponse does not listen for
+            # a disconnect.
             "asgi": {"version": "3.0", "spec_version": "2.3"},
             "http_version": "1.1",
             "method": method,
@@ -69,7 +72,7 @@ class Call:
             await self._wait()
 
     async def read(self) -> bytes:
-        """All that the app has sent since the last read; nothing once the response is over."""
+        """Wait for more of the response and return all unread bytes. Returns b"" at the end."""
         while not self._buffer and not self._complete:
             await self._wait()
         data = bytes(self._buffer)
@@ -84,24 +87,25 @@ class Call:
         return b"".join(parts)
 
     async def let_gather(self, seconds: float) -> None:
-        """Wait for this long, or until the app has finished."""
+        """Let more output collect in the buffer: wait for `seconds`, or until the app finishes."""
         if seconds > 0 and not self._complete:
             await asyncio.wait([self._task], timeout=seconds)
 
     def abort(self, error: RequestError) -> None:
-        """Hang up, and have the reader get this error after what has already arrived."""
+        """Disconnect. The reader gets the bytes that have already arrived, and then this error."""
         self._error = self._error or error
         self._readable.set()
         self.close()
 
     def close(self) -> None:
-        # vLLM frees a request on a disconnect. Cancelling the task would leave its handler running.
+        # vLLM aborts a request when its client disconnects. Cancelling the task at once would leave
+        # vLLM's handler running, so the task is cancelled only if it ignores the disconnect.
         if not self._closed.is_set():
             self._closed.set()
             self._writable.set()
             if not self._task.done():
-                last_resort = self._task.get_loop().call_later(_HANG_UP_SECONDS, self._task.cancel)
-                self._task.add_done_callback(lambda _: last_resort.cancel())
+                cancel_timer = self._task.get_loop().call_later(_HANG_UP_SECONDS, self._task.cancel)
+                self._task.add_done_callback(lambda _: cancel_timer.cancel())
 
     async def _wait(self) -> None:
         if self._error:
@@ -113,11 +117,12 @@ class Call:
         problem = "the response ended early"
         try:
             await app(scope, self._receive, self._send)
-        except Exception as error:  # Starlette raises again after it has sent its 500.
+        except Exception as error:  # Starlette sends its 500 response and then re-raises.
             logger.exception("The app failed on %s.", scope["path"])
             problem = f"{type(error).__name__}: {error}"
         except BaseException as error:
-            # A parser written in Rust, such as that of grammars, panics on some bad input.
+            # Parsers written in Rust, such as the grammar parser, panic on some bad input. The
+            # resulting PanicException is not an Exception.
             if type(error).__name__ != "PanicException":
                 raise
             logger.warning("A parser panicked on a request to %s.", scope["path"])
@@ -125,8 +130,7 @@ class Call:
             self.abort(RequestError(message))
         finally:
             if not self._complete:
-                failure = RequestError(f"Internal error: {problem}", 500, "InternalServerError")
-                self._error = self._error or failure
+                self._error = self._error or failures.internal(f"Internal error: {problem}")
                 self._readable.set()
 
     async def _receive(self) -> Message:

@@ -1,4 +1,4 @@
-"""Between a speech route's callers and vLLM: the form that it takes, and the stream it gives."""
+"""Encode speech requests as the form that vLLM takes, and adapt vLLM's transcript streams."""
 
 import base64
 import io
@@ -17,7 +17,7 @@ Fetch = Callable[[str], Awaitable[bytes]]
 
 
 async def form(body: dict[str, Any], fetch: Fetch) -> tuple[bytes, str]:
-    """The encoded form and its media type. `file` is bytes, base64 or a URL."""
+    """Return the body as a multipart form, and its media type. `file` is bytes, base64 or a URL."""
     import urllib3
 
     parts: list[tuple[str, Any]] = []
@@ -36,32 +36,32 @@ async def form(body: dict[str, Any], fetch: Fetch) -> tuple[bytes, str]:
 
 
 class Transcript:
-    """vLLM streams chunks like a chat's, in which OpenAI's clients would find no text."""
+    """Adapts one streamed transcript for OpenAI's clients.
+
+    vLLM streams a transcript as chat chunks, but those clients read `transcript.text.*` events.
+    """
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
 
     def for_openais_clients(self, events: list[str]) -> list[str]:
-        """Each chunk gains OpenAI's `type` and `delta`, and one with the whole text ends them."""
+        """Add OpenAI's `type` and `delta` to each chunk, and the full text before `[DONE]`."""
         results = []
         for event in events:
             chunk = sse.payload(event)
             if chunk and "choices" in chunk:
                 piece = "".join(one["delta"].get("content") or "" for one in chunk["choices"])
                 self._pieces.append(piece)
-                results.append(
-                    sse.encode(chunk | {"type": "transcript.text.delta", "delta": piece})
-                )
-                continue
-            if event.startswith("data: [DONE]"):
-                whole = {"type": "transcript.text.done", "text": "".join(self._pieces)}
-                results.append(sse.encode(whole | {"choices": [{"delta": {"content": ""}}]}))
+                event = sse.encode(chunk | {"type": "transcript.text.delta", "delta": piece})
+            elif event.startswith("data: [DONE]"):
+                done = {"type": "transcript.text.done", "text": "".join(self._pieces)}
+                results.append(sse.encode(done | {"choices": [{"delta": {"content": ""}}]}))
             results.append(event)
         return results
 
 
 def silence() -> bytes:
-    """One second of it, as a WAV file."""
+    """Return one second of silence as a WAV file."""
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, 16_000, 0, "NONE", ""))
         sound.writeframes(bytes(32_000))
@@ -69,6 +69,7 @@ def silence() -> bytes:
 
 
 async def _content(given: object, fetch: Fetch) -> bytes:
+    """Return the audio's bytes, downloading or decoding them if needed."""
     if isinstance(given, bytes) and given:
         return given
     if not isinstance(given, str) or not given:

@@ -1,49 +1,64 @@
-"""Refuse a parsed request whose shape would cost far more than its size, under whatever keys."""
+"""Refuse a parsed request that would cost vLLM far more time or memory than its size suggests.
+
+The checks look at the structure of the body, so they also cover fields that vLLM adds later.
+"""
 
 import asyncio
 import json
 import math
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from worker.api import json_count, limits, routes
+from worker.api import failures, json_count, limits, routes
+from worker.api.tokenizer_types import Encode
 from worker.errors import RequestError
 from worker.settings import Settings
-
-Encode = Callable[[str], Awaitable[list[int]]]
 
 _MEDIA_KEY = re.compile(r"url|data|images|\w+_(url|embeds|data)")
 _PROMPT_KEYS = ("prompt", "prompt_embeds", "messages", "input", "system", "instructions", "tools")
 _NUMBERS = {int, float, bool, type(None)}
-_RESPONSES_WEIGHT = 4  # An item of its `input` is tried against some thirty shapes.
+# An `input` item of /v1/responses counts as this many objects, because vLLM validates it against
+# some thirty types.
+_RESPONSES_WEIGHT = 4
 _BYTES_PER_VALUE = 8
 _MOST_COPIED_BYTES = 32 * 2**20
-# vLLM compiles or tokenizes these for each prompt, on the event loop, at the price of many copies.
-_COMPILED = {"structured_outputs": 24, "response_format": 24, "text": 24, "bad_words": 128}
-_MOST_SPELLED_BYTES = 1_000_000  # vLLM spells each token out on the event loop.
-_MOST_PROPERTIES = 1000  # A grammar's cost grows faster than the square of an object's width.
-_CHEAP_TEXT_BYTES = 200_000  # Tokenizing takes up to 400 bytes of memory for each.
+# vLLM compiles or tokenizes these fields for each prompt, on the event loop. Each number gives that
+# cost as a number of copies of the field.
+_COST_IN_COPIES = {"structured_outputs": 24, "response_format": 24, "text": 24, "bad_words": 128}
+# For `return_token_strs`, vLLM converts every token to text on the event loop.
+_MOST_TOKEN_STRS_BYTES = 1_000_000
+# The time to compile a schema grows faster than the square of an object's property count.
+_MOST_PROPERTIES = 1000
+# Less text than this is always safe to tokenize, at up to 400 bytes of memory per byte.
+_CHEAP_TEXT_BYTES = 200_000
 _USUAL_BYTES_PER_TOKEN = 5
 _SLICE_CHARS = 32_000
 
 
 @dataclass
 class Size:
+    """Measures of a JSON value that predict what it costs vLLM to handle."""
+
     values: int = 0
-    # What the app checks and converts one by one: objects in lists, and their own lists' items.
-    # Items of other nested lists, such as a schema's, count for a tenth.
+    # How many items vLLM validates and converts one by one. An object in a list counts as one, and
+    # so does each item of a list directly inside such an object. Items of other nested lists, such
+    # as those in a schema, count as a tenth.
     objects: float = 0
-    texts: list[str] = field(default_factory=list)  # Without media.
+    texts: list[str] = field(default_factory=list)  # Every string but media data and URLs.
     text_bytes: int = 0
-    property_pairs: int = 0  # The squares of the widths of a schema's objects, added up.
+    property_pairs: int = 0  # The sum of the squared property counts of a schema's objects.
 
 
 async def measure(value: object, key: str = "") -> Size:
-    """`value` is a field of a request, or an item of a batch."""
-    size, turn = Size(), 0
-    pending = [(key, value, False, 0.0)]  # With whether it is in a list, and its items' weight.
+    """Measure a request field or a batch item. `key` is the name of the field that holds `value`.
+
+    Yields to the event loop regularly, so that a large value does not block other requests.
+    """
+    size, visited = Size(), 0
+    # Each entry is a key, a value, whether the value is in a list, and the weight of its items.
+    pending = [(key, value, False, 0.0)]
     while pending:
         key, value, in_list, weight = pending.pop()
         if isinstance(value, dict):
@@ -63,7 +78,7 @@ async def measure(value: object, key: str = "") -> Size:
             if key in ("json", "schema") and value.lstrip().startswith("{"):  # A schema as text.
                 size.property_pairs += await _property_pairs_in(value)
             size.text_bytes += len(value) if value.isascii() else len(limits.utf8(value))
-        if (turn := turn + 1) % 10_000 == 0:
+        if (visited := visited + 1) % 10_000 == 0:
             await asyncio.sleep(0)
     return size
 
@@ -73,41 +88,45 @@ async def _property_pairs_in(text: str) -> int:
     try:
         schema = json.loads(text)
     except (ValueError, RecursionError):
-        return 0  # vLLM says what is wrong with it.
+        return 0  # vLLM will report the invalid JSON.
     return (await measure(schema)).property_pairs
 
 
 def _is_media(key: str, text: str) -> bool:
+    """Whether a long string looks like base64 data or a URL, which is never tokenized."""
     return len(text) > 1000 and " " not in text[:1000] and bool(_MEDIA_KEY.fullmatch(key))
 
 
 async def check_cost(
     path: str, body: dict[str, Any], settings: Settings, context: int, encode: Encode | None
 ) -> Size:
-    """`context` is the model's, in tokens. Returns the size of the whole body."""
+    """Raise `RequestError` if the body is too costly, and otherwise return its size.
+
+    `context` is the model's context length in tokens.
+    """
     limits.require_few_keys(body)
     limits.require_small_batch(path, body, settings)
     sizes = {key: await measure(value, key) for key, value in body.items()}
-    whole = _sum(sizes.values())
+    total = _sum(sizes.values())
     turns = len(limits.as_batch(body.get("input"))) if path == "/v1/responses" else 0
-    if (objects := whole.objects + turns * (_RESPONSES_WEIGHT - 1)) > settings.max_list_objects:
+    if (objects := total.objects + turns * (_RESPONSES_WEIGHT - 1)) > settings.max_list_objects:
         raise RequestError(
             f"The messages, parts, tools and other listed objects count as {objects:.0f}; "
             f"the limit is {settings.max_list_objects} (MAX_LIST_OBJECTS)."
         )
-    if whole.property_pairs > _MOST_PROPERTIES**2:
+    if total.property_pairs > _MOST_PROPERTIES**2:
         raise RequestError(
             f"A schema is too wide to compile: one object may have {_MOST_PROPERTIES} properties, "
             f"or one list {_MOST_PROPERTIES * 10} choices, and several of them fewer each."
         )
-    if limits.is_on(body.get("return_token_strs")) and whole.text_bytes > _MOST_SPELLED_BYTES:
-        message = f"return_token_strs takes up to {_MOST_SPELLED_BYTES} bytes of text."
-        raise RequestError(message, 413, "PayloadTooLargeError", "return_token_strs")
+    if limits.is_on(body.get("return_token_strs")) and total.text_bytes > _MOST_TOKEN_STRS_BYTES:
+        message = f"return_token_strs takes up to {_MOST_TOKEN_STRS_BYTES} bytes of text."
+        raise failures.too_large(message, "return_token_strs")
     batches = limits.batches(path, body)
     prompts = max(map(len, batches.values()), default=1)
     results = prompts * limits.n_of(body)
     for key in sizes.keys() - {*batches, *_PROMPT_KEYS}:
-        copies = max(results, prompts * _COMPILED.get(key, 0))
+        copies = max(results, prompts * _COST_IN_COPIES.get(key, 0))
         copied = sizes[key].text_bytes + sizes[key].values * _BYTES_PER_VALUE
         if copies > 1 and copied * copies > _MOST_COPIED_BYTES:
             raise RequestError(
@@ -115,24 +134,27 @@ async def check_cost(
                 "or ask for fewer at a time.",
                 param=key[:100],
             )
-    if whole.text_bytes > min(_CHEAP_TEXT_BYTES, settings.max_prompt_chars or math.inf):
-        each = [await measure(item, key) for key, items in batches.items() for item in items]
-        each.append(_sum(size for key, size in sizes.items() if key not in batches))
+    if total.text_bytes > min(_CHEAP_TEXT_BYTES, settings.max_prompt_chars or math.inf):
+        prompt_sizes = [await measure(item, key) for key in batches for item in batches[key]]
+        prompt_sizes.append(_sum(size for key, size in sizes.items() if key not in batches))
         must_fit = path in routes.GENERATING and not _truncates(body)
-        for prompt in each:
+        for prompt in prompt_sizes:
             if must_fit and encode and await is_far_beyond(prompt, context, encode):
-                raise RequestError(  # Clients know an overlong prompt by vLLM's first words.
+                # Clients recognize a prompt that is too long by these first words, which are
+                # vLLM's.
+                raise RequestError(
                     f"This model's maximum context length is {context} tokens. However, the "
                     f"request has {prompt.text_bytes} bytes of text, over {2 * context} tokens."
                 )
             _require_tokenizable(prompt, settings, context)
-    return whole
+    return total
 
 
 async def is_far_beyond(prompt: Size, context: int, encode: Encode) -> bool:
-    """Whether a long prompt fills the context twice, found by tokenizing only its beginning.
+    """Whether a long prompt has over twice `context` tokens. Tokenizes only as much as needed.
 
-    The margin is for text that a chat template leaves out. Closer calls are vLLM's.
+    The factor of two allows for text that a chat template leaves out. vLLM itself refuses a prompt
+    that is too long by less.
     """
     if prompt.text_bytes <= max(_CHEAP_TEXT_BYTES, context * _USUAL_BYTES_PER_TOKEN):
         return False
@@ -150,11 +172,9 @@ async def is_far_beyond(prompt: Size, context: int, encode: Encode) -> bool:
 def _require_tokenizable(prompt: Size, settings: Settings, context: int) -> None:
     limit = settings.max_prompt_chars or max(limits.MAX_TOKENIZE_CHARS, 8 * context)
     if (length := sum(map(len, prompt.texts))) > limit:
-        raise RequestError(
+        raise failures.too_large(
             f"One prompt has {length} characters; the limit is {limit} (MAX_PROMPT_CHARS), even if "
-            "it is to be truncated.",
-            413,
-            "PayloadTooLargeError",
+            "it is to be truncated."
         )
 
 

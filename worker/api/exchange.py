@@ -18,6 +18,8 @@ def json_line(content: object) -> str:
 
 
 class Exchange:
+    """Holds the request's path, headers and body, and sends the response."""
+
     def __init__(self, scope: Message, send: Send) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
@@ -25,9 +27,10 @@ class Exchange:
         self.query = dict(request.query_params)
         self.headers = dict(request.headers.items())
         self.body = b""
-        self.extra_headers: dict[str, str] = {}
-        self.begun = False
-        # A dialect replaces these two, so that any failure comes out in its own shape.
+        self.extra_headers: dict[str, str] = {}  # Added to the response.
+        self.begun = False  # Whether the status and the headers have been sent.
+        # A dialect replaces these two functions, so that errors have the format that its clients
+        # read. The first gives a status and a body, the second the last event of a stream.
         self.error_response: Callable[[RequestError], tuple[int, object]] = lambda error: (
             error.status,
             sse.error_body(self.path, error),
@@ -38,6 +41,7 @@ class Exchange:
         self._send = send
 
     async def reply(self, content: object, status: int = 200) -> None:
+        """Send `content` as the complete JSON response."""
         await self.reply_bytes(json.dumps(content, separators=(",", ":")).encode(), JSON, status)
 
     async def reply_bytes(self, data: bytes, media_type: str = "", status: int = 200) -> None:
@@ -46,7 +50,7 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": data})
 
     async def begin(self, media_type: str) -> None:
-        """Start a stream, for `write` and `end`."""
+        """Start a streamed response. Continue it with `write` and finish it with `end`."""
         headers = {"content-type": media_type, "cache-control": "no-cache"}
         await self._start(200, headers | {"x-accel-buffering": "no"})
 
@@ -59,6 +63,7 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": b""})
 
     async def fail(self, error: RequestError) -> None:
+        """Send the error as the response, or as the last event if a stream has begun."""
         if self.begun:
             await self.write(self.error_event(error))
             await self.end()

@@ -1,53 +1,28 @@
-"""The one way into the app, for every dialect: allowed routes, limits, model names and errors."""
+"""The gateway, through which every dialect calls vLLM's app.
+
+The gateway checks the route, applies `request_rules.RULES` to the body, enforces the timeout, and
+raises vLLM's error responses as `RequestError`.
+"""
 
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
-from worker.api import (
-    as_trained,
-    audio,
-    cost,
-    foreign_ids,
-    json_count,
-    limits,
-    routes,
-    sse,
-    validation,
-)
+from worker.api import as_trained, audio, failures, limits, request_rules, routes, sse, vllm_errors
 from worker.api.asgi import App, Call
-from worker.api.pooling_requests import EMBEDDINGS, TOO_LONG_REMEDY, Pooling
+from worker.api.foreign_ids import LANGCHAINS_MODEL
+from worker.api.pooling_requests import Pooling
+from worker.api.tokenizer_types import Tokenizer
 from worker.api.tools import Tools
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
-_REMOVED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
-# What clients send as `model` when they are given only a URL.
-_PLACEHOLDERS = (
-    None,
-    "",
-    "tgi",
-    "dummy",
-    "gpt-3.5-turbo",
-    "gpt-3.5-turbo-instruct",
-    "whisper-1",
-    foreign_ids.LANGCHAINS_MODEL,
-)
-
-
-class Tokenizer(Protocol):
-    special_ids: frozenset[int]
-    max_chars_per_token: int
-
-    async def encode(self, text: str) -> list[int]: ...
-    async def spans(self, text: str) -> list[tuple[int, int, int]] | None: ...
-    async def fitted(
-        self, texts: Sequence[str], longest: int, side: str | None
-    ) -> tuple[list[int], list[int]]: ...
-    def decode(self, ids: Sequence[int]) -> str: ...
+# The defaults that client libraries send as `model` when their user has set only a URL.
+_OPENAI_MODELS = ("gpt-3.5-turbo", "gpt-3.5-turbo-instruct", "whisper-1", LANGCHAINS_MODEL)
+_PLACEHOLDERS = (None, "", "tgi", "dummy", *_OPENAI_MODELS)
 
 
 @dataclass
@@ -58,21 +33,25 @@ class Served:
     max_model_len: int
     tasks: tuple[str, ...] = ("generate",)
     adapters: list[str] = field(default_factory=list)
-    base_name: str | None = None  # Set when `names` stand for an adapter on this base.
+    base_name: str | None = None  # The base model's name, if `names` are the names of an adapter.
     tokenizer: Tokenizer | None = None
     request_fields: Mapping[str, frozenset[str]] = field(default_factory=dict)
     revision: str | None = None
     pipeline_tag: str | None = None
     training: as_trained.Training = field(default_factory=as_trained.Training)
-    tools: Tools | None = None  # Set for a model that generates.
-    pooling: Pooling | None = None  # Set for a model that pools.
-    fetch_audio: audio.Fetch | None = None  # Set for a model that transcribes.
-    adapter_sources: dict[str, str] = field(default_factory=dict)  # As given to /adapters.
-    # Raises for a bad folder. It may return a repaired one, and the adapter's request defaults.
+    tools: Tools | None = None  # Only for a model that generates text.
+    pooling: Pooling | None = None  # Only for a pooling model.
+    fetch_audio: audio.Fetch | None = None  # Only for a speech-to-text model.
+    # By adapter name, the `src` that was posted to /adapters.
+    adapter_sources: dict[str, str] = field(default_factory=dict)
+    # Checks an adapter's folder and raises if it cannot be served. Returns None, or the folder to
+    # load (which may be a repaired copy) and the adapter's request defaults.
     check_adapter: Callable[[str], tuple[str, dict[str, Any]] | None] = lambda path: None
 
 
 class Gateway:
+    """Calls vLLM's app for the dialects. `engine_failure` returns why the engine died, or None."""
+
     def __init__(
         self,
         app: App,
@@ -88,7 +67,7 @@ class Gateway:
         self._failure: RequestError | None = None
 
     def fail(self, error: RequestError) -> None:
-        """End every call, present and future, with this error."""
+        """Fail every running call, and every later one, with this error."""
         self._failure = error
         for call in self._calls:
             call.abort(error)
@@ -101,24 +80,23 @@ class Gateway:
         body: dict[str, Any] | bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[Call]:
-        """A caller's request, once it has begun well. Leaving the block frees the engine.
+        """Check a caller's request, send it to the app, and yield the call once it has a status.
 
-        A body of bytes goes through as it is, under the `content-type` in `headers`.
+        An error status is raised as `RequestError`. Leaving the block disconnects, which makes vLLM
+        stop working on the request. A body of bytes skips the rules and is sent unchanged, with the
+        `content-type` in `headers`.
         """
         routes.require_allowed(method, path)
-        served, warnings = self.served, {}
+        response_headers: dict[str, str] = {}
         if isinstance(body, dict) and path in audio.ROUTES:
             body, headers = await self._as_form(path, body, headers or {})
         elif isinstance(body, dict):
-            warnings = served.tools.check(path, body, self.settings) if served.tools else {}
-            encode = served.tokenizer.encode if served.tokenizer else None
-            size = await cost.check_cost(path, body, self.settings, served.max_model_len, encode)
-            body = await self._checked_and_filled_in(path, body)
-            validation.use_quick_validator(self._app, path)
-            if size.values > self.settings.max_json_values // 4:  # A job comes parsed, uncounted.
-                body = await asyncio.to_thread(self._as_counted_json, body)
+            request = request_rules.Request(path, body, self.settings, self.served, self.model_name)
+            for rule in request_rules.RULES:
+                await rule(request)
+            body, response_headers = request.encoded or request.body, request.response_headers
         async with self.own_call(method, path, body, headers) as call:
-            call.headers |= warnings
+            call.headers |= response_headers
             yield call
 
     @contextlib.asynccontextmanager
@@ -129,17 +107,19 @@ class Gateway:
         body: dict[str, Any] | bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[Call]:
-        """A request to any route. The path must never come from a caller."""
+        """Like `call`, but for the worker's own requests: no route check and no request rules.
+
+        This method reaches vLLM's admin routes, so `path` must never come from a caller.
+        """
         if self._failure:
             raise self._failure
-        data = _as_json(body) if isinstance(body, dict) else body or b""
+        data = limits.as_json(body) if isinstance(body, dict) else body or b""
         if len(data) > self.settings.max_body_bytes:
             raise limits.too_large(self.settings)
         if path in ("/tokenize", "/v1/messages/count_tokens"):
             limits.require_tokenizable(len(data))
-        call = Call(
-            self._app, method, path, data, {"content-type": "application/json", **(headers or {})}
-        )
+        headers = {"content-type": "application/json", **(headers or {})}
+        call = Call(self._app, method, path, data, headers)
         self._calls.add(call)
         seconds = self.settings.request_timeout
         late = RequestError(f"No end after {seconds:g} s (REQUEST_TIMEOUT).", 504, "TimeoutError")
@@ -147,7 +127,10 @@ class Gateway:
         try:
             await call.begin()
             if call.status >= 400:
-                raise self._refusal(path, call.status, await call.read_all())
+                content = vllm_errors.parse(await call.read_all())
+                # FastAPI answers with `detail` when vLLM has not registered the route.
+                no_route = call.status == 404 and "detail" in content
+                raise self._no_such_route(path) if no_route else self._error(call.status, content)
             yield call
         finally:
             timer.cancel()
@@ -155,14 +138,19 @@ class Gateway:
             call.close()
 
     async def json(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        """Make a `call` and return its response as parsed JSON."""
         async with self.call(method, path, body) as call:
             result = json.loads(await call.read_all() or b"{}")
-        if path == routes.MODELS and self.served.base_name:  # Clients take the first as the model.
+        # Clients use the first entry as the model, so list the served adapter before its base.
+        if path == routes.MODELS and self.served.base_name:
             result["data"].sort(key=lambda model: model["id"] not in self.served.names)
         return result
 
     async def events(self, call: Call) -> AsyncIterator[list[str]]:
-        """Whole events, as many at a time as have arrived. An error event is raised instead."""
+        """Yield a stream's complete events, as one list for all that have arrived.
+
+        An error event is raised as `RequestError`, after the events before it have been yielded.
+        """
         splitter = sse.Splitter()
         transcript = audio.Transcript() if call.path in audio.ROUTES else None
         while data := await call.read():
@@ -178,7 +166,7 @@ class Gateway:
                 yield events
 
     def model_name(self, asked: object) -> str:
-        """The name under which the app serves what the caller asked for."""
+        """Return the name under which vLLM serves the model or adapter that a caller asked for."""
         served = self.served
         if asked in served.adapters or (asked and asked == served.base_name):
             return str(asked)
@@ -188,44 +176,16 @@ class Gateway:
         is_url = isinstance(asked, str) and asked.startswith(("http://", "https://"))
         if asked in (*_PLACEHOLDERS, *served.names) or is_url or any_name:
             return served.names[0]
-        adapters = f"Loaded adapters: {', '.join(served.adapters) or 'none'}"
-        raise RequestError(
+        raise failures.not_found(
             f"The model or adapter {excerpt(asked)} does not exist. The model is "
-            f"{', '.join(served.names)}. {adapters}.",
-            404,
-            "NotFoundError",
+            f"{', '.join(served.names)}. Loaded adapters: {', '.join(served.adapters) or 'none'}.",
             "model",
         )
-
-    async def _checked_and_filled_in(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        for key in _REMOVED_FIELDS:
-            if body.get(key) is not None:
-                raise RequestError(
-                    f"vLLM no longer reads {key} and would not constrain the output. Use "
-                    f'"structured_outputs": {{"{key.removeprefix("guided_")}": ...}}.',
-                    param=key,
-                )
-        if not isinstance(shape := body.get("structured_outputs"), dict | None):
-            message = f"structured_outputs must be an object, not {excerpt(shape)}."
-            raise RequestError(message, param="structured_outputs")
-        tokenizer = self.served.tokenizer
-        if tokenizer and path == EMBEDDINGS and "embed" in self.served.tasks:
-            await foreign_ids.refuse(body, tokenizer.encode, tokenizer.decode)
-        body = body | {"model": self.model_name(body.get("model"))}
-        if pooling := self.served.pooling:
-            body = pooling.completed(path, body, self.settings.auto_truncate)
-        training = self.served.training
-        if tokenizer:
-            start = training.start_text
-            body = await as_trained.with_one_start(path, body, start, tokenizer.encode)
-        body = as_trained.with_ends(path, body, training)
-        if path == routes.COMPLETIONS and body.get("max_tokens") is None:
-            body["max_tokens"] = await self._default_max_tokens(body)
-        return body
 
     async def _as_form(
         self, path: str, body: dict[str, Any], headers: Mapping[str, str]
     ) -> tuple[bytes, Mapping[str, str]]:
+        """Check a speech request and encode it as the multipart form that vLLM takes."""
         if not self.served.fetch_audio:
             raise self._no_such_route(path)
         limits.require_few_keys(body)
@@ -235,60 +195,9 @@ class Gateway:
         return data, {**headers, "content-type": media_type}
 
     def _no_such_route(self, path: str) -> RequestError:
-        tasks = ", ".join(self.served.tasks)
-        return RequestError(f"This model ({tasks}) has no {path}.", 404, "NotFoundError")
-
-    def _as_counted_json(self, body: dict[str, Any]) -> bytes:
-        data = _as_json(body)
-        json_count.require_few_values(data, self.settings.max_json_values)
-        return data
-
-    async def _default_max_tokens(self, body: dict[str, Any]) -> int:
-        """vLLM would stop after 16 tokens, and refuses a limit that overruns the context."""
-        default, context = self.settings.default_max_tokens, self.served.max_model_len
-        tokenizer = self.served.tokenizer
-        prompts = body.get("prompt")
-        if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int)):
-            prompts = [prompts]
-        longest = 0
-        for prompt in prompts:
-            length = len(prompt) if isinstance(prompt, list) else 0
-            if isinstance(prompt, str) and tokenizer:
-                length = len(prompt.encode(errors="replace")) + 8  # No fewer bytes than tokens.
-                plausible = len(prompt) <= context * tokenizer.max_chars_per_token
-                if length + default > context and plausible:
-                    length = len(await tokenizer.encode(prompt.encode(errors="replace").decode()))
-            longest = max(longest, length)
-        if isinstance(kept := body.get("truncate_prompt_tokens"), int) and kept > 0:
-            longest = min(longest, kept)
-        return max(min(default, context - longest), 1)
-
-    def _refusal(self, path: str, status: int, data: bytes) -> RequestError:
-        try:
-            content = json.loads(data)
-        except ValueError:
-            content = {"message": data.decode(errors="replace")}
-        if status == 404 and "detail" in content:  # The web framework's, not vLLM's.
-            return self._no_such_route(path)
-        return self._error(status, content)
+        return failures.not_found(f"This model ({', '.join(self.served.tasks)}) has no {path}.")
 
     def _error(self, status: int, content: dict[str, Any]) -> RequestError:
-        inner = content.get("error") or content
-        inner = inner if isinstance(inner, dict) else {"message": inner}
-        status = inner["code"] if isinstance(inner.get("code"), int) else status
-        if status >= 500 and (failure := self._engine_failure()):
-            return failure  # vLLM's own message only points to the log.
-        message = str(inner.get("message") or inner.get("detail") or f"HTTP {status}")
-        if len(message) > 4000:  # Validation errors quote the whole input.
-            message = f"{message[:4000]}..."
-        if "must provide a chat template" in message:
-            message = "This model has no chat template. Set CHAT_TEMPLATE, or send a prompt."
-        elif self.served.pooling and "maximum context length" in message:
-            message = f"{message} {TOO_LONG_REMEDY}"
-        elif inner.get("param") == "audio_filesize_mb":
-            message = audio.TOO_LARGE
-        return RequestError(message, status, inner.get("type") or "Error", inner.get("param"))
-
-
-def _as_json(body: dict[str, Any]) -> bytes:
-    return limits.utf8(json.dumps(body, separators=(",", ":"), ensure_ascii=False))
+        error = vllm_errors.translate(status, content, pooling=bool(self.served.pooling))
+        # When the engine has died, vLLM's message only points to the log. Ours gives the cause.
+        return (self._engine_failure() or error) if error.status >= 500 else error

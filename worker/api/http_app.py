@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from worker.api import http_dispatch, limits
+from worker.api import failures, http_dispatch, limits
 from worker.api.asgi import Message, Receive, Send
 from worker.api.exchange import Exchange
 from worker.api.gateway import Gateway
@@ -15,9 +15,9 @@ from worker.errors import RequestError
 from worker.log import logger
 from worker.settings import Settings
 
-_BODIES_IN_MEMORY = 8  # Times MAX_BODY_BYTES, over all requests.
-_UPLOAD_STEP_BYTES = 10_000
-_WRITE_SECONDS = 5  # For a client to take the error that ends a timed-out request.
+_BODIES_IN_MEMORY = 8  # All request bodies together may take this many times MAX_BODY_BYTES.
+_UPLOAD_STEP_BYTES = 10_000  # An upload must grow by this much within each UPLOAD_TIMEOUT.
+_WRITE_SECONDS = 5  # Extra time for a client to read the error after REQUEST_TIMEOUT.
 
 
 def is_health_check(settings: Settings, method: str, path: str) -> bool:
@@ -32,14 +32,17 @@ class HttpApp:
         refusal: Callable[[], RequestError | None] = lambda: None,
         check_adapter: Callable[[str], Any] = lambda path: None,
     ) -> None:
-        """`refusal` says why no request can be served now; `check_adapter` raises for a bad one."""
-        self.active = 0
+        """`refusal` returns the reason why no request can be served now, or None.
+
+        `check_adapter` becomes the gateway's `Served.check_adapter`, for the /adapters routes.
+        """
+        self.active = 0  # The number of requests in progress.
         self._gateway = gateway
         self._settings = gateway.settings
         self._refusal = refusal
         gateway.served.check_adapter = check_adapter
         self._body_bytes = 0
-        self._said_key_remedy = False
+        self._logged_key_remedy = False
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, send)
@@ -66,32 +69,33 @@ class HttpApp:
         try:
             self._admit(exchange)
             await self._upload(request, exchange, body)
-            await _until_disconnect(
-                http_dispatch.answer(row, self._gateway, exchange), request.receive
-            )
+            answering = http_dispatch.answer(row, self._gateway, exchange)
+            await _until_disconnect(answering, request.receive)
         except ClientDisconnect:
             return
         except RequestError as error:
             await exchange.fail(error)
         except Exception as error:
             logger.exception("A request to %s failed unexpectedly.", exchange.path)
-            await exchange.fail(
-                RequestError(f"Internal error: {error!r}", 500, "InternalServerError")
-            )
+            await exchange.fail(failures.internal(f"Internal error: {error!r}"))
         finally:
             self._body_bytes -= len(body) + len(exchange.body)
 
     async def _upload(self, request: Request, exchange: Exchange, body: bytearray) -> None:
-        """An upload that stalls or only trickles must not keep its place and its memory."""
-        seconds, size_then = self._settings.upload_timeout, 0
+        """Read the request body into `exchange.body`, using `body` as the buffer.
+
+        An upload that stalls or is very slow is dropped, because it holds memory and one of the
+        MAX_CONCURRENT_REQUESTS slots.
+        """
+        seconds, size_at_reset = self._settings.upload_timeout, 0
         try:
             async with asyncio.timeout(seconds) as timer:
                 async for part in request.stream():
                     body += part
                     self._body_bytes += len(part)
                     self._require_room(len(body))
-                    if len(body) >= size_then + _UPLOAD_STEP_BYTES:
-                        size_then = len(body)
+                    if len(body) >= size_at_reset + _UPLOAD_STEP_BYTES:
+                        size_at_reset = len(body)
                         timer.reschedule(asyncio.get_running_loop().time() + seconds)
         except TimeoutError:
             exchange.extra_headers["connection"] = "close"
@@ -101,6 +105,7 @@ class HttpApp:
         body.clear()
 
     def _admit(self, exchange: Exchange) -> None:
+        """Check the API key, the worker's health and its load, before the body is read."""
         if keys := self._settings.api_key:
             scheme, _, token = exchange.headers.get("authorization", "").partition(" ")
             offered = token if scheme.lower() == "bearer" else exchange.headers.get("x-api-key", "")
@@ -109,27 +114,28 @@ class HttpApp:
             if not any(matches):
                 message = "Send the API key as `Authorization: Bearer <key>`."
                 if exchange.path == "/invocations":
-                    message += self._key_on_sagemaker()
+                    message += self._sagemaker_key_remedy()
                 raise RequestError(message, 401, "AuthenticationError")
         if refusal := self._refusal():
             raise refusal
-        if self.active > self._settings.max_concurrent_requests:
-            limit = self._settings.max_concurrent_requests
+        if self.active > (limit := self._settings.max_concurrent_requests):
             raise _overloaded(f"{limit} requests are under way (MAX_CONCURRENT_REQUESTS)")
         declared = exchange.headers.get("content-length", "")
         self._require_room(int(declared) if declared.isdecimal() else 0)
 
-    def _key_on_sagemaker(self) -> str:
+    def _sagemaker_key_remedy(self) -> str:
+        """Return the advice for an API key on SageMaker, and log it the first time."""
         remedy = (
             f" On SageMaker, remove {self._settings.variable('api_key')}: it passes no key on to "
             "the container, and IAM checks the caller."
         )
-        if not self._said_key_remedy:
-            self._said_key_remedy = True
+        if not self._logged_key_remedy:
+            self._logged_key_remedy = True
             logger.warning("A call to /invocations came without the API key.%s", remedy)
         return remedy
 
     def _require_room(self, size: int) -> None:
+        """Raise if this body of `size` bytes, or all bodies together, would be too large."""
         if size > self._settings.max_body_bytes:
             raise limits.too_large(self._settings)
         if self._body_bytes > _BODIES_IN_MEMORY * self._settings.max_body_bytes:
@@ -137,6 +143,7 @@ class HttpApp:
 
 
 async def _until_disconnect(answering: Awaitable[None], receive: Receive) -> None:
+    """Await `answering`, and cancel it if the client disconnects first."""
     work = asyncio.ensure_future(answering)
     gone = asyncio.ensure_future(receive())
     try:

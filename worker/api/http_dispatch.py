@@ -1,4 +1,4 @@
-"""Which dialect answers which HTTP request."""
+"""Choose the dialect that answers an HTTP request. `TABLE`, at the end, lists the routes."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -21,20 +21,26 @@ _ERROR_SHAPES = _INPUTS_DIALECTS | {"tei": tei}
 
 @dataclass(frozen=True)
 class Row:
+    """One route of the worker's HTTP server."""
+
     method: str
     path: str
-    answer: Callable[..., Awaitable[None]]  # Takes the gateway, the exchange, and any JSON body.
+    # Called with the gateway, the exchange and, if `takes_json`, the parsed body.
+    answer: Callable[..., Awaitable[None]]
     takes_json: bool = False
-    errors: str = ""  # Whose error shape: "tgi", "tei", "inputs" for INPUTS_DIALECT's, else vLLM's.
+    # The error format: "tgi", "tei", "inputs" for that of INPUTS_DIALECT, or "" for vLLM's.
+    errors: str = ""
 
 
 def row_for(scope: Message) -> Row:
-    # Starlette's routes, but not its `Router`, whose 404 and 405 are in no client's error shape.
+    """Return the row of `TABLE` that answers this request."""
+    # Starlette's `Router` is not used, because no client can read its 404 and 405 responses.
     matching = (row for route, row in _ROUTES if route.matches(scope)[0] is Match.FULL)
-    return next(matching, _ANY_OTHER)
+    return next(matching, VLLM_API)
 
 
 def use_errors(row: Row, settings: Settings, exchange: Exchange) -> None:
+    """Make the exchange report errors in the row's format."""
     if name := settings.inputs_dialect if row.errors == "inputs" else row.errors:
         _ERROR_SHAPES[name].use_errors(exchange)
 
@@ -45,6 +51,7 @@ async def answer(row: Row, gateway: Gateway, exchange: Exchange) -> None:
 
 
 async def invoke(gateway: Gateway, exchange: Exchange) -> None:
+    """Answer SageMaker's `/invocations`, which gets a batch of records or one request."""
     if invocations.is_batch(gateway, exchange):
         await invocations.transform(gateway, exchange, dispatch)
     else:
@@ -59,7 +66,10 @@ async def _one_request(gateway: Gateway, exchange: Exchange) -> None:
 
 
 async def dispatch(gateway: Gateway, exchange: Exchange, body: Body) -> None:
-    """For the routes on which the body's keys say what is asked for."""
+    """Answer a JSON request to `/` or `/invocations`, where the body's keys choose the dialect.
+
+    A `route=` in SageMaker's custom attributes header wins over the keys.
+    """
     settings, path = gateway.settings, invocations.named_route(exchange)
     if exchange.path != "/" and invocations.names_the_endpoint(gateway, body):
         del body["model"]
@@ -75,20 +85,20 @@ async def dispatch(gateway: Gateway, exchange: Exchange, body: Body) -> None:
     else:
         as_lines = settings.inputs_dialect == "lmi" and lmi.streams_lines(settings)
         path = path or _path_by_keys(body, gateway.served.tasks)
-        await openai.forward(
-            gateway, exchange, path, _with_adapter(exchange, body), as_lines=as_lines
-        )
+        body = _with_adapter(exchange, body)
+        await openai.forward(gateway, exchange, path, body, as_lines=as_lines)
 
 
 def _path_by_keys(body: Body, tasks: tuple[str, ...]) -> str:
-    other = pooling_requests.route_for_input(tasks)
+    """Return the route of vLLM that takes a body with these keys."""
+    pooling_route = pooling_requests.route_for_input(tasks)
     for keys, path in (
         ({"query", "documents"}, "/v1/rerank"),
         ({"text_1"}, "/v1/score"),
         ({"queries"}, "/v1/score"),
-        ({"messages"}, routes.CHAT if "generate" in tasks else other),
+        ({"messages"}, routes.CHAT if "generate" in tasks else pooling_route),
         ({"prompt"}, routes.COMPLETIONS),
-        ({"input"}, "/v1/responses" if "generate" in tasks else other),
+        ({"input"}, "/v1/responses" if "generate" in tasks else pooling_route),
     ):
         if keys <= body.keys():
             return path
@@ -99,6 +109,7 @@ def _path_by_keys(body: Body, tasks: tuple[str, ...]) -> str:
 
 
 def _with_adapter(exchange: Exchange, body: Body) -> Body:
+    """Return the body with `model` set to the adapter that the request names, if any."""
     adapter = invocations.take_adapter(exchange, body)
     return body | {"model": adapter} if adapter else body
 
@@ -128,7 +139,7 @@ async def _metrics(gateway: Gateway, exchange: Exchange) -> None:
         await exchange.reply_bytes(await call.read_all(), call.headers["content-type"])
 
 
-async def _vllms_own(gateway: Gateway, exchange: Exchange) -> None:
+async def _forward_to_vllm(gateway: Gateway, exchange: Exchange) -> None:
     routes.require_allowed(exchange.method, exchange.path)
     body = await limits.read(exchange.body, gateway.settings) if exchange.method == "POST" else None
     await openai.forward(gateway, exchange, exchange.path, body and _with_adapter(exchange, body))
@@ -137,6 +148,10 @@ async def _vllms_own(gateway: Gateway, exchange: Exchange) -> None:
 def _reply_with(content: Callable[[Gateway], object]) -> Callable[..., Awaitable[None]]:
     return lambda gateway, exchange: exchange.reply(content(gateway))
 
+
+# The main route: vLLM's own API, such as /v1/chat/completions. It gets every request that no other
+# row matches, and refuses a method or path that is not in `routes.ALLOWED`.
+VLLM_API = Row("*", "*", _forward_to_vllm)
 
 TABLE = (
     Row("POST", "/invocations", invoke),
@@ -157,6 +172,7 @@ TABLE = (
         for method in ("GET", "POST", "DELETE")
         for prefix in ("", "/models/{model:path}")
     ),
+    VLLM_API,
 )
-_ANY_OTHER = Row("", "", _vllms_own)
-_ROUTES = [(Route(row.path, row.answer, methods=[row.method]), row) for row in TABLE]
+# Starlette's matcher for each row before VLLM_API, which needs none.
+_ROUTES = [(Route(row.path, row.answer, methods=[row.method]), row) for row in TABLE[:-1]]

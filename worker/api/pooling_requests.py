@@ -1,4 +1,4 @@
-"""Give a pooling request the prompt and the truncation that were asked for, and no others."""
+"""Add a prompt and truncation to a pooling request, if the caller or the settings ask for them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,23 +9,27 @@ from worker.errors import RequestError, excerpt
 EMBEDDINGS, CLASSIFY, RERANK = "/v1/embeddings", "/classify", "/v1/rerank"
 TOO_LONG_REMEDY = 'To cut long texts, send "truncate_prompt_tokens": -1 or set AUTO_TRUNCATE=true.'
 _PAIRED = ("/score", "/v1/score", "/rerank", RERANK, "/v2/rerank")
-_CAN_TRUNCATE = (EMBEDDINGS, CLASSIFY, "/pooling", *_PAIRED)  # Cohere's route cuts by itself.
+# /v2/embed, Cohere's route, is left out because it truncates by itself.
+_CAN_TRUNCATE = (EMBEDDINGS, CLASSIFY, "/pooling", *_PAIRED)
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """What a pooling model's files say about its use."""
+    """How to use a pooling model, according to its files and the settings."""
 
-    longest: int = 512  # In tokens.
+    longest: int = 512  # The longest input, in tokens.
     labels: Sequence[str] = ()
     problem_type: str | None = None
     prompts: Mapping[str, str] = field(default_factory=dict)
-    default_prompt: str = ""  # From the settings, never from the model alone.
-    pools_prompt: bool = True
+    default_prompt: str = ""  # Set only if the settings ask for a default prompt.
+    pools_prompt: bool = True  # sentence-transformers' `include_prompt`.
     lower_case: bool = False
-    needs_its_end: bool = False  # A decoder that reranks answers at the end of its template.
+    # True for a decoder that reranks. Its score comes from the last token of its template, so
+    # truncation must not remove the end.
+    needs_its_end: bool = False
 
     def prompt(self, name: object) -> str:
+        """Return the text of the prompt with this name, or the default prompt for None."""
         if name is None:
             return self.default_prompt
         if not isinstance(name, str) or name not in self.prompts:
@@ -41,18 +45,27 @@ class Pooling:
         return self.prompts[name]
 
     def truncating(self, body: dict[str, Any]) -> dict[str, Any]:
-        """Without `truncation_side` the tokenizer cuts, and so keeps its special tokens."""
+        """Return the body with truncation to `longest` turned on, unless the caller has chosen.
+
+        `truncation_side` stays unset on purpose: vLLM then lets the tokenizer truncate, which keeps
+        the special tokens.
+        """
         if "truncate_prompt_tokens" in body:
             return body
-        if self.needs_its_end and "documents" in body:  # The rest is for the query and template.
+        # Leave an eighth of the length for the query and the template.
+        if self.needs_its_end and "documents" in body:
             return {"max_tokens_per_doc": self.longest * 7 // 8} | body
         return body | {"truncate_prompt_tokens": self.longest}
 
     def completed(self, path: str, body: dict[str, Any], truncate: bool | None) -> dict[str, Any]:
-        """A request to one of vLLM's routes. What is malformed is left for vLLM."""
+        """Return the body with its prompt and, if `truncate`, with truncation turned on.
+
+        `path` is one of vLLM's routes. Malformed fields are left for vLLM to refuse.
+        """
         if path in (EMBEDDINGS, "/pooling"):
             body = self._with_prompt(body, "input")
-        elif path == "/v2/embed" and not body.get("input_type"):  # That picks a prompt in vLLM.
+        # When `input_type` is given, vLLM adds a prompt itself.
+        elif path == "/v2/embed" and not body.get("input_type"):
             body = self._with_prompt(body, "texts")
         return self.truncating(body) if truncate and path in _CAN_TRUNCATE else body
 
@@ -70,4 +83,5 @@ class Pooling:
 
 
 def route_for_input(tasks: Sequence[str]) -> str:
+    """Return the route that serves a plain `input` for a model with these tasks."""
     return EMBEDDINGS if "embed" in tasks else CLASSIFY if "classify" in tasks else "/pooling"

@@ -1,8 +1,10 @@
 """The routes of vLLM's app that a caller may reach.
 
-The list is exact: vLLM adds routes in every release, and has admin routes under /v1/ too.
+Paths are listed one by one, not by prefix, because vLLM adds routes in every release and has admin
+routes under /v1/ too.
 """
 
+from worker.api import failures
 from worker.errors import RequestError, did_you_mean, excerpt
 
 CHAT = "/v1/chat/completions"
@@ -18,11 +20,9 @@ ALLOWED = dict.fromkeys(_POST, "POST") | dict.fromkeys((MODELS, "/health", "/ver
 
 def require_allowed(method: str, path: str) -> None:
     if path not in ALLOWED:
-        raise RequestError(
+        raise failures.not_found(
             f"The route {excerpt(path)} is not served.{did_you_mean(path, ALLOWED)} "
-            f"Served: {', '.join(ALLOWED)}.",
-            404,
-            "NotFoundError",
+            f"Served: {', '.join(ALLOWED)}."
         )
     if method != ALLOWED[path]:
         needs = "POST, with a body" if ALLOWED[path] == "POST" else "GET, without a body"

@@ -1,4 +1,4 @@
-"""Server-sent events: whole events out of any split of the bytes, and errors in both directions."""
+"""Server-sent events: split a byte stream into events, and read and write error events."""
 
 import json
 import re
@@ -12,11 +12,13 @@ _FAILURE = re.compile(r'data: ?\{\s*"error"|event: ?(error|response\.failed)\s')
 
 
 class Splitter:
+    """Splits a byte stream into events, wherever the reads happen to end."""
+
     def __init__(self) -> None:
         self._pending = bytearray()
 
     def feed(self, data: bytes) -> list[str]:
-        """The events that these bytes complete, each with its closing blank line."""
+        """Return the events that these bytes complete, each with its closing blank line."""
         resume = max(len(self._pending) - 3, 0)
         self._pending += data
         events, start = [], 0
@@ -28,13 +30,13 @@ class Splitter:
 
 
 def payload(event: str) -> Any:
-    """An event's JSON; None for a comment or the closing `[DONE]`."""
+    """Return an event's parsed JSON, or None for a comment or the closing `[DONE]`."""
     lines = [line[5:].strip() for line in event.split("\n") if line.startswith("data:")]
     return None if lines in ([], ["[DONE]"]) else json.loads("\n".join(lines))
 
 
 def failure(event: str) -> dict[str, Any] | None:
-    """The object that holds `error`, if this event reports one."""
+    """Return the object that holds `error` if this event reports a failure, else None."""
     if not _FAILURE.match(event):
         return None
     content: dict[str, Any] = payload(event)
@@ -46,7 +48,7 @@ def encode(content: object) -> str:
 
 
 def error_body(path: str, error: RequestError) -> dict[str, object]:
-    """An error as the clients of this route read it."""
+    """Return the error as the JSON object that the clients of this route expect."""
     body: dict[str, object] = {"error": error.as_dict()}
     return body | {"type": "error"} if _has_named_events(path) else body
 

@@ -15,11 +15,17 @@ _NEW_TEMPLATE = "Set CHAT_TEMPLATE to one that does."
 
 @dataclass(frozen=True)
 class Tools:
-    parser: str | None = None
-    shown: bool = False  # By the chat template.
+    """What the served model can do with tools."""
+
+    parser: str | None = None  # vLLM's tool call parser, if one is in use.
+    shown: bool = False  # Whether the chat template puts the tools in the prompt.
 
     def check(self, path: str, body: dict[str, Any], settings: Settings) -> dict[str, str]:
-        """Raise if no call could come back. Returns the headers to add to the response."""
+        """Raise `RequestError` if the request has tools but no tool call could be returned.
+
+        Returns the headers to add to the response, which hold a warning if the model cannot see the
+        tools.
+        """
         choice = body.get("tool_choice")
         choice = choice.get("type") if isinstance(choice, dict) else choice
         if path not in _ROUTES or not body.get("tools") or choice == "none":
@@ -28,7 +34,9 @@ class Tools:
         named = self.parser == settings.engine.get("tool_call_parser")
         if self.parser and shown:
             return {}
-        if self.parser and (named or choice not in (None, "auto")):  # A call may come all the same.
+        # The model does not see the tools, but may still call one if the operator named the parser
+        # or the request forces a call.
+        if self.parser and (named or choice not in (None, "auto")):
             return {WARNING_HEADER: f"{_NOT_SHOWN} {_NEW_TEMPLATE}"}
         if settings.engine.get("enable_auto_tool_choice") is False:
             message = "Tools are off, because ENABLE_AUTO_TOOL_CHOICE is false. Unset it."

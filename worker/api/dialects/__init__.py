@@ -1,1 +1,1 @@
-"""One module for each client's request and response shapes."""
+"""One module for each client's request and response format."""

@@ -4,34 +4,36 @@ import asyncio
 import re
 from typing import Any
 
-from worker.api import limits, routes
+from worker.api import failures, limits, routes
 from worker.api.exchange import Exchange
 from worker.api.gateway import Gateway
 from worker.errors import RequestError, excerpt
 
-# LMI names the model, of which there is only one here.
+# LMI's paths may start with /models/NAME. The name is ignored, since we serve one model.
 _PATH = re.compile(r"(?:/models/.+?)?/adapters(?:/(?P<name>.*?)(?P<update>/update)?)?", re.DOTALL)
 _PAGE = 100
 
 
 async def manage(gateway: Gateway, exchange: Exchange) -> None:
-    """SageMaker registers an inference component's adapter here."""
+    """List, describe, register, update or delete adapters, by the method and the path.
+
+    SageMaker calls these routes to register the adapter of an inference component.
+    """
     if not gateway.settings.allow_adapter_routes:
-        raise RequestError("/adapters is off; set ALLOW_ADAPTER_ROUTES=1.", 404, "NotFoundError")
+        raise failures.not_found("/adapters is off; set ALLOW_ADAPTER_ROUTES=1.")
     found = _PATH.fullmatch(exchange.path)
     name = found["name"] if found else None
     if name and name not in gateway.served.adapters:
-        raise RequestError(f"No adapter is named {excerpt(name)}.", 404, "NotFoundError")
+        raise failures.not_found(f"No adapter is named {excerpt(name)}.")
     given = exchange.query | await limits.read(exchange.body or b"{}", gateway.settings)
     match found and (exchange.method, bool(name), bool(found["update"])):
         case ("GET", False, False):
-            await exchange.reply(_page(list((await _described(gateway)).values()), given))
+            await exchange.reply(_page(list((await _loaded_adapters(gateway)).values()), given))
         case ("GET", True, False):
-            await exchange.reply((await _described(gateway))[name])
+            await exchange.reply((await _loaded_adapters(gateway))[name])
         case ("POST", False, False):
-            await exchange.reply(
-                {"status": f"Adapter {await _register(gateway, given)} registered"}
-            )
+            name = await _register(gateway, given)
+            await exchange.reply({"status": f"Adapter {name} registered"})
         case ("POST", True, True):
             await _update(gateway, exchange, str(name), given)
         case ("DELETE", True, False):
@@ -41,15 +43,14 @@ async def manage(gateway: Gateway, exchange: Exchange) -> None:
                 served.training.defaults.pop(str(name), None)
             await exchange.reply({"status": f"Adapter {name} unregistered"})
         case _:
-            raise RequestError(
+            raise failures.not_found(
                 "Served: GET and POST /adapters, GET and DELETE /adapters/NAME, and "
-                "POST /adapters/NAME/update.",
-                404,
-                "NotFoundError",
+                "POST /adapters/NAME/update."
             )
 
 
 async def _register(gateway: Gateway, given: dict[str, Any]) -> str:
+    """Check the adapter, load it into vLLM, and return its name."""
     served = gateway.served
     name, source = given.get("name"), given.get("src")
     if not (name and isinstance(name, str) and source and isinstance(source, str)):
@@ -69,15 +70,19 @@ async def _register(gateway: Gateway, given: dict[str, Any]) -> str:
 
 
 async def _update(gateway: Gateway, exchange: Exchange, name: str, given: dict[str, Any]) -> None:
-    """LMI's update sets `pin` and `preload`. Here vLLM decides which adapters stay on the GPU."""
-    if given.get("src") not in (None, (await _described(gateway))[name]["src"]):
+    """Accept an update without changing anything.
+
+    In LMI an update sets `pin` and `preload`, but here vLLM decides which adapters stay on the GPU.
+    """
+    if given.get("src") not in (None, (await _loaded_adapters(gateway))[name]["src"]):
         raise RequestError("To change src, delete the adapter and register it anew.", param="src")
     if ignored := [key for key in ("pin", "preload") if key in given]:
         exchange.extra_headers["x-ignored-parameters"] = ",".join(ignored)
     await exchange.reply({"status": f"Adapter {name} updated"})
 
 
-async def _described(gateway: Gateway) -> dict[str | None, dict[str, Any]]:
+async def _loaded_adapters(gateway: Gateway) -> dict[str | None, dict[str, Any]]:
+    """Return LMI's description of each loaded adapter, by name."""
     served = gateway.served
     models = (await gateway.json("GET", routes.MODELS))["data"]
     sources = {model["id"]: model["root"] for model in models} | served.adapter_sources

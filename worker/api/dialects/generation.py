@@ -1,15 +1,19 @@
-"""A completion seen token by token, which is how TGI and LMI report it."""
+"""Run a text completion and collect it token by token, as TGI and LMI report it."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from worker.api import cost, limits, routes, sse
-from worker.api.gateway import Gateway, Tokenizer
+from worker.api import cost, failures, limits, routes, sse
+from worker.api.gateway import Gateway
+from worker.api.tokenizer_types import Tokenizer
 from worker.errors import RequestError
 
-_CONTEXT_TOKENS = 6  # Enough for a tokenizer to know whether a word needs a space before it.
-_LONGEST_CHARACTER = 8  # In tokens. Longer runs of broken UTF-8 are given as they are.
+# With this many earlier tokens, a tokenizer knows whether a word needs a space before it.
+_CONTEXT_TOKENS = 6
+# The most tokens to hold back for an incomplete UTF-8 character. After that, the text is returned
+# with replacement characters.
+_LONGEST_CHARACTER = 8
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,10 @@ class Token:
 
 
 class Detokenizer:
-    """Gives each token the text that it adds. A character goes to the token that completes it."""
+    """Finds the text that each token adds.
+
+    A character that is split over several tokens goes to the token that completes it.
+    """
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
         self._tokenizer = tokenizer
@@ -33,6 +40,7 @@ class Detokenizer:
         self._pending: list[int] = []
 
     def add(self, token: int, *, last: bool = False) -> str:
+        """Return the text that this token adds. With `last`, nothing is held back."""
         decode = self._tokenizer.decode
         if token in self._tokenizer.special_ids:
             return decode([token])
@@ -46,6 +54,7 @@ class Detokenizer:
 
 
 def tokenizer_of(gateway: Gateway) -> Tokenizer:
+    """Return the tokenizer, or raise `RequestError` if the model cannot serve `inputs`."""
     if "generate" not in gateway.served.tasks:
         raise RequestError('This model does not generate text; for embeddings send "input".')
     if gateway.served.tokenizer is None:
@@ -54,38 +63,44 @@ def tokenizer_of(gateway: Gateway) -> Tokenizer:
 
 
 def input_limit(gateway: Gateway) -> int:
+    """Return the most tokens that `inputs` may have."""
     longest = gateway.served.max_model_len - 1
     return min(gateway.settings.max_input_tokens or longest, longest)
 
 
 async def prompt_ids(gateway: Gateway, text: str, keep_last: int | None = None) -> list[int]:
+    """Tokenize `inputs`, truncated to its last `keep_last` tokens. Raises if it is too long."""
     tokenizer, limit = tokenizer_of(gateway), input_limit(gateway)
-    if keep_last:  # What lies further back cannot be among the last tokens.
+    if keep_last:  # Earlier characters cannot be in the last tokens, so do not tokenize them.
         text = text[-(keep_last + 1) * tokenizer.max_chars_per_token :]
     too_long = len(text) > limit * tokenizer.max_chars_per_token
-    if keep_last or not (
-        too_long or await cost.is_far_beyond(await cost.measure(text), limit, tokenizer.encode)
-    ):
+    if not keep_last and not too_long:
+        too_long = await cost.is_far_beyond(await cost.measure(text), limit, tokenizer.encode)
+    given = f"{len(text)} characters"
+    if keep_last or not too_long:
         limits.require_tokenizable(len(text))
         ids = await tokenizer.encode(text)
-        if keep_last and len(ids) > keep_last:  # As in TGI, the start token stays and counts.
+        # As in TGI, the start token is kept and counts towards `keep_last`.
+        if keep_last and len(ids) > keep_last:
             start = gateway.served.training.start_ids[: keep_last - 1]
             ids = start + ids[len(start) - keep_last :]
         if len(ids) <= limit:
             return ids
         given = str(len(ids))
-    else:
-        given = f"{len(text)} characters"
     raise RequestError(f"`inputs` must have at most {limit} tokens. Given: {given}", param="inputs")
 
 
 @dataclass
 class Generation:
+    """One completion: its request and, as `run` proceeds, its tokens."""
+
     prompt: list[int]
-    request: dict[str, Any]  # For /v1/completions.
-    stop_at_token_end: Sequence[str] = ()  # TGI's rule: only where a token ends, and kept.
+    request: dict[str, Any]  # The body for /v1/completions, without the prompt.
+    # Stop strings with TGI's behaviour: they match only at the end of a token, and stay in the
+    # text.
+    stop_at_token_end: Sequence[str] = ()
     tokens: list[Token] = field(default_factory=list)
-    prefill: list[Token] = field(default_factory=list)
+    prefill: list[Token] = field(default_factory=list)  # The prompt's tokens, if asked for.
     finish_reason: str | None = None
     _engine_text: list[str] = field(default_factory=list)
     _tail: str = ""
@@ -96,13 +111,16 @@ class Generation:
 
     @property
     def engine_text(self) -> str:
-        """The text as vLLM cuts it at its own `stop`."""
+        """The text as vLLM returned it, which ends before any of the request's `stop` strings."""
         return "".join(self._engine_text)
 
     async def run(
         self, gateway: Gateway, on_tokens: Callable[[int], Awaitable[None]] | None = None
     ) -> None:
-        """`on_tokens` gets the index of the first token that it has not seen."""
+        """Stream the completion from vLLM until it ends.
+
+        Whenever tokens have been added, `on_tokens` is called with the index of the first new one.
+        """
         tokenizer = tokenizer_of(gateway)
         detokenizer = Detokenizer(tokenizer, self.prompt)
         body = self.request | {
@@ -121,9 +139,10 @@ class Generation:
                     await on_tokens(seen)
                 if self.finish_reason:
                     return
-        raise RequestError("The generation ended early.", 500, "InternalServerError")
+        raise failures.internal("The generation ended early.")
 
     def _add(self, choice: dict[str, Any], tokenizer: Tokenizer, detokenizer: Detokenizer) -> None:
+        """Add the tokens of one streamed chunk, up to the token that ends the completion."""
         ids = choice["token_ids"]
         scores = choice.get("logprobs") or {}
         logprobs = scores.get("token_logprobs") or [None] * len(ids)
@@ -147,14 +166,14 @@ class Generation:
                 return
 
     def _finish_reason(self, text: str, ended: str | None, stop_reason: object) -> str | None:
+        """Return TGI's finish reason if the newest token ends the completion, else None."""
         if ended == "length" or len(self.tokens) == self.request["max_tokens"]:
             return "length"
         if ended and ended != "stop":
-            raise RequestError(
-                f"The engine ended the request: {ended}.", 500, "InternalServerError"
-            )
+            raise failures.internal(f"The engine ended the request: {ended}.")
         if ended:
-            asked = text in (self.request.get("stop") or ())  # For a special token.
+            # A `stop` string that is a special token reaches vLLM as a stop token id.
+            asked = text in (self.request.get("stop") or ())
             return "stop_sequence" if asked or isinstance(stop_reason, str) else "eos_token"
         if self.stop_at_token_end:
             self._tail = (self._tail + text)[-max(map(len, self.stop_at_token_end)) :]
@@ -164,4 +183,5 @@ class Generation:
 
 
 def _lone_token(tokenizer: Tokenizer, token: int, logprob: float | None) -> Token:
+    """Return a token that is decoded by itself, without the tokens before it."""
     return Token(token, tokenizer.decode([token]), logprob, token in tokenizer.special_ids)

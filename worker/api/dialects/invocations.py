@@ -7,7 +7,7 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from worker.api import limits
+from worker.api import failures, limits
 from worker.api.asgi import Message, together
 from worker.api.exchange import JSON_LINES, Exchange
 from worker.api.gateway import Gateway
@@ -16,24 +16,31 @@ from worker.errors import RequestError, excerpt
 Dispatch = Callable[[Gateway, Exchange, dict[str, Any]], Awaitable[None]]
 _LINES_TYPES = re.compile(r"application/(jsonlines|jsonl|x-ndjson|x-jsonlines)\b", re.IGNORECASE)
 _RECORDS_AT_ONCE = 128
-_VALUES_AT_ONCE = 16_384  # In the records under way, so that large ones go a few at a time.
+# Roughly the most JSON values in all running records, so that few large records run at once.
+_VALUES_AT_ONCE = 16_384
 _MOST_RECORDS = 400_000
 _LINES_PER_WRITE = 1000
 
 
 def is_batch(gateway: Gateway, exchange: Exchange) -> bool:
+    """Whether the body is JSON Lines, with one request on each line."""
     in_batch_job = gateway.settings.environ.get("SAGEMAKER_BATCH", "").lower() == "true"
     as_lines = _LINES_TYPES.match(exchange.headers.get("content-type", ""))
     return bool(as_lines) or (in_batch_job and _holds_lines(exchange.body))
 
 
 def named_route(exchange: Exchange) -> str | None:
+    """Return the path given as `route=` in SageMaker's custom attributes header, if any."""
     attributes = exchange.headers.get("x-amzn-sagemaker-custom-attributes", "")
     return named[1] if (named := re.search(r"\broute=([^,\s]+)", attributes)) else None
 
 
 def names_the_endpoint(gateway: Gateway, body: dict[str, Any]) -> bool:
-    """Clients put the endpoint's name in `model`. Where no adapter could be meant, any will do."""
+    """Whether `model` should be ignored because it is probably the SageMaker endpoint's name.
+
+    Clients often send that name as `model`. Any unknown name counts, unless it could mean an
+    adapter.
+    """
     served = gateway.served
     has_choice = served.adapters or served.base_name or gateway.settings.allow_adapter_routes
     name = body.get("model")
@@ -41,7 +48,10 @@ def names_the_endpoint(gateway: Gateway, body: dict[str, Any]) -> bool:
 
 
 def take_adapter(exchange: Exchange, body: dict[str, Any]) -> str | None:
-    """The adapter that SageMaker's header, or LMI's `adapters` key, asks for."""
+    """Return the adapter named by SageMaker's header or by LMI's `adapters` key, if any.
+
+    Removes `adapters` from the body.
+    """
     named = body.pop("adapters", None)
     if isinstance(named, list) and len(named) == 1:
         named = named[0]
@@ -51,8 +61,10 @@ def take_adapter(exchange: Exchange, body: dict[str, Any]) -> str | None:
 
 
 def execution_parameters(gateway: Gateway) -> dict[str, object]:
-    # SageMaker allows 100 MB in flight, and without this route sends one request at a time. Even
-    # 1 MB of prompts is thousands of generations, which would outlast a request's timeout.
+    """Return the batch sizes and the concurrency that SageMaker's batch transform should use."""
+    # SageMaker allows 100 MB in flight, and sends one request at a time if this route is missing. A
+    # model that generates gets one record per request, because even 1 MB of prompts is thousands of
+    # generations and would run past the request's timeout.
     settings, generates = gateway.settings, "generate" in gateway.served.tasks
     requests, payload = (100, 1) if generates else (8, 6)
     return {
@@ -63,15 +75,14 @@ def execution_parameters(gateway: Gateway) -> dict[str, object]:
 
 
 def _holds_lines(data: bytes) -> bool:
-    """Tell JSON Lines sent under another type from one object spread over lines."""
+    """Whether a body is JSON Lines, as opposed to one JSON object spread over several lines."""
     return re.search(rb"\}[ \t\r]*\n\s*\{|\A\s*\{.*\}\s*\Z", data) is not None
 
 
 async def transform(gateway: Gateway, exchange: Exchange, dispatch: Dispatch) -> None:
-    """One line out for each record in, in order. A bad record's line is its error."""
+    """Answer a batch with one line per record, in order. A failed record's line is its error."""
     if exchange.body.count(b"\n") > _MOST_RECORDS:
-        message = "The batch has too many lines; lower MaxPayloadInMB."
-        raise RequestError(message, 413, "PayloadTooLargeError")
+        raise failures.too_large("The batch has too many lines; lower MaxPayloadInMB.")
     records = [line for line in exchange.body.split(b"\n") if line.strip(b" \t\r\xef\xbb\xbf")]
     results = [b""] * len(records)
     pending = iter(enumerate(records))
@@ -94,6 +105,7 @@ async def transform(gateway: Gateway, exchange: Exchange, dispatch: Dispatch) ->
 async def _transform_one(
     gateway: Gateway, outer: Exchange, record: bytes, dispatch: Dispatch
 ) -> bytes:
+    """Answer one record as if it were a request of its own, and return the response body."""
     parts = []
 
     async def collect(message: Message) -> None:
@@ -109,7 +121,8 @@ async def _transform_one(
             raise RequestError("A record of a batch cannot be streamed.", param="stream")
         await dispatch(gateway, exchange, body)
     except RequestError as error:
-        if error.status == 503:  # Not this record's fault, and SageMaker retries the request.
+        # The worker is unavailable. Fail the batch, so that SageMaker retries it.
+        if error.status == 503:
             raise
         return _error_line(json.dumps(exchange.error_response(error)[1]))
     return b"".join(parts)
@@ -117,5 +130,8 @@ async def _transform_one(
 
 @functools.lru_cache(maxsize=1024)
 def _error_line(text: str) -> bytes:
-    """Records with the same error share its line, which may be a hundred times their size."""
+    """Encode an error line, cached so that records with the same error share one copy.
+
+    An error line can be a hundred times the size of its record.
+    """
     return text.encode()

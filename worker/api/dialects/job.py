@@ -1,7 +1,7 @@
 """Run a RunPod job, and yield what worker-vllm's callers expect.
 
-RunPod's SDK posts each yield and waits for the reply, so a yield carries all that has arrived since
-the last one. A failure is a last yield of `{"error": "<JSON>"}`.
+RunPod's SDK posts each yielded output and waits for the reply, so one output carries everything
+that has arrived since the previous one. A failed job ends with `{"error": "<JSON>"}`.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
-from worker.api import limits, routes, sse
+from worker.api import failures, limits, routes, sse
 from worker.api.dialects import job_input
 from worker.api.dialects.job_input import Batching, Job
 from worker.api.gateway import Gateway
@@ -19,15 +19,18 @@ from worker.errors import RequestError
 from worker.log import logger
 from worker.settings import Settings
 
-_ENVELOPE_BYTES = 64  # What the SDK puts around a chunk or a result.
-# A post costs as much CPU as dozens of events, so a fast stream is posted ten times a second. Its
-# beginning and its end never wait.
+_ENVELOPE_BYTES = 64  # Room for the JSON that the SDK wraps around a chunk or a result.
+# One post costs as much CPU as dozens of events, so a fast stream is posted only ten times a
+# second. The first and the last chunk are never delayed.
 _FAST_STREAM_SECONDS = 0.1
-_FAST_STREAM_EVENTS = 8  # In one chunk.
+_FAST_STREAM_EVENTS = 8  # A stream counts as fast when this many events arrive at once.
 
 
 async def run(gateway: Gateway, given: object) -> AsyncGenerator[Any, None]:
-    """A `RequestError` that is thrown in at a yield fails the job as any other does."""
+    """Run the job whose input is `given`, and yield its outputs. Errors are yielded, not raised.
+
+    The consumer can fail the job by throwing a `RequestError` into this generator.
+    """
     settings = gateway.settings
     inside_event = False
     try:
@@ -38,11 +41,9 @@ async def run(gateway: Gateway, given: object) -> AsyncGenerator[Any, None]:
                 # RunPod drops a larger result and shows the job as complete and empty.
                 total += sum(_size(output) + 2 for output in outputs)
                 if total > settings.max_result_bytes:
-                    raise RequestError(
+                    raise failures.too_large(
                         f"The output is larger than the {settings.max_result_bytes} bytes that "
-                        "RunPod keeps (MAX_RESULT_BYTES). Ask for less in one job.",
-                        413,
-                        "PayloadTooLargeError",
+                        "RunPod keeps (MAX_RESULT_BYTES). Ask for less in one job."
                     )
                 inside_event = len(outputs) > 1
                 for output in outputs:
@@ -53,19 +54,21 @@ async def run(gateway: Gateway, given: object) -> AsyncGenerator[Any, None]:
         problem = error
     except Exception as error:
         logger.exception("A job failed unexpectedly.")
-        problem = RequestError(f"Internal error: {error!r}", 500, "InternalServerError")
+        problem = failures.internal(f"Internal error: {error!r}")
     for output in refusal(given, problem, settings):
-        with contextlib.suppress(RequestError):  # The first cause stands.
+        # Ignore an error that is thrown in now: the first one is being reported.
+        with contextlib.suppress(RequestError):
             yield f"\n\n{output}" if inside_event and isinstance(output, str) else output
 
 
 def refusal(given: object, error: RequestError, settings: Settings | None = None) -> Iterator[Any]:
-    """The last outputs of a job that fails, however malformed its input is."""
-    if is_streamed(given):  # A stream's reader sees chunks only, not the job's error.
+    """Yield the last outputs of a failed job. `given` is the job's input, valid or not."""
+    # A client that reads the stream gets only chunks, so send the error as a chunk too.
+    if is_streamed(given):
         path = job_input.named_route(given)
         if settings and path is None and settings.stream_format == "tokens":
             yield {"choices": [], "failure": error.as_dict()}
-        elif settings and path and _parsed_chunks(settings, path):
+        elif settings and path and _sends_parsed_chunks(settings, path):
             yield [{"error": error.as_dict()}]
         else:
             yield sse.error_event(path or "", error)
@@ -73,32 +76,36 @@ def refusal(given: object, error: RequestError, settings: Settings | None = None
 
 
 def failure(error: RequestError) -> dict[str, str]:
-    """The SDK applies `str` to an error, which would turn an object into a Python repr."""
+    """Return the output that marks a job as failed.
+
+    The error is JSON text, because the SDK applies `str` to it and a dict would become a Python
+    repr.
+    """
     return {"error": json.dumps(error.as_dict())}
 
 
 def is_streamed(given: object) -> bool:
-    """Whether the caller asked for a stream, in any place and spelling that they may have tried."""
+    """Whether the job's input asks for a stream, in any place where callers put `stream`."""
     if not isinstance(given, dict):
         return False
     places = (given, *(given.get(key) for key in ("openai_input", "body", "sampling_params")))
     return any(isinstance(place, dict) and limits.is_on(place.get("stream")) for place in places)
 
 
-def _parsed_chunks(settings: Settings, path: str) -> bool:
+def _sends_parsed_chunks(settings: Settings, path: str) -> bool:
     return path in (routes.CHAT, routes.COMPLETIONS) and not settings.raw_openai_output
 
 
 async def _outputs(gateway: Gateway, job: Job) -> AsyncGenerator[list[Any], None]:
-    """Each list is one output, or the pieces of one huge event."""
+    """Yield the job's outputs in lists. A list has one output, or the pieces of one huge event."""
     if job.path == routes.MODELS:
         yield [await gateway.json(job.method, job.path)]
         return
     limit = gateway.settings.max_chunk_bytes - _ENVELOPE_BYTES
-    parsed = not job.plain and _parsed_chunks(gateway.settings, job.path)
+    parsed = not job.plain and _sends_parsed_chunks(gateway.settings, job.path)
     async with gateway.call(job.method, job.path, job.body) as call:
         if not call.headers.get("content-type", "").startswith(sse.MEDIA_TYPE):
-            yield [_whole(job, await call.read_all(), call.headers.get(WARNING_HEADER))]
+            yield [_unstreamed(job, await call.read_all(), call.headers.get(WARNING_HEADER))]
         elif job.batching:
             async for batch in _token_batches(gateway.events(call), job.batching, job):
                 yield [batch]
@@ -106,26 +113,27 @@ async def _outputs(gateway: Gateway, job: Job) -> AsyncGenerator[list[Any], None
             async for events in gateway.events(call):
                 due = time.monotonic() + _FAST_STREAM_SECONDS
                 if parsed:
-                    for chunks in _lists(events, limit):
+                    for chunks in _list_chunks(events, limit):
                         yield [chunks]
                 else:
-                    for pieces in _texts(events, limit):
+                    for pieces in _text_chunks(events, limit):
                         yield pieces
                 if len(events) >= _FAST_STREAM_EVENTS:
                     await call.let_gather(due - time.monotonic())
 
 
-def _whole(job: Job, data: bytes, warning: str | None) -> Any:
+def _unstreamed(job: Job, data: bytes, warning: str | None) -> Any:
+    """Return the job's output for a response that is not a stream."""
     try:
         result = json.loads(data or b"{}")
     except ValueError:
         raise RequestError("A job can only return JSON; choose another encoding_format.") from None
-    if job.plain:  # The OpenAI object, plus the fields of worker-vllm up to v2.23.
+    if job.plain:  # Add the fields that worker-vllm returned up to v2.23.
         for choice in result["choices"]:
             choice["tokens"] = [_text(choice)]
         usage = result["usage"]
         usage |= {"input": usage["prompt_tokens"], "output": usage["completion_tokens"]}
-    if warning:  # A job has no headers.
+    if warning:  # A job has no response headers, so the warning goes in the result.
         result["warning"] = warning
     return job.reshape(result) if job.reshape else result
 
@@ -140,7 +148,10 @@ def _size(output: object) -> int:
 
 
 def _groups(items: list[Any], limit: int, joined: Any) -> Iterator[Any]:
-    """Halve a run of items until each part fits in a chunk, or is one item."""
+    """Split items into groups that fit in `limit` bytes, and yield `joined(group)` for each.
+
+    A single item is yielded even if it is too large.
+    """
     if len(items) == 1 or _size(joined(items)) <= limit:
         yield joined(items)
     else:
@@ -148,25 +159,25 @@ def _groups(items: list[Any], limit: int, joined: Any) -> Iterator[Any]:
         yield from _groups(items[len(items) // 2 :], limit, joined)
 
 
-def _texts(events: list[str], limit: int) -> Iterator[list[str]]:
-    step = limit // 6  # No character takes more bytes than that in JSON.
+def _text_chunks(events: list[str], limit: int) -> Iterator[list[str]]:
+    """Join events into chunks of SSE text within `limit` bytes, grouped as in `_outputs`."""
+    step = limit // 6  # A character takes at most six bytes in JSON.
     small = sum(map(len, events)) <= step
     for text in ["".join(events)] if small else _groups(events, limit, "".join):
         if len(text) <= step or _size(text) <= limit:
             yield [text]
-        else:  # One huge event. The reader joins the text again.
+        else:  # One event is too large for a chunk. Split it; the client joins the text again.
             yield [text[start : start + step] for start in range(0, len(text), step)]
 
 
-def _lists(events: list[str], limit: int) -> Iterator[list[Any]]:
+def _list_chunks(events: list[str], limit: int) -> Iterator[list[Any]]:
+    """Parse events and group them into lists within `limit` bytes, for RAW_OPENAI_OUTPUT=false."""
     if chunks := [chunk for chunk in map(sse.payload, events) if chunk is not None]:
         for group in _groups(chunks, limit, list):
             if len(group) == 1 and _size(group) > limit:
-                raise RequestError(
+                raise failures.too_large(
                     "One chunk is larger than RunPod carries (MAX_CHUNK_BYTES). Ask for fewer "
-                    "logprobs, or set RAW_OPENAI_OUTPUT=true.",
-                    413,
-                    "PayloadTooLargeError",
+                    "logprobs, or set RAW_OPENAI_OUTPUT=true."
                 )
             yield group
 
@@ -174,9 +185,9 @@ def _lists(events: list[str], limit: int) -> Iterator[list[Any]]:
 async def _token_batches(
     arrivals: AsyncIterator[list[str]], batching: Batching, job: Job
 ) -> AsyncIterator[dict[str, Any]]:
+    """Yield a stream as worker-vllm's token batches, which grow as `batching` says."""
     assert job.body is not None
-    prompts = job.body.get("prompt")
-    count = limits.n_of(job.body) * len(limits.as_batch(prompts))
+    count = limits.n_of(job.body) * len(limits.as_batch(job.body.get("prompt")))
     choices: list[dict[str, Any]] = [{"tokens": []} for _ in range(count)]
     produced = [0] * count
     prompt_tokens, size, pieces = 0, batching.first, 0

@@ -1,4 +1,8 @@
-"""Read a RunPod job's input, in any of worker-vllm's three shapes."""
+"""Turn a RunPod job's input into a request to vLLM.
+
+worker-vllm's three forms are accepted: `openai_route` with `openai_input`, `route` with `body`, and
+a plain job with `prompt` or `messages`. Speech and pooling models have plain forms of their own.
+"""
 
 import functools
 import math
@@ -6,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from worker.api import limits, routes
+from worker.api import limits, request_rules, routes
 from worker.api.dialects import retrieval_job, speech
 from worker.api.gateway import Served
 from worker.errors import RequestError, closest, excerpt
@@ -14,6 +18,7 @@ from worker.settings import Settings
 
 _BATCH_KEYS = ("min_batch_size", "max_batch_size", "batch_size_growth_factor")
 _JOB_KEYS = ("prompt", "messages", "sampling_params", "stream", "apply_chat_template", *_BATCH_KEYS)
+# Parameter names from other libraries, and what the error suggests in place of each.
 _OTHER_NAMES = {
     "max_new_tokens": "max_tokens",
     "max_length": "max_tokens",
@@ -24,17 +29,14 @@ _OTHER_NAMES = {
     "num_return_sequences": "n",
     "extra_args": "vllm_xargs",
     "parameters": "sampling_params",
-    **dict.fromkeys(
-        ("guided_decoding", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-        "structured_outputs",
-    ),
+    **dict.fromkeys(("guided_decoding", *request_rules.REMOVED_FIELDS), "structured_outputs"),
 }
 _TYPE_NAMES = {str: "a string", dict: "an object", list: "a list", bool: "true or false"}
 
 
 @dataclass(frozen=True)
 class Batching:
-    """The sizes of worker-vllm's token batches."""
+    """The sizes of worker-vllm's token batches: the first, the largest and the growth factor."""
 
     first: float
     largest: float
@@ -43,12 +45,14 @@ class Batching:
 
 @dataclass(frozen=True)
 class Job:
+    """The request to send to vLLM, and how to format its response."""
+
     method: str
     path: str
     body: dict[str, Any] | None
-    plain: bool = False  # Given as `prompt` or `messages`.
+    plain: bool = False  # Whether the job was given as `prompt` or `messages`.
     batching: Batching | None = None  # Set if the stream is to be token batches.
-    reshape: Callable[[Any], Any] | None = None  # For the whole answer.
+    reshape: Callable[[Any], Any] | None = None  # Converts a response that is not streamed.
 
 
 def parse(job_input: object, settings: Settings, served: Served) -> Job:
@@ -76,7 +80,7 @@ def parse(job_input: object, settings: Settings, served: Served) -> Job:
 
 
 def named_route(job_input: Any) -> str | None:
-    """The route that an object names, even if it is no valid job; None for a plain job."""
+    """Return the route that a job's input names, even an invalid input. None for a plain job."""
     named = job_input.get("openai_route") or job_input.get("route")
     if named or job_input.get("openai_input") is not None:
         return named if named and isinstance(named, str) else routes.CHAT
@@ -84,37 +88,39 @@ def named_route(job_input: Any) -> str | None:
 
 
 def _routed(given: dict[str, Any], route_key: str, body_key: str, served: Served) -> Job:
+    """Read a job that names its route under `route_key` and has its body under `body_key`."""
     body = _typed(given, body_key, dict) or None
     path = _typed(given, route_key, str) or routes.CHAT
-    method = _typed(given, "method", str) or ("POST" if body else "GET")
-    # A key beside the body would be dropped, unless the body says the same.
+    method = (_typed(given, "method", str) or ("POST" if body else "GET")).upper()
+    # A request field outside the body would be ignored, so refuse it unless the body agrees.
     for key in given.keys() & {*_JOB_KEYS, *served.request_fields.get(path, ())}:
         if body and given[key] != body.get(key, False if key == "stream" else None):
             raise RequestError(f"{key} has no effect beside {body_key}; put it inside.", param=key)
-    if method.upper() == "POST":
-        return Job("POST", path, body or {})
-    return Job(method.upper(), path, None)
+    return Job(method, path, (body or {}) if method == "POST" else None)
 
 
 def _plain(given: dict[str, Any], settings: Settings, served: Served) -> Job:
+    """Read a job with `prompt` or `messages`. Parameters may be in or beside `sampling_params`."""
     path, content = _content(given)
     known = served.request_fields[path]
     params = dict(_typed(given, "sampling_params", dict) or {})
-    anywhere = {*_OTHER_NAMES, *(key for keys in served.request_fields.values() for key in keys)}
+    all_fields = set(_OTHER_NAMES).union(*served.request_fields.values())
     for key, value in given.items():
         if key in _JOB_KEYS:
             continue
-        if key in anywhere:
+        if key in all_fields:
             if params.setdefault(key, value) != value:
                 raise RequestError(f"{key} is given twice, with different values.", param=key)
-        elif match := closest(key, (*_JOB_KEYS, *known), 0.85):  # Else the caller's own metadata.
+        # An unknown key that is not close to one of ours is the caller's metadata, and is ignored.
+        elif match := closest(key, (*_JOB_KEYS, *known), 0.85):
             raise RequestError(f"Unknown key {excerpt(key)}. Did you mean {match}?", param=match)
-    if params.get("best_of") in (None, 1, params.get("n")):  # The same as leaving it out.
+    if params.get("best_of") in (None, 1, params.get("n")):  # These values have no effect.
         params.pop("best_of", None)
     for key in params:
         if key not in known or key in ("prompt", "messages"):
-            raise _unknown_parameter(key, known, anywhere)
-    if path == routes.CHAT and type(params.get("logprobs")) is int:  # The SamplingParams form.
+            raise _unknown_parameter(key, known, all_fields)
+    # `logprobs` is a count in vLLM's SamplingParams, but a boolean on the chat route.
+    if path == routes.CHAT and type(params.get("logprobs")) is int:
         params |= {"logprobs": True, "top_logprobs": params["logprobs"]}
 
     stream = _typed(given, "stream", bool)
@@ -127,6 +133,7 @@ def _plain(given: dict[str, Any], settings: Settings, served: Served) -> Job:
 
 
 def _content(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return the route for a plain job, and the `prompt` or `messages` field of its body."""
     key = "messages" if "messages" in given else "prompt"
     content = given[key]
     templated = _typed(given, "apply_chat_template", bool)
@@ -146,25 +153,23 @@ def _content(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def _batching(given: dict[str, Any], settings: Settings) -> Batching:
-    sizes = []
-    defaults = (
-        settings.min_batch_size,
-        settings.default_batch_size,
-        settings.batch_size_growth_factor,
-    )
-    for key, default in zip(_BATCH_KEYS, defaults, strict=True):
-        size = given.get(key) or default
-        if type(size) not in (int, float) or not 1 <= size < math.inf:
-            raise RequestError(f"{key} must be a number from 1 up, not {excerpt(size)}.", param=key)
-        sizes.append(min(size, 1e6))
-    first, largest, growth = sizes
+    first = _batch_size(given, "min_batch_size", settings.min_batch_size)
+    largest = _batch_size(given, "max_batch_size", settings.default_batch_size)
+    growth = _batch_size(given, "batch_size_growth_factor", settings.batch_size_growth_factor)
     return Batching(min(first, largest) if growth > 1 else largest, largest, growth)
 
 
-def _unknown_parameter(key: str, known: frozenset[str], anywhere: set[str]) -> RequestError:
+def _batch_size(given: dict[str, Any], key: str, default: float) -> float:
+    size: float = given.get(key) or default
+    if type(size) not in (int, float) or not 1 <= size < math.inf:
+        raise RequestError(f"{key} must be a number from 1 up, not {excerpt(size)}.", param=key)
+    return min(size, 1e6)
+
+
+def _unknown_parameter(key: str, known: frozenset[str], all_fields: set[str]) -> RequestError:
     if key in ("prompt", "messages"):
         hint = " Put it beside sampling_params."
-    elif key in anywhere and key not in _OTHER_NAMES:
+    elif key in all_fields and key not in _OTHER_NAMES:
         hint = f" It needs {'a prompt' if 'messages' in known else 'messages'}."
     else:
         match = _OTHER_NAMES.get(key) or closest(key, known)
@@ -173,6 +178,7 @@ def _unknown_parameter(key: str, known: frozenset[str], anywhere: set[str]) -> R
 
 
 def _typed(given: dict[str, Any], key: str, kind: type) -> Any:
+    """Return `given[key]`, or None if it is missing. Raises if the value is not of type `kind`."""
     value = given.get(key)
     if value is not None and not isinstance(value, kind):
         raise _wrong_type(key, value, kind)

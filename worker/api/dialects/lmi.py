@@ -1,7 +1,7 @@
-"""The `inputs` shapes of AWS's Large Model Inference container.
+"""The `inputs` requests and responses of AWS's Large Model Inference (LMI) container.
 
-LMI has two handlers whose shapes differ in details. Where a response can carry the fields of both,
-it does.
+LMI has two handlers whose formats differ in details. Where possible, a response has the fields of
+both.
 """
 
 from typing import Any
@@ -17,20 +17,12 @@ from worker.api.gateway import Gateway
 from worker.errors import RequestError, did_you_mean, excerpt
 from worker.settings import Settings
 
-# vLLM takes these, but one token stream cannot show their results.
-_NOT_EXPRESSIBLE = (
-    "n",
-    "use_beam_search",
-    "echo",
-    "prompt",
-    "prompt_logprobs",
-    "logprobs",
-    "model",
-)
+# vLLM accepts these fields, but LMI's single stream of tokens cannot show their results.
+_UNSUPPORTED = "n use_beam_search echo prompt prompt_logprobs logprobs model".split()
 
 
 class Parameters(Strict):
-    """Any other key goes to vLLM under its own name."""
+    """LMI's `parameters`. A key that is not declared here is passed to vLLM under the same name."""
 
     max_new_tokens: int = Field(default=30, gt=0)
     do_sample: bool | None = None
@@ -51,10 +43,12 @@ class Request(Strict):
 
 
 def streams_lines(settings: Settings) -> bool:
+    """Whether LMI's streams are sent as JSON Lines. Otherwise they are server-sent events."""
     return not settings.lmi_tgi_compat and settings.lmi_output_formatter != "sse"
 
 
 def use_errors(exchange: Exchange) -> None:
+    """Make the exchange report errors in LMI's format."""
     exchange.error_response = _error
 
 
@@ -65,7 +59,7 @@ async def generate(
     request = tgi_request.validated(Request, body)
     given = request.parameters
     stream = request.stream or given.stream
-    run = await _plan(gateway, request, stream, adapter)
+    run = await _new_generation(gateway, request, stream, adapter)
     frame = json_line if streams_lines(gateway.settings) else sse.encode
 
     def outcome() -> dict[str, Any]:
@@ -84,12 +78,12 @@ async def generate(
         return result
 
     async def write(seen: int) -> None:
-        if not exchange.begun:  # Until now a refusal could still have its own status.
+        # Begin only at the first token, so that an earlier error keeps its HTTP status.
+        if not exchange.begun:
             await exchange.begin(JSON_LINES if frame is json_line else sse.MEDIA_TYPE)
-        unfinished = {"index": 0, "generated_text": None, "details": None}  # 0 is the choice.
-        events: list[dict[str, Any]] = [
-            unfinished | {"token": _token(token)} for token in run.tokens[seen:]
-        ]
+        # `index` numbers the choice, not the token.
+        unfinished: dict[str, Any] = {"index": 0, "generated_text": None, "details": None}
+        events = [unfinished | {"token": _token(token)} for token in run.tokens[seen:]]
         if run.finish_reason:
             events[-1] |= outcome()
         await exchange.write("".join(map(frame, events)))
@@ -104,9 +98,10 @@ async def generate(
         await exchange.reply([outcome()] if gateway.settings.lmi_tgi_compat else outcome())
 
 
-async def _plan(
+async def _new_generation(
     gateway: Gateway, request: Request, stream: bool, adapter: str | None
 ) -> Generation:
+    """Check the parameters and translate them into a completion that is ready to run."""
     given = request.parameters
     known = gateway.served.request_fields[routes.COMPLETIONS]
     extra = dict(given.model_extra or {})
@@ -114,11 +109,10 @@ async def _plan(
         if extra.get(key) == 1:
             del extra[key]
     for key in extra:
-        if key not in known or key in _NOT_EXPRESSIBLE:
-            names = [*Parameters.model_fields, *known.difference(_NOT_EXPRESSIBLE)]
-            raise RequestError(
-                f"The parameter {excerpt(key)} is not supported.{did_you_mean(key, names)}"
-            )
+        if key not in known or key in _UNSUPPORTED:
+            names = [*Parameters.model_fields, *known.difference(_UNSUPPORTED)]
+            hint = did_you_mean(key, names)
+            raise RequestError(f"The parameter {excerpt(key)} is not supported.{hint}")
     prompt = await generation.prompt_ids(gateway, request.inputs, given.truncate)
     room = gateway.served.max_model_len - len(prompt)
     body = {"max_tokens": min(given.max_new_tokens, room), **extra}

@@ -1,4 +1,4 @@
-"""vLLM's own routes over HTTP, passed through."""
+"""Pass HTTP requests through to vLLM's own routes, such as the OpenAI API."""
 
 from typing import Any
 
@@ -18,7 +18,10 @@ async def forward(
     *,
     as_lines: bool = False,
 ) -> None:
-    """`as_lines` frames a stream as LMI does: one JSON object a line, and no `[DONE]`."""
+    """Send the request to vLLM's route `path`, and relay the response.
+
+    With `as_lines`, a stream is sent as LMI sends it: one JSON object per line, and no `[DONE]`.
+    """
     exchange.path = path
     if path == routes.MODELS:
         await exchange.reply(await gateway.json(exchange.method, path))
@@ -50,7 +53,7 @@ async def forward(
 
 
 def _from_tgi(body: dict[str, Any]) -> dict[str, Any]:
-    """TGI's chat takes its grammar, `{type, value}`, as `response_format`."""
+    """Translate a TGI grammar, `{type, value}`, in `response_format` to `structured_outputs`."""
     grammar = body.get("response_format")
     if not isinstance(grammar, dict) or "value" not in grammar:
         return body
@@ -59,7 +62,7 @@ def _from_tgi(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def structured_outputs(grammar: dict[str, Any]) -> dict[str, Any]:
-    """A TGI grammar in vLLM's terms."""
+    """Return vLLM's `structured_outputs` for a TGI grammar."""
     value = grammar["value"]
     if grammar.get("type") == "json_schema" and isinstance(value, dict):
         value = value.get("schema", value)

@@ -1,4 +1,4 @@
-"""Plain RunPod jobs for a pooling model, in the shapes of RunPod's embedding worker."""
+"""Plain RunPod jobs for a pooling model, in the format of RunPod's embedding worker."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from worker.settings import Settings
 def request(
     given: dict[str, Any], settings: Settings, served: Served
 ) -> tuple[str, dict[str, Any]]:
-    """The route and the body. Keys that are not ours go to vLLM."""
+    """Return the route and the body for a job. Keys other than `docs` and `return_docs` pass on."""
     assert served.pooling
     body = {key: value for key, value in given.items() if key not in ("docs", "return_docs")}
     if "docs" in given and body.setdefault("documents", given["docs"]) != given["docs"]:
@@ -30,7 +30,11 @@ def request(
 
 
 def output(given: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
-    """A caller who says `docs` gets them back only on request, and as plain text."""
+    """Return the job's output, with or without the reranked documents.
+
+    A job that sent `docs` gets them back only with `return_docs`, and then as plain text. A job
+    that sent `documents` gets them back by default, in vLLM's format.
+    """
     wanted = given.get("return_docs", "docs" not in given)
     documents = given.get("docs", given.get("documents"))
     for one in result.get("results", ()):

@@ -19,20 +19,27 @@ _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 
 
 def is_upload(gateway: Gateway, exchange: Exchange) -> bool:
-    """Clients send a bare file under any media type, or none."""
+    """Whether the body is a form or a bare audio file.
+
+    Clients send a bare file with any media type or none, so for a speech model every body that is
+    not JSON counts.
+    """
     declared = _media_type(exchange).startswith(("audio/", "multipart/"))
-    listens = "transcription" in gateway.served.tasks
-    return declared or (listens and not _JSON_START.match(exchange.body))
+    transcribes = "transcription" in gateway.served.tasks
+    return declared or (transcribes and not _JSON_START.match(exchange.body))
 
 
 def is_request(given: Body, served: Served) -> bool:
-    """Whether a JSON body that names no route is for speech."""
-    only_listens = served.tasks == ("transcription",)
-    return only_listens or ("transcription" in served.tasks and bool(given.keys() & _AUDIO_KEYS))
+    """Whether a JSON body that names no route is a speech request."""
+    has_audio = bool(given.keys() & _AUDIO_KEYS)
+    return served.tasks == ("transcription",) or ("transcription" in served.tasks and has_audio)
 
 
 def request(given: Body) -> tuple[str, Body]:
-    """The route and the fields for such a body. `inputs` and `parameters` are Hugging Face's."""
+    """Return the route and the form fields for a speech request.
+
+    Also accepts Hugging Face's format, with `inputs`, `parameters` and `generate_kwargs`.
+    """
     body = dict(given)
     for nested in ("parameters", "generate_kwargs"):
         if isinstance(body.get(nested), dict):
@@ -53,12 +60,14 @@ def request(given: Body) -> tuple[str, Body]:
 
 
 async def upload(gateway: Gateway, exchange: Exchange) -> None:
-    """The two routes themselves, and an upload to `/` or `/invocations`."""
+    """Read and answer a request to the two audio routes, or an upload to `/` or `/invocations`."""
     if _media_type(exchange).startswith("multipart/"):
         given = await _form(exchange)
     elif _JSON_START.match(exchange.body):
         given = await limits.read(exchange.body, gateway.settings)
-    else:  # SageMaker passes on no query, and of the caller's headers only this one.
+    # A bare file. SageMaker drops the query string and the caller's other headers, so options can
+    # also be given in its custom attributes header.
+    else:
         attributes = exchange.headers.get("x-amzn-sagemaker-custom-attributes", "")
         named = dict(re.findall(r"(\w+)=([^,;\s]+)", attributes))
         named.pop("route", None)
@@ -67,17 +76,16 @@ async def upload(gateway: Gateway, exchange: Exchange) -> None:
 
 
 async def answer(gateway: Gateway, exchange: Exchange, given: Body) -> None:
+    """Answer a speech request whose fields have been read into `given`."""
     adapter = invocations.take_adapter(exchange, given)
     path, body = request(given | {"model": adapter} if adapter else given)
-    path = (
-        exchange.path
-        if exchange.path in audio.ROUTES
-        else invocations.named_route(exchange) or path
-    )
+    named = exchange.path if exchange.path in audio.ROUTES else invocations.named_route(exchange)
+    path = named or path
     if path not in audio.ROUTES:
         raise RequestError(f"Audio goes to {' or '.join(audio.ROUTES)}, not {excerpt(path)}.")
     streams = limits.is_on(body.get("stream"))
-    if body.get("response_format") == "text" and not streams:  # vLLM answers with JSON even so.
+    # vLLM answers with JSON even when it is asked for text.
+    if body.get("response_format") == "text" and not streams:
         text = (await gateway.json("POST", path, body))["text"]
         await exchange.reply_bytes(text.encode(), "text/plain; charset=utf-8")
     else:
@@ -85,11 +93,11 @@ async def answer(gateway: Gateway, exchange: Exchange, given: Body) -> None:
 
 
 async def _form(exchange: Exchange) -> Body:
-    async def whole() -> AsyncGenerator[bytes, None]:
+    async def chunks() -> AsyncGenerator[bytes, None]:
         yield exchange.body
 
     try:
-        form = await MultiPartParser(Headers(exchange.headers), whole(), max_files=1).parse()
+        form = await MultiPartParser(Headers(exchange.headers), chunks(), max_files=1).parse()
     except (MultiPartException, ValueError) as error:
         raise RequestError(f"The form cannot be read: {error}") from None
     fields: Body = {}

@@ -40,7 +40,7 @@ class Rerank(Options):
 
 
 class PipelineParameters(Strict):
-    """Not TEI's, but InferenceClient sends them."""
+    """The `parameters` that huggingface_hub's InferenceClient sends. TEI itself has none."""
 
     top_k: int | None = Field(default=None, gt=0)
     function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None
@@ -56,20 +56,21 @@ class Predict(Options):
 
 
 def use_errors(exchange: Exchange) -> None:
+    """Make the exchange report errors in TEI's format."""
     exchange.error_response = _error
 
 
 def is_request(body: Body, served: Served) -> bool:
-    """Whether a body that names no route is TEI's."""
+    """Whether a body that names no route is a TEI request."""
     reranks = {"query", "texts"} <= body.keys() and "documents" not in body
     return bool(served.pooling) and (reranks or "inputs" in body)
 
 
 async def by_task(gateway: Gateway, exchange: Exchange, body: Body) -> None:
-    """For `/` and `/invocations`."""
+    """Answer a TEI request to `/` or `/invocations`. The model and the body decide the route."""
     as_lmi = gateway.settings.inputs_dialect == "lmi"
     (lmi.use_errors if as_lmi else use_errors)(exchange)
-    if as_lmi:  # LMI cuts no text, and has its options under `parameters`.
+    if as_lmi:  # LMI does not truncate by default, and has its options under `parameters`.
         given = body.get("parameters")
         body = (given if isinstance(given, dict) else {}) | body
         body.setdefault("truncate", bool(gateway.settings.auto_truncate))
@@ -90,12 +91,10 @@ async def embed(gateway: Gateway, exchange: Exchange, body: Body) -> None:
     inputs = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
     size = request.dimensions
     vectors = await asker.vectors(inputs, request, normalize=request.normalize and not size)
-    if size:  # vLLM would cut only the vectors of models that are marked as Matryoshka.
+    if size:  # Shorten the vectors here, because vLLM does that only for Matryoshka models.
         if size > len(vectors[0]):
             raise RequestError(f"`dimensions` is {size}; the model has {len(vectors[0])}.")
-        vectors = [
-            _unit(vector[:size]) if request.normalize else vector[:size] for vector in vectors
-        ]
+        vectors = [_unit(one[:size]) if request.normalize else one[:size] for one in vectors]
     await exchange.reply(vectors)
 
 
@@ -137,19 +136,20 @@ async def predict(gateway: Gateway, exchange: Exchange, body: Body) -> None:
     given: Any = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     is_batch = isinstance(given[0], list)
     asked = request.parameters or PipelineParameters()
-    function = "none" if request.raw_scores else asked.function_to_apply or _trained(asker.model)
+    function = "none" if request.raw_scores else asked.function_to_apply or _activation(asker.model)
     results = []
     for logits in await asker.logits(given if is_batch else [given], request):
         scores = zip(_activated(logits, function), asker.model.labels, strict=True)
         best = sorted(scores, key=lambda pair: -pair[0])[: asked.top_k]
         results.append([{"score": score, "label": label} for score, label in best])
-    # InferenceClient, which always sends `parameters`, takes the first of a list of results.
+    # InferenceClient reads the first item of a list of results. We recognize that client by
+    # `parameters`, which it always sends.
     nested = is_batch or (request.parameters is not None and exchange.path in ("/", "/predict"))
     await exchange.reply(results if nested else results[0])
 
 
-def _trained(model: Pooling) -> str:
-    """The function that the model's loss applied to its logits."""
+def _activation(model: Pooling) -> str:
+    """Return the name of the function that the model's training loss applied to its logits."""
     if model.problem_type == "regression":
         return "none"
     independent = len(model.labels) == 1 or model.problem_type == "multi_label_classification"
@@ -169,6 +169,7 @@ def _sigmoid(logit: float) -> float:
 
 
 def _unit(vector: list[float]) -> list[float]:
+    """Return the vector scaled to length 1."""
     length = math.hypot(*vector) or 1
     return [value / length for value in vector]
 

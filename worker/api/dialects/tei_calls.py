@@ -1,4 +1,4 @@
-"""Ask vLLM for the vectors and logits of a TEI request, with its prompt and its truncation."""
+"""Get the vectors and logits for a TEI request from vLLM, with TEI's prompts and truncation."""
 
 from typing import Annotated, Any, Literal
 
@@ -22,82 +22,86 @@ class Options(Strict):
 
 
 class Asker:
+    """Makes the calls to vLLM for one TEI request. Raises if the model cannot do `task`."""
+
     def __init__(self, gateway: Gateway, exchange: Exchange, body: Body, task: str) -> None:
         served = gateway.served
         if task not in served.tasks or not served.pooling:
-            tasks = ", ".join(served.tasks)
-            hint = (
-                f" Use {pooling_requests.route_for_input(served.tasks)}." if served.pooling else ""
-            )
-            raise wrong_model(f"This model ({tasks}) cannot {task}.{hint}")
+            route = pooling_requests.route_for_input(served.tasks)
+            hint = f" Use {route}." if served.pooling else ""
+            raise wrong_model(f"This model ({', '.join(served.tasks)}) cannot {task}.{hint}")
         self.model = served.pooling
         self._gateway = gateway
         self._adapter = invocations.take_adapter(exchange, body)
 
     async def vectors(self, inputs: list[Any], options: Options, *, normalize: bool) -> list[Any]:
+        """Return one embedding for each input, which is a text or a list of token ids."""
         require_filled("inputs", inputs)
         body = {"input": inputs, "prompt_name": options.prompt_name, "use_activation": normalize}
-        if self._cuts(options) == "left" or len(set(map(type, inputs))) > 1:
-            prompt = self.model.prompt(body.pop("prompt_name"))  # Ids are taken as they are.
-            ids = [
+        if self._truncation(options) == "left" or len(set(map(type, inputs))) > 1:
+            # vLLM cannot truncate text on the left or take texts mixed with ids, so tokenize the
+            # texts here. Inputs that are already ids get no prompt.
+            prompt = self.model.prompt(body.pop("prompt_name"))
+            body["input"] = [
                 await self._ids([prompt + one], options) if isinstance(one, str) else one
-                for one in self._small(inputs)
+                for one in self._within_batch_limit(inputs)
             ]
-            body["input"] = ids
-        answer = await self._ask(pooling_requests.EMBEDDINGS, body, options)
+        answer = await self._post(pooling_requests.EMBEDDINGS, body, options)
         return [item["embedding"] for item in answer]
 
     async def pair_logits(
         self, firsts: list[str], seconds: list[str], options: Options
     ) -> list[float]:
+        """Return a one-label model's logit for each pair. A single first text pairs with all."""
         body = {"queries": firsts, "documents": seconds, "use_activation": False}
-        return [item["score"] for item in await self._ask("/v1/score", body, options)]
+        return [item["score"] for item in await self._post("/v1/score", body, options)]
 
     async def logits(self, inputs: list[list[str]], options: Options) -> list[list[float]]:
+        """Return the logits of all labels for each input, which is one text or a pair."""
         require_filled("inputs", [text for texts in inputs for text in texts])
-        sizes = set(map(len, self._small(inputs)))
+        sizes = set(map(len, self._within_batch_limit(inputs)))
         if len(self.model.labels) == 1 and 2 in sizes:
             if 1 in sizes:
                 raise RequestError("`inputs` mixes single texts and pairs; send them apart.")
             firsts, seconds = map(list, zip(*inputs, strict=True))
             return [[logit] for logit in await self.pair_logits(firsts, seconds, options)]
-        if sizes == {1} and self._cuts(options) != "left":
+        if sizes == {1} and self._truncation(options) != "left":
             given: list[Any] = [text for (text,) in inputs]
         else:
             given = [await self._ids(texts, options) for texts in inputs]
         body = {"input": given, "use_activation": False}
-        return [item["probs"] for item in await self._ask(pooling_requests.CLASSIFY, body, options)]
+        return [one["probs"] for one in await self._post(pooling_requests.CLASSIFY, body, options)]
 
-    def _small(self, inputs: list[Any]) -> list[Any]:
-        """The gateway's check of a batch, before we tokenize it."""
-        limits.require_small_batch(
-            pooling_requests.EMBEDDINGS, {"input": inputs}, self._gateway.settings
-        )
+    def _within_batch_limit(self, inputs: list[Any]) -> list[Any]:
+        """Return the inputs if they pass the gateway's batch limit. Call this before tokenizing."""
+        settings = self._gateway.settings
+        limits.require_small_batch(pooling_requests.EMBEDDINGS, {"input": inputs}, settings)
         return inputs
 
-    def _cuts(self, options: Options) -> str | None:
+    def _truncation(self, options: Options) -> str | None:
+        """Return the side on which to truncate, "left" or "right", or None for no truncation."""
         default = self._gateway.settings.auto_truncate is not False
-        cuts = default if options.truncate is None else options.truncate
-        return options.truncation_direction if cuts else None
+        truncates = default if options.truncate is None else options.truncate
+        return options.truncation_direction if truncates else None
 
     async def _ids(self, texts: list[str], options: Options) -> list[int]:
-        """For what vLLM cannot take as text: a cut on the left, or a pair to classify."""
+        """Tokenize a pair to classify, or a text to truncate on the left. vLLM can do neither."""
         if not (tokenizer := self._gateway.served.tokenizer):
             raise RequestError("Text needs a tokenizer, and SKIP_TOKENIZER_INIT is set.")
         limits.require_tokenizable(sum(map(len, texts)))
         texts = [text.lower() for text in texts] if self.model.lower_case else texts
-        ids, segments = await tokenizer.fitted(texts, self.model.longest, self._cuts(options))
-        if any(segments):
+        ids, types = await tokenizer.fitted(texts, self.model.longest, self._truncation(options))
+        if any(types):
             raise wrong_model(
                 "This model marks the second text of a pair with token types, which vLLM passes "
                 'only to models with one label. For a batch send [["a"], ["b"]].'
             )
         return ids
 
-    async def _ask(self, path: str, body: Body, options: Options) -> list[Any]:
-        side = self._cuts(options)
+    async def _post(self, path: str, body: Body, options: Options) -> list[Any]:
+        side = self._truncation(options)
         body = self.model.truncating(body) if side == "right" else body
-        # A null of our own keeps AUTO_TRUNCATE from cutting what the caller wants whole.
+        # The explicit null keeps AUTO_TRUNCATE from applying when the caller wants no truncation.
         body = {"truncate_prompt_tokens": None, "model": self._adapter} | body
         try:
             return list((await self._gateway.json("POST", path, body))["data"])
@@ -108,9 +112,11 @@ class Asker:
 
 
 def require_filled(key: str, items: list[Any]) -> None:
+    """Raise TEI's `Empty` error if the list, or any item in it, is empty."""
     if not items or not all(items):
         raise RequestError(f"`{key}` cannot be empty, nor hold an empty text.", 400, "Empty", key)
 
 
 def wrong_model(message: str) -> RequestError:
+    """Return TEI's error for a request that this kind of model cannot serve."""
     return RequestError(message, 424, "Backend")

@@ -1,7 +1,6 @@
-"""The routes and response shapes of Hugging Face's Text Generation Inference."""
+"""The routes and responses of Hugging Face's Text Generation Inference (TGI)."""
 
 import asyncio
-import itertools
 import json
 import random
 import re
@@ -19,12 +18,16 @@ from worker.api.gateway import Gateway
 from worker.errors import RequestError
 from worker.log import logger
 
-_COUNTED_NEW_TOKENS = 1024  # TGI lets a larger `max_new_tokens` overrun the context.
+# TGI counts at most this much of `max_new_tokens` when it checks that a request fits the context.
+_COUNTED_NEW_TOKENS = 1024
 _TOKENS_PER_WRITE = 5000
-_reported: set[str] = set()
+_ERROR_TYPES = {401: "unauthorized", 424: "generation", 429: "overloaded", 503: "unavailable"}
+_ERROR_TYPES |= dict.fromkeys((408, 413), "validation")
+_reported: set[str] = set()  # The ignored parameters that have been logged.
 
 
 def use_errors(exchange: Exchange) -> None:
+    """Make the exchange report errors in TGI's format."""
     exchange.error_response = _error
     exchange.error_event = lambda error: sse.encode(_error(error)[1])
 
@@ -37,7 +40,10 @@ async def generate(
     stream: bool | None = None,
     adapter: str | None = None,
 ) -> None:
-    """With `stream` unset this is `/`: the body chooses, and a result comes as a list of one."""
+    """Answer `/generate` (`stream` false), `/generate_stream` (true) or `/` (None).
+
+    On `/`, the body says whether to stream, and an unstreamed result is wrapped in a list.
+    """
     use_errors(exchange)
     at_root = stream is None
     stream = body.get("stream") is True if stream is None else stream
@@ -45,17 +51,16 @@ async def generate(
     try:
         request = tgi_request.validated(Request, body)
         _report_ignored(exchange, request)
-        runs = await _plan(gateway, request, stream, adapter)
+        runs = await _new_generations(gateway, request, stream, adapter)
     except RequestError:
-        if stream:  # TGI reports every error of a stream as its one event.
+        if stream:  # TGI answers a failed stream with status 200 and one error event.
             await exchange.begin(sse.MEDIA_TYPE)
         raise
     given = request.parameters
     is_text_generation = gateway.served.pipeline_tag in (None, "text-generation")
-    full = (
-        at_root and is_text_generation if given.return_full_text is None else given.return_full_text
-    )
-    prefix = request.inputs if full else ""
+    wanted = given.return_full_text
+    repeats_prompt = at_root and is_text_generation if wanted is None else wanted
+    prefix = request.inputs if repeats_prompt else ""
     if stream:
         await _stream(gateway, exchange, request, runs[0], prefix)
         return
@@ -80,6 +85,7 @@ async def generate(
 
 
 async def tokenize(gateway: Gateway, exchange: Exchange, body: dict[str, Any]) -> None:
+    """Answer `/tokenize`. The JSON is written in parts, so that a long text blocks nobody else."""
     use_errors(exchange)
     request = tgi_request.validated(Request, body)
     text = request.inputs
@@ -103,7 +109,7 @@ async def tokenize(gateway: Gateway, exchange: Exchange, body: dict[str, Any]) -
 
 
 class _ByteOffsets:
-    """Turns positions in a text into UTF-8 offsets, quickly if each is near the last."""
+    """Converts character positions to UTF-8 offsets. Fast when each is near the previous one."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -117,6 +123,7 @@ class _ByteOffsets:
 
 
 def info(gateway: Gateway) -> dict[str, Any]:
+    """Return the body of TGI's `/info`."""
     settings, served = gateway.settings, gateway.served
     return {
         "model_id": served.names[0],
@@ -136,9 +143,10 @@ def info(gateway: Gateway) -> dict[str, Any]:
     }
 
 
-async def _plan(
+async def _new_generations(
     gateway: Gateway, request: Request, stream: bool, adapter: str | None
 ) -> list[Generation]:
+    """Check the parameters and return one completion to run for each of `best_of`."""
     given = request.parameters
     tgi_request.require_supported(given, stream, gateway.settings, generation.input_limit(gateway))
     model = gateway.model_name(adapter or given.adapter_id)
@@ -156,7 +164,8 @@ async def _plan(
     runs = []
     for _ in range(given.best_of):
         seed = given.seed if given.samples else None
-        if seed is None and given.samples and detailed:  # The answer must report the seed.
+        # `details` reports the seed, so choose one here.
+        if seed is None and given.samples and detailed:
             seed = random.getrandbits(63)
         runs.append(Generation(prompt, common | given.for_vllm(seed), given.stop))
     return runs
@@ -181,9 +190,8 @@ async def _stream(
         return sse.encode(content)
 
     async def write(seen: int) -> None:
-        await exchange.write(
-            "".join(itertools.starmap(event, enumerate(run.tokens[seen:], seen + 1)))
-        )
+        new_tokens = enumerate(run.tokens[seen:], seen + 1)
+        await exchange.write("".join(event(index, token) for index, token in new_tokens))
 
     await exchange.begin(sse.MEDIA_TYPE)
     await run.run(gateway, write)
@@ -214,7 +222,10 @@ def _mean_logprob(run: Generation) -> float:
 
 
 def _report_ignored(exchange: Exchange, request: Request) -> None:
-    """TGI ignores keys that it does not know, so clients send some. Say so, but serve them."""
+    """List the ignored parameters in a response header, and log each one once.
+
+    They are not refused, because TGI ignores unknown keys and clients rely on that.
+    """
     keys = ["typical_p"] if request.parameters.typical_p else []
     keys += [*(request.model_extra or ()), *(request.parameters.model_extra or ())]
     names = [key for key in keys if re.fullmatch(r"[A-Za-z_]{1,40}", key) and key != "model"][:20]
@@ -222,20 +233,13 @@ def _report_ignored(exchange: Exchange, request: Request) -> None:
         exchange.extra_headers["x-ignored-parameters"] = ",".join(names)
     if (new := set(names) - _reported) and len(_reported) < 100:
         _reported.update(new)
-        logger.warning(
-            "Ignoring these parameters of `inputs` requests: %s.", ", ".join(sorted(new))
-        )
+        listed = ", ".join(sorted(new))
+        logger.warning("Ignoring these parameters of `inputs` requests: %s.", listed)
 
 
 def _error(error: RequestError) -> tuple[int, object]:
     if error.status in (400, 404, 422):
         message = f"Input validation error: {error.message}"
         return 422, {"error": message, "error_type": "validation"}
-    status, kind = {
-        401: (401, "unauthorized"),
-        408: (408, "validation"),
-        413: (413, "validation"),
-        429: (429, "overloaded"),
-        503: (503, "unavailable"),
-    }.get(error.status, (424, "generation"))
-    return status, {"error": error.message, "error_type": kind}
+    status = error.status if error.status in _ERROR_TYPES else 424
+    return status, {"error": error.message, "error_type": _ERROR_TYPES[status]}

@@ -1,4 +1,4 @@
-"""Where TGI's chat route differs from vLLM's: what it takes, and what its own client expects."""
+"""Accept TGI's variants of a chat request, and answer TGI's Python client, `text-generation`."""
 
 import json
 from typing import Any
@@ -9,13 +9,17 @@ from worker.api.gateway import Gateway
 from worker.errors import RequestError
 
 IGNORED = ("tool_prompt",)  # The model's own chat template presents the tools.
-# The package `text-generation` sends all of these, null or not, and names itself in no header.
-_ITS_FIELDS = {"repetition_penalty", "logit_bias", "top_logprobs", "seed", "tools", "tool_choice"}
-_ITS_MESSAGE_FIELDS = {"role", "content", "name", "tool_calls"}
+# No header identifies the `text-generation` client, but it always sends all of these keys, even
+# when they are null.
+_CLIENT_KEYS = {"repetition_penalty", "logit_bias", "top_logprobs", "seed", "tools", "tool_choice"}
+_CLIENT_MESSAGE_KEYS = {"role", "content", "name", "tool_calls"}
 
 
 def for_vllm(body: dict[str, Any]) -> dict[str, Any]:
-    """What is malformed is left for vLLM."""
+    """Return a chat body with TGI's forms of messages and tools rewritten as vLLM's.
+
+    Malformed fields are left for vLLM to refuse.
+    """
     body = dict(body)
     if isinstance(messages := body.get("messages"), list):
         body["messages"] = [_without_nulls(message) for message in messages]
@@ -39,24 +43,28 @@ def _without_nulls(message: Any) -> Any:
 
 
 def _with_parameters(tool: Any) -> Any:
+    """Rename a tool's `arguments`, which is TGI's name for the schema, to `parameters`."""
     function = tool.get("function") if isinstance(tool, dict) else None
     if not isinstance(function, dict) or function.get("arguments") is None:
         return tool
     rest = {key: value for key, value in function.items() if key != "arguments"}
-    return tool | {
-        "function": rest | {"parameters": rest.get("parameters") or function["arguments"]}
-    }
+    rest["parameters"] = rest.get("parameters") or function["arguments"]
+    return tool | {"function": rest}
 
 
 def is_from_its_client(body: dict[str, Any]) -> bool:
+    """Whether a chat body comes from the `text-generation` client."""
     messages = body.get("messages")
     first = messages[0] if isinstance(messages, list) and messages else None
-    its_message = isinstance(first, dict) and first.keys() == _ITS_MESSAGE_FIELDS
-    return its_message and body.get("model") == "tgi" and body.keys() >= _ITS_FIELDS
+    same_keys = isinstance(first, dict) and first.keys() == _CLIENT_MESSAGE_KEYS
+    return same_keys and body.get("model") == "tgi" and body.keys() >= _CLIENT_KEYS
 
 
 async def answer_its_client(gateway: Gateway, exchange: Exchange, body: dict[str, Any]) -> None:
-    """It wants every field in every chunk, and fails on `[DONE]`."""
+    """Answer a chat from the `text-generation` client.
+
+    That client needs every field in every chunk, and fails on `[DONE]`.
+    """
     exchange.error_response = lambda error: (error.status, {"error": error.message})
     try:
         async with gateway.call("POST", routes.CHAT, for_vllm(body)) as call:
@@ -69,7 +77,8 @@ async def answer_its_client(gateway: Gateway, exchange: Exchange, body: dict[str
                 await exchange.write("".join(sse.encode(_full_chunk(chunk)) for chunk in chunks))
             await exchange.end()
     except RequestError:
-        if body.get("stream") and not exchange.begun:  # It never looks at a stream's status.
+        # The client ignores the HTTP status of a stream, so send the error as an event.
+        if body.get("stream") and not exchange.begun:
             await exchange.begin(sse.MEDIA_TYPE)
         raise
 
@@ -79,10 +88,12 @@ def _with_fingerprint(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _full_chunk(chunk: dict[str, Any]) -> dict[str, Any]:
+    """Return a stream chunk with every field that the `text-generation` client requires."""
     choices = []
     for choice in chunk["choices"]:
         delta = {"role": "assistant"} | choice["delta"]
-        # It takes one call to a delta, so further ones go in further choices of the same index.
+        # The client reads one tool call per delta, so each further call gets its own choice with
+        # the same index.
         calls: list[Any] = [_full_call(call) for call in delta.get("tool_calls") or ()]
         for call in calls or [None]:
             choices.append(choice | {"delta": delta | {"tool_calls": call}})
@@ -93,9 +104,5 @@ def _full_chunk(chunk: dict[str, Any]) -> dict[str, Any]:
 def _full_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function") or {}
     function = {"name": function.get("name"), "arguments": function.get("arguments") or ""}
-    return {
-        "index": call["index"],
-        "id": call.get("id") or "",
-        "type": "function",
-        "function": function,
-    }
+    call_id = call.get("id") or ""
+    return {"index": call["index"], "id": call_id, "type": "function", "function": function}

@@ -1,18 +1,12 @@
-"""TGI's request: its parameters, defaults and rules, and the same in vLLM's terms."""
+"""TGI's request: its parameters, their defaults and limits, and their translation for vLLM."""
 
 import functools
 import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar, cast
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import BaseModel, Field
 
 from worker.api import limits, validation
 from worker.api.dialects.openai import structured_outputs
@@ -21,16 +15,17 @@ from worker.settings import Settings
 
 _Body = TypeVar("_Body", bound=BaseModel)
 Text = Annotated[str, Field(min_length=1)]
-# LangChain sends this unasked. From here up, leaving it out changes little.
+# LangChain sends this `typical_p` by default. vLLM has no such parameter, and ignoring a value this
+# high changes little.
 _MILD_TYPICAL_P = 0.95
 
 
 class Strict(BaseModel):
-    """No coercion, as in TGI; null means the default."""
+    """A request model that, like TGI, converts no types and reads null as the default."""
 
-    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+    model_config = pydantic.ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
@@ -40,7 +35,7 @@ class Grammar(Strict):
     type: Literal["json", "json_object", "json_schema", "regex"]
     value: str | dict[str, Any]
 
-    @field_validator("value")
+    @pydantic.field_validator("value")
     @classmethod
     def _fits_type(cls, value: str | dict[str, Any], info: Any) -> object:
         if isinstance(value, str) and len(value) > limits.MAX_TOKENIZE_CHARS:
@@ -75,12 +70,16 @@ class Parameters(Strict):
 
     @property
     def samples(self) -> bool:
-        """`do_sample: false` does not force greedy decoding in TGI."""
+        """Whether TGI would sample. Some parameters turn sampling on despite `do_sample: false`."""
         narrows = self.top_k or self.top_p or self.typical_p
         return self.do_sample or self.temperature != 1 or bool(narrows)
 
     def for_vllm(self, seed: int | None) -> dict[str, Any]:
-        """Every value is explicit, or vLLM would take it from the model's generation config."""
+        """Return the sampling fields for vLLM's /v1/completions.
+
+        Every field is set, because vLLM would take a missing one from the model's generation
+        config.
+        """
         request: dict[str, Any] = {
             "temperature": self.temperature if self.samples else 0,
             "top_p": self.top_p or 1.0,
@@ -90,7 +89,7 @@ class Parameters(Strict):
             "frequency_penalty": 0.0,
             "presence_penalty": 0.0,
         }
-        if seed is not None:  # vLLM's seeds are signed, and -1 means none.
+        if seed is not None:  # TGI's seeds are unsigned. vLLM's are signed, and -1 means no seed.
             request["seed"] = seed % 2**63
         if self.grammar:
             request["structured_outputs"] = structured_outputs(self.grammar.model_dump())
@@ -105,55 +104,56 @@ class Request(Strict):
 
 @functools.cache
 def _validator(shape: type[BaseModel]) -> Any:
-    return validation.quick_validator(TypeAdapter(shape))
+    return validation.quick_validator(pydantic.TypeAdapter(shape))
 
 
 def validated(shape: type[_Body], body: object) -> _Body:
+    """Return the body as the model `shape`, or raise `RequestError` for its first invalid field."""
     try:
         return cast(_Body, _validator(shape).validate_python(body))
     except RecursionError:
         raise RequestError("The request is nested too deeply.") from None
-    except ValidationError as error:
+    except pydantic.ValidationError as error:
         problem = error.errors()[0]
         name = ".".join(str(part) for part in problem["loc"] if part != "parameters")[:100]
         given = "" if problem["type"] == "missing" else f". Given: {excerpt(problem['input'])}"
-        raise RequestError(
-            f"`{name or 'parameters'}`: {problem['msg']}{given}", param=name
-        ) from None
+        message = f"`{name or 'parameters'}`: {problem['msg']}{given}"
+        raise RequestError(message, param=name) from None
 
 
 def require_supported(given: Parameters, stream: bool, settings: Settings, limit: int) -> None:
-    """`limit` is the longest prompt in tokens."""
-    rules = [
-        (
-            (given.typical_p or 1) < _MILD_TYPICAL_P,
-            f"`typical_p` below {_MILD_TYPICAL_P} is not supported by vLLM; use `top_p`",
-        ),
-        (given.watermark, "`watermark` is not supported by vLLM"),
-        (
-            given.frequency_penalty != 0,
+    """Raise `RequestError` for parameters that TGI would refuse or that vLLM cannot apply.
+
+    `limit` is the most tokens that a prompt may have.
+    """
+    if message := next(_unsupported(given, stream, settings, limit), None):
+        raise RequestError(message, param=message.split("`")[1])
+
+
+def _unsupported(given: Parameters, stream: bool, settings: Settings, limit: int) -> Iterator[str]:
+    """Yield a message for each rule that is broken. Each starts with the parameter in backticks."""
+    if (given.typical_p or 1) < _MILD_TYPICAL_P:
+        yield f"`typical_p` below {_MILD_TYPICAL_P} is not supported by vLLM; use `top_p`"
+    if given.watermark:
+        yield "`watermark` is not supported by vLLM"
+    if given.frequency_penalty != 0:
+        yield (
             "`frequency_penalty` is not supported here, because the same number is far stronger "
-            "in vLLM; use `repetition_penalty`, or /v1/completions for vLLM's own",
-        ),
-        (
-            len(given.stop) > settings.max_stop_sequences,
-            f"`stop` takes up to {settings.max_stop_sequences} sequences (MAX_STOP_SEQUENCES). "
-            f"Given: {len(given.stop)}",
-        ),
-        (
-            given.top_n_tokens > settings.max_top_n_tokens,
-            f"`top_n_tokens` must be at most {settings.max_top_n_tokens} (MAX_TOP_N_TOKENS)",
-        ),
-        (
-            given.best_of > settings.max_best_of,
-            f"`best_of` must be at most {settings.max_best_of} (MAX_BEST_OF)",
-        ),
-        (given.best_of > 1 and not given.samples, "`best_of` above 1 needs sampling"),
-        (given.best_of > 1 and given.seed is not None, "`best_of` above 1 cannot have a `seed`"),
-        (given.best_of > 1 and stream, "`best_of` above 1 cannot be streamed"),
-        (given.decoder_input_details and stream, "`decoder_input_details` cannot be streamed"),
-        ((given.truncate or 0) > limit, f"`truncate` must be at most {limit}"),
-    ]
-    for broken, message in rules:
-        if broken:
-            raise RequestError(message, param=message.split("`")[1])
+            "in vLLM; use `repetition_penalty`, or /v1/completions for vLLM's own"
+        )
+    if len(given.stop) > (most := settings.max_stop_sequences):
+        yield f"`stop` takes up to {most} sequences (MAX_STOP_SEQUENCES). Given: {len(given.stop)}"
+    if given.top_n_tokens > settings.max_top_n_tokens:
+        yield f"`top_n_tokens` must be at most {settings.max_top_n_tokens} (MAX_TOP_N_TOKENS)"
+    if given.best_of > settings.max_best_of:
+        yield f"`best_of` must be at most {settings.max_best_of} (MAX_BEST_OF)"
+    if given.best_of > 1 and not given.samples:
+        yield "`best_of` above 1 needs sampling"
+    if given.best_of > 1 and given.seed is not None:
+        yield "`best_of` above 1 cannot have a `seed`"
+    if given.best_of > 1 and stream:
+        yield "`best_of` above 1 cannot be streamed"
+    if given.decoder_input_details and stream:
+        yield "`decoder_input_details` cannot be streamed"
+    if (given.truncate or 0) > limit:
+        yield f"`truncate` must be at most {limit}"
