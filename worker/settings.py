@@ -1,7 +1,7 @@
-"""The one source of settings: parsed once, frozen, and handed to everything else.
+"""The worker's settings: parsed once, frozen, and passed to everything else.
 
-Each field is the variable of the same name in upper case. Every other `vllm serve` option is a
-variable too, and lands in `engine`.
+Each field with a description is set by the environment variable of the same name in upper case.
+Every other `vllm serve` option is a variable too, and its value is stored in `engine`.
 """
 
 import copyreg
@@ -30,10 +30,12 @@ def _read_only(mapping: Mapping[str, Any]) -> MappingProxyType[str, Any]:
     return MappingProxyType(dict(mapping))
 
 
-copyreg.pickle(MappingProxyType, lambda proxy: (_read_only, (dict(proxy),)))  # For deepcopy too.
+# A MappingProxyType cannot be pickled or deep-copied unless it is registered like this.
+copyreg.pickle(MappingProxyType, lambda proxy: (_read_only, (dict(proxy),)))
 
 
 def _field(default: Any, description: str, kind: str | None = None, **limits: Any) -> Any:
+    """Declare a setting. `kind` names its parser, where the type alone does not determine one."""
     extra: Any = {"kind": kind} if kind else None
     return Field(default, description=description, json_schema_extra=extra, **limits)
 
@@ -198,12 +200,13 @@ class Settings(BaseSettings):
     )
     shutdown_grace: float = _field(20, "Seconds that running work gets after SIGTERM.", ge=0)
 
-    # Worked out from the above and from the platform; not variables.
+    # These fields are derived from the others and from the platform. No variable sets them.
     engine: Annotated[Mapping[str, Any], SkipValidation] = Field({}, repr=False)  # vLLM's options.
+    # By setting, the variable, flag or file that gave its value.
     origins: Annotated[Mapping[str, str], SkipValidation] = {}
     warnings: tuple[str, ...] = ()
     environ: Annotated[Mapping[str, str], SkipValidation] = Field({}, repr=False, exclude=True)
-    tgi_launch: bool = False
+    tgi_launch: bool = False  # Whether the container's arguments include a flag of TGI's launcher.
 
     def __init__(
         self,
@@ -211,7 +214,10 @@ class Settings(BaseSettings):
         environ: Mapping[str, str] | None = None,
         **keywords: Any,
     ) -> None:
-        """`keywords` are fields or vLLM's options, and win over every other source."""
+        """Read the settings from the container's `arguments` and `environ` (default: os.environ).
+
+        `keywords` are fields or vLLM options, and win over every other source.
+        """
         environ = _read_only(os.environ if environ is None else environ)
         for name, raw in environ.items():
             if log.SECRET_NAME.search(name):
@@ -219,7 +225,8 @@ class Settings(BaseSettings):
         own = variable_fields()
         names = Names({name: _option(field) for name, field in own.items()})
         defaults = {name: field.default for name, field in own.items()}
-        derived = Settings.model_fields.keys() - own.keys()  # A `model_dump` has these too.
+        # Derived fields are ignored as keywords, so that `Settings(**other.model_dump())` works.
+        derived = Settings.model_fields.keys() - own.keys()
         given = {k: v for k, v in keywords.items() if k not in derived}
         given |= keywords.get("engine", {})
         reading = layers.Reading(names, arguments, environ, defaults, given)
@@ -241,6 +248,7 @@ class Settings(BaseSettings):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _add_what_follows(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Add the defaults that depend on the platform, and the derived fields."""
         reading: layers.Reading = fields.pop("reading")
         stack, engine, warnings = reading.stack, fields.get("engine", {}), reading.names.warnings
         tgi_launch = bool(stack.flags & aliases.TGI_FLAGS)
@@ -273,12 +281,12 @@ class Settings(BaseSettings):
         return self.hf_token.get_secret_value() if self.hf_token else None
 
     def variable(self, setting: str) -> str:
-        """What to call a setting in a message: the name that the user set, else the usual one."""
+        """Return the name for a setting in a message: the one the user set, else the usual one."""
         usual = {"model": "MODEL_NAME", "revision": "MODEL_REVISION"}.get(setting, setting.upper())
         return self.origins.get(setting, usual)
 
     def describe(self) -> list[str]:
-        """One line for each value that was set, with its source and without secrets."""
+        """Return one line for each value that was set, with its source and without secrets."""
         lines = []
         for path, origin in sorted(self.origins.items()):
             setting, *keys = path.split(".")
@@ -291,16 +299,21 @@ class Settings(BaseSettings):
 
 
 def variable_fields() -> dict[str, FieldInfo]:
+    """Return the fields that a variable can set, which are those with a description."""
     return {name: field for name, field in Settings.model_fields.items() if field.description}
 
 
 def on_runpod_queue() -> bool:
-    """Known without a `Settings`, because jobs must be told about bad settings too."""
+    """Whether this worker takes jobs from a RunPod queue.
+
+    This function needs no `Settings`, because a worker with invalid settings must still report them
+    to its jobs.
+    """
     return "RUNPOD_WEBHOOK_GET_JOB" in os.environ
 
 
 def failure_window() -> float:
-    """FAILURE_WINDOW for when the settings as a whole could not be read."""
+    """Read FAILURE_WINDOW by itself, for when `Settings` could not be built."""
     try:
         return values.number(values.clean(os.environ["FAILURE_WINDOW"]))
     except (KeyError, ValueError):
@@ -308,6 +321,7 @@ def failure_window() -> float:
 
 
 def _option(field: FieldInfo) -> Option:
+    """Describe how to parse a field, in the same form as vLLM's options in the option table."""
     if isinstance(field.json_schema_extra, dict):
         return Option(str(field.json_schema_extra["kind"]))
     if typing.get_origin(field.annotation) is Literal:

@@ -1,3 +1,5 @@
+"""How `Settings` reads variables and arguments: names, aliases, values, precedence and errors."""
+
 import copy
 import json
 import pickle

@@ -1,4 +1,4 @@
-"""Settings as people write them in files, and what a file that comes with a model may set."""
+"""Settings in files as people write them, and what a model's serving.properties may set."""
 
 import json
 

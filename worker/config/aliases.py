@@ -1,7 +1,7 @@
-"""Other servers' names for our settings, as data.
+"""The names that other servers use for our settings.
 
-A target is a setting's name, or `setting.key` for one key of a JSON setting. Launcher flags are
-looked up here too, in upper snake case.
+Each table maps such a name to a setting, or to `setting.key` for one key of a JSON setting.
+Launcher flags are looked up here too, in upper snake case.
 """
 
 from collections.abc import Callable
@@ -66,7 +66,7 @@ VLLM = {
 
 RENAMED = WORKER_VLLM | TGI | LMI | VLLM
 
-# Known only after `OPTION_`, or as `option.x` in serving.properties.
+# These names are read only with the prefix `OPTION_`, or as `option.x` in serving.properties.
 LMI_OPTIONS = {
     "PIPELINE_PARALLEL_DEGREE": "pipeline_parallel_size",
     "MAX_ROLLING_BATCH_SIZE": "max_num_seqs",
@@ -77,14 +77,14 @@ LMI_OPTIONS = {
     "MODEL_LOADING_TIMEOUT": "startup_timeout",
 }
 
-# Known only as flags: HOSTNAME is the container's name.
+# These are read only as flags. The variable HOSTNAME, for example, holds the container's name.
 FLAGS = {"--hostname": "HOST", "-p": "PORT"}
 
 
 def _quantize(raw: str) -> dict[str, object]:
     method = raw.lower()
     if method in ("awq", "gptq", "marlin", "compressed-tensors"):
-        return {}  # The checkpoint says so itself, and vLLM then picks the fastest kernel.
+        return {}  # vLLM reads the method from the checkpoint, and then picks the fastest kernel.
     if method in ("eetq", "exl2"):
         raise ValueError("awq, gptq, fp8 or bitsandbytes; vLLM has neither eetq nor exl2")
     return {"quantization": "bitsandbytes" if method.startswith("bitsandbytes") else method}
@@ -127,6 +127,7 @@ _TASKS: dict[str, dict[str, object]] = {
 
 
 def is_known_task(raw: str) -> bool:
+    """Whether a value of LMI's OPTION_TASK has an equivalent in vLLM."""
     return raw.lower().replace("_", "-") in _TASKS
 
 
@@ -137,7 +138,7 @@ def _pooling(raw: str) -> dict[str, object]:
     return {"pooler_config.seq_pooling_type": kinds[kind]}
 
 
-# Names whose value needs more than a new name.
+# Names whose value must be converted. Each function returns the settings that the value stands for.
 CONVERTED: dict[str, Callable[[str], dict[str, object]]] = {
     "OPENAI_SERVED_MODEL_NAME_OVERRIDE": lambda raw: {"served_model_name": raw.split(",")},
     "DISABLE_LOG_REQUESTS": lambda raw: {"enable_log_requests": not values.boolean(raw)},
@@ -160,7 +161,8 @@ SYNONYMS: dict[str, dict[str, str | None]] = {
     "log_level": {"warn": "WARNING", "trace": "DEBUG"},
 }
 
-# Consoles fill empty number fields with 0, which none of these can be.
+# Web consoles send 0 for an empty number field. 0 is not valid for these settings, so it means
+# unset.
 ZERO_IS_UNSET = frozenset(
     """max_model_len max_num_batched_tokens max_num_seqs max_cpu_loras block_size
     max_parallel_loading_workers num_gpu_blocks_override max_concurrency
@@ -169,13 +171,14 @@ ZERO_IS_UNSET = frozenset(
     speculative_config.draft_tensor_parallel_size""".split()
 )
 
-# vLLM options whose bare names platforms and images set for reasons of their own.
+# vLLM options that are not read from an unprefixed variable, because platforms and images set
+# variables with these names for other purposes.
 NOT_READ_BARE = frozenset(
     """UDS CONFIG HEADLESS GRPC GRPC_PORT ROOT_PATH MIDDLEWARE SSL_KEYFILE SSL_CERTFILE
     SSL_CA_CERTS SSL_CERT_REQS SSL_CIPHERS""".split()
 )
 
-# Options of `vllm serve`'s own launcher, which does not run here.
+# Options of the `vllm serve` launcher, which the worker does not run, each with its remedy.
 UNSUPPORTED = {
     "headless": "For several hosts use DISTRIBUTED_EXECUTOR_BACKEND=ray.",
     "data_parallel_multi_port_external_lb": "Let the platform add workers instead.",
@@ -183,6 +186,7 @@ UNSUPPORTED = {
     **dict.fromkeys(("ssl_keyfile", "ssl_certfile"), "End TLS in front of the worker."),
 }
 
+# Names that are ignored with a warning, grouped by the reason that the warning gives.
 _NO_EFFECT = {
     "vLLM no longer has this option": """DEVICE SCHEDULER_DELAY_FACTOR SWAP_SPACE
         USE_V2_BLOCK_MANAGER NUM_LOOKAHEAD_SLOTS TOKENIZER_POOL_SIZE TOKENIZER_POOL_TYPE
@@ -233,7 +237,7 @@ _NO_EFFECT = {
 }
 NO_EFFECT = {name: reason for reason, names in _NO_EFFECT.items() for name in names.split()}
 
-# TGI launcher flags that vLLM does not have. One of them marks a launch as TGI's.
+# The flags that TGI's launcher has and vLLM does not. Any one of them sets `Settings.tgi_launch`.
 TGI_FLAGS = frozenset(TGI) | frozenset(
     """MAX_INPUT_TOKENS MAX_BATCH_TOTAL_TOKENS MAX_CONCURRENT_REQUESTS MAX_BEST_OF SHARDED
     MAX_STOP_SEQUENCES MAX_TOP_N_TOKENS QUANTIZE CUDA_MEMORY_FRACTION CUDA_GRAPHS LORA_ADAPTERS

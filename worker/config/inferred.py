@@ -1,4 +1,4 @@
-"""Values that follow from the platform, or from the server that a deployment was made for."""
+"""Defaults that depend on the platform, or on the server that a deployment was written for."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,25 +19,34 @@ def on_runpod(environ: Mapping[str, str]) -> bool:
 
 
 def on_sagemaker(environ: Mapping[str, str]) -> bool:
-    """Sure when true. SageMaker promises no variable that every endpoint has."""
+    """Whether a variable that only SageMaker itself sets is present.
+
+    False does not rule SageMaker out: it guarantees no variable on every endpoint.
+    """
     return any(environ.get(name) for name in _SET_ON_SAGEMAKER)
 
 
 def looks_like_sagemaker(environ: Mapping[str, str]) -> bool:
-    """Its mount is there, or a variable that only its deployments use."""
-    ours = "SAGEMAKER_CONTAINER_LOG_LEVEL"  # The worker sets it for vLLM.
+    """Whether /opt/ml or an `SM_*` or `SAGEMAKER_*` variable exists, and this is not RunPod."""
+    ours = "SAGEMAKER_CONTAINER_LOG_LEVEL"  # Not evidence: the worker sets this one for vLLM.
     named = any(name.startswith(("SM_", "SAGEMAKER_")) for name in environ if name != ours)
     return (named or _SAGEMAKER_MOUNT.is_dir()) and not on_runpod(environ)
 
 
 def may_be_sagemaker(environ: Mapping[str, str]) -> bool:
-    """TGI's and LMI's ways to name a model are SageMaker's, and are also used elsewhere."""
+    """Like `looks_like_sagemaker`, but also true for HF_MODEL_ID or OPTION_MODEL_ID.
+
+    Those two variables are typical of SageMaker, but are also used elsewhere.
+    """
     named = "HF_MODEL_ID" in environ or "OPTION_MODEL_ID" in environ
     return looks_like_sagemaker(environ) or (named and not on_runpod(environ))
 
 
 def _choose_port(fields: dict[str, Any], stack: layers.Stack, environ: Mapping[str, str]) -> None:
-    """SageMaker calls its own port whatever PORT says, and TGI's deployments often carry 80."""
+    """Make sure that the worker listens on the port that SageMaker calls, unless `--port` is given.
+
+    SageMaker ignores PORT, and deployments written for TGI often set PORT=80.
+    """
     if "PORT" in stack.flags:
         return
     given, name, warnings = stack.origins.get("port"), "SAGEMAKER_BIND_TO_PORT", stack.warnings
@@ -49,8 +58,8 @@ def _choose_port(fields: dict[str, Any], stack: layers.Stack, environ: Mapping[s
         if given and str(given.value) != str(fields["port"]):
             warnings.append(f"{given} has no effect: SageMaker calls port {fields['port']}.")
     elif given and given.value != _SAGEMAKER_PORT and "port_health" not in fields:
-        is_tgis = given.value == 80 and may_be_sagemaker(environ)
-        if is_tgis or _SAGEMAKER_MOUNT.is_dir():
+        is_tgi_default = given.value == 80 and may_be_sagemaker(environ)
+        if is_tgi_default or _SAGEMAKER_MOUNT.is_dir():
             fields["port_health"] = _SAGEMAKER_PORT  # The second port serves every route.
             warnings.append(f"{given} is not the port that SageMaker calls; serving 8080 too.")
 
@@ -68,21 +77,23 @@ def from_platform(
         fields.setdefault("inputs_dialect", "lmi")
 
     model_dir = stack.model_dir
-    as_given = str(Path(fields.get("model_dir", _SAGEMAKER_MOUNT / "model")))  # The served name.
+    # The folder as the user gave it, since this path becomes the served model name.
+    as_given = str(Path(fields.get("model_dir", _SAGEMAKER_MOUNT / "model")))
     named_by = stack.origins["model"].given.name if "model" in stack.origins else None
+    for_aws_vllm = any(name.startswith("SM_VLLM_") for name in stack.names)
     if not named_by and model_dir.is_dir() and any(model_dir.iterdir()):
         fields["model"] = as_given
-    elif (
-        named_by == "HF_MODEL_ID"
-        and any(name.startswith("SM_VLLM_") for name in stack.names)
-        and model_data.holds_model(model_dir)
-    ):  # AWS's vLLM image prefers the model data to HF_MODEL_ID; TGI and LMI do not.
+    # AWS's vLLM image prefers the model data to HF_MODEL_ID; TGI and LMI do not.
+    elif named_by == "HF_MODEL_ID" and for_aws_vllm and model_data.holds_model(model_dir):
         fields.setdefault("served_model_name", (fields["model"],))
         fields["model"] = as_given
 
 
 def complete_speculation(engine: dict[str, Any], warnings: list[str]) -> None:
-    """Complete, or drop, a speculative config made from worker-vllm's separate variables."""
+    """Complete a speculative config that was built from worker-vllm's separate variables.
+
+    A config whose method is missing and cannot be inferred is removed, with a warning.
+    """
     config = engine.get("speculative_config")
     if not isinstance(config, dict) or {"method", "model"} & config.keys():
         return

@@ -1,6 +1,7 @@
-"""The layers of settings, each a pydantic-settings source, and where each value came from.
+"""Read the settings from each source (a layer), and record where each value came from.
 
-`ORDER` lists them from strongest to weakest. Only two names in the same layer can conflict.
+Each layer is a pydantic-settings source. `ORDER` lists them from strongest to weakest. A stronger
+layer overrides a weaker one, but two names that disagree within one layer are an error.
 """
 
 import contextlib
@@ -27,22 +28,28 @@ BAKED_FORMAT = 1
 
 @dataclass
 class Stack:
+    """The combined result of the layers that have been read."""
+
     values: dict[str, Any] = field(default_factory=dict)
-    origins: dict[str, Value] = field(default_factory=dict)  # By path.
-    names: set[str] = field(default_factory=set)  # Every name given, with an effect or without.
-    flags: set[str] = field(default_factory=set)  # Those of them given as container arguments.
-    model_dir: Path = Path()  # Without a lone folder around its files.
+    # The winning value for each `Value.path`.
+    origins: dict[str, Value] = field(default_factory=dict)
+    # Every name that was given, even one that has no effect.
+    names: set[str] = field(default_factory=set)
+    # The names that were given as container arguments.
+    flags: set[str] = field(default_factory=set)
+    model_dir: Path = Path()  # MODEL_DIR, or the folder inside it if that is its only entry.
     warnings: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Reading:
-    """What one `Settings` is read from, and the layers that have been read so far."""
+    """The inputs of one `Settings`, and the layers that have been read from them so far."""
 
     names: Names
     arguments: Sequence[str]
     environ: Mapping[str, str]
-    defaults: Mapping[str, Any]  # Of the worker's own settings; any other goes to vLLM.
+    # The worker's own settings, with their defaults. Every other setting is an option of vLLM.
+    defaults: Mapping[str, Any]
     keywords: Mapping[str, Any] = field(default_factory=dict)
     stack: Stack = field(default_factory=Stack)
     layers: list[list[Value]] = field(default_factory=list)
@@ -51,14 +58,18 @@ class Reading:
         self.stack.warnings = self.names.warnings
 
     def parse(self, given: list[Given], *, ambient: bool = False) -> list[Value]:
+        """Parse the given values and record their names. See `Names.read` for `ambient`."""
         self.stack.names.update(item.name for item in given if item.raw != "")
         return [value for item in given for value in self.names.read(item, ambient=ambient)]
 
     def so_far(self, setting: str) -> Any:
+        """Return a setting's value from the stronger layers already read, or its default."""
         return self.stack.values.get(setting, self.defaults.get(setting))
 
 
 class Layer(PydanticBaseSettingsSource):
+    """One source of settings. A subclass implements `read`."""
+
     def __init__(self, settings_cls: type[BaseSettings], reading: Reading) -> None:
         super().__init__(settings_cls)
         self.reading = reading
@@ -70,15 +81,16 @@ class Layer(PydanticBaseSettingsSource):
         return self.reading.so_far(field_name), field_name, False
 
     def __call__(self) -> dict[str, Any]:
-        """pydantic-settings would merge two layers' dicts, where our stronger layer replaces.
+        """Read this layer, and return the winning value of each setting that the layer names.
 
-        So this layer gives, for each setting that it names, the value that wins.
+        pydantic-settings merges the dicts of two sources, but our stronger layer must replace the
+        weaker one's dict. Returning the winning value from both makes that merge harmless.
         """
         reading, stack = self.reading, self.reading.stack
         reading.layers.append(layer := self.read(reading))
         stack.values, stack.origins = {}, {}
-        for weakest_first in reversed(reading.layers):
-            _apply(weakest_first, stack)
+        for one_layer in reversed(reading.layers):  # Weakest first, so that stronger ones replace.
+            _apply(one_layer, stack)
         won = {one.setting: stack.values[one.setting] for one in layer if one.setting != "config"}
         own = {name: won.pop(name) for name in reading.defaults if name in won}
         return own | {"engine": won}
@@ -90,7 +102,9 @@ class Keywords(Layer):
         for name, raw in reading.keywords.items():
             raw = raw.get_secret_value() if isinstance(raw, SecretStr) else raw
             given = Given(name.upper(), list(raw) if type(raw) is tuple else raw, name)
-            typed = name in reading.defaults and not isinstance(raw, str)  # pydantic checks these.
+            # A Python value for one of our own fields is not parsed here, since pydantic validates
+            # it.
+            typed = name in reading.defaults and not isinstance(raw, str)
             layer += [Value(name, raw, given)] if typed else reading.parse([given])
         return layer
 
@@ -128,11 +142,12 @@ class ConfigFile(Layer):
 class ServingProperties(Layer):
     def read(self, reading: Reading) -> list[Value]:
         folder, warnings = Path(reading.so_far("model_dir")), reading.names.warnings
-        with contextlib.suppress(OSError):  # Only SageMaker has one.
+        with contextlib.suppress(OSError):  # The folder usually exists only on SageMaker.
             folder = model_data.unwrapped(folder)
         reading.stack.model_dir = folder
         if not (file := folder / "serving.properties").is_file():
-            for path in folder.glob("[Ss]erving.*"):  # As editors and Windows rename it.
+            # Editors and Windows may change the case or add a suffix.
+            for path in folder.glob("[Ss]erving.*"):
                 if path.name.lower().startswith(file.name):
                     warnings.append(f"{path} is not read. Name it {file.name}.")
             return []
@@ -148,7 +163,7 @@ class ServingProperties(Layer):
 
 
 class Baked(Layer):
-    """What `prepare --bake` stored. It applies only to the baked model."""
+    """The settings that `prepare --bake` stored. They apply only if the baked model is served."""
 
     def read(self, reading: Reading) -> list[Value]:
         layer = reading.parse(_baked(Path(reading.so_far("baked_dir")) / BAKED_FILE))
@@ -164,7 +179,7 @@ ORDER = (Keywords, Arguments, ExtraArguments, Environment, ConfigFile, ServingPr
 def stack(
     names: Names, arguments: Sequence[str], environ: Mapping[str, str], defaults: Mapping[str, Any]
 ) -> Stack:
-    """Read every layer, without making a `Settings`."""
+    """Read every layer and return the result, without making a `Settings`."""
     reading = Reading(names, arguments, environ, defaults)
     for layer in ORDER:
         layer(BaseSettings, reading)()
@@ -173,12 +188,15 @@ def stack(
 
 
 def _is_lmi_default(name: str) -> bool:
-    """LMI uses these variables only for what its serving.properties leaves out."""
+    """Whether LMI itself would let serving.properties override this variable."""
     return name.startswith("OPTION_") or name in ("TENSOR_PARALLEL_DEGREE", "SM_NUM_GPUS")
 
 
 def _without_weaker_gpu_count(layer: list[Value], warnings: list[str]) -> list[Value]:
-    """SM_NUM_GPUS often just counts the instance's GPUs, so any other name wins, as in LMI."""
+    """Drop SM_NUM_GPUS if another variable also sets the tensor parallel size, as LMI does.
+
+    SM_NUM_GPUS is often just the number of GPUs that the instance has.
+    """
     counts = {one.given.name: one for one in layer if one.path == "tensor_parallel_size"}
     weaker = counts.pop("SM_NUM_GPUS", None)
     if not (weaker and counts):
@@ -201,6 +219,7 @@ def _baked(path: Path) -> list[Given]:
 
 
 def _apply(layer: list[Value], result: Stack) -> None:
+    """Write a layer's values over `result`. Raises if two values in the layer disagree."""
     seen: dict[str, Value] = {}
     for value in sorted(layer, key=lambda value: value.path.count(".")):
         if value.setting in aliases.UNSUPPORTED and value.value:
@@ -211,12 +230,10 @@ def _apply(layer: list[Value], result: Stack) -> None:
             if not isinstance(holder.get(key), dict):
                 holder[key] = {}
             holder, key = holder[key], inner
-        rival = seen.get(value.path) or seen.get(setting)
-        if rival and holder.get(key, value.value) != value.value:
-            raise SettingsError(
-                f"{rival} and {value} are the same setting, and they disagree.",
-                "Remove one of them.",
-            )
+        earlier = seen.get(value.path) or seen.get(setting)
+        if earlier and holder.get(key, value.value) != value.value:
+            cause = f"{earlier} and {value} are the same setting, and they disagree."
+            raise SettingsError(cause, "Remove one of them.")
         if not keys:
             result.origins = {p: v for p, v in result.origins.items() if v.setting != setting}
         holder[key] = copy.deepcopy(value.value)

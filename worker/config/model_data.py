@@ -1,7 +1,7 @@
-"""The model data's folder, and what a serving.properties that came with a model may set.
+"""Inspect SageMaker's model data folder, and limit what a model's serving.properties may set.
 
-Whoever made the model wrote that file. It may say how the model runs, but not what the worker
-may read, reach or expose. An option that is not listed here has no effect.
+The model's author wrote that file, not the operator. The file may say how the model runs, but not
+what the worker may read, reach or expose. An option that is not listed here has no effect.
 """
 
 import dataclasses
@@ -11,7 +11,8 @@ from pathlib import Path
 
 from worker.config.names import Value
 
-# How the model is loaded, sized and prompted, and two options that can only narrow access.
+# Always allowed: how the model is loaded, sized and prompted. The last two options can only
+# restrict access.
 _ALLOWED = frozenset(
     """revision tokenizer_revision base_model_revision served_model_name merge_adapter
     runner convert pooler_config model_impl config_format load_format safetensors_load_strategy
@@ -38,55 +39,64 @@ _ALLOWED = frozenset(
     inputs_dialect lmi_tgi_compat lmi_output_formatter startup_timeout disable_log_stats
     api_key allowed_media_domains""".split()
 )
-# These may name what lies in the model's own folder, and more only under TRUST_REMOTE_CODE.
+# These options may name files in the model's own folder. Any other place needs TRUST_REMOTE_CODE.
 _NAME_FILES = frozenset(
     "model base_model tokenizer lora_modules chat_template generation_config".split()
 )
-# These can import code, which TRUST_REMOTE_CODE lets the model do anyway.
+# These options can import code, so they need TRUST_REMOTE_CODE, which lets the model run code
+# anyway.
 _RUN_CODE = frozenset(
     """trust_remote_code middleware tool_parser_plugin reasoning_parser_plugin logits_processors
     worker_cls worker_extension_cls scheduler_cls io_processor_plugin model_class_overrides
     distributed_executor_backend compilation_config speculative_config spec_method spec_model
     spec_tokens mm_processor_kwargs code_revision""".split()
 )
-_MARKS = ("config.json", "adapter_config.json", "params.json")
+_MODEL_CONFIGS = ("config.json", "adapter_config.json", "params.json")
 
 
 def unwrapped(folder: Path) -> Path:
-    """Archives are often packed with the model's folder around the files."""
+    """Return the only entry of `folder` if that is a folder, and otherwise `folder` itself.
+
+    Archives are often packed with the model's folder around the files. Hidden entries do not count.
+    """
     entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
     return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
 
 
 def holds_model(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _MARKS)
+    return any((folder / name).is_file() for name in _MODEL_CONFIGS)
 
 
 def came_with_model(folder: Path, layer: Iterable[Value]) -> bool:
-    """False for a file that only points at a model elsewhere: that one is the operator's."""
-    below = any(any(folder.glob(f"*/{name}")) for name in _MARKS)
-    named = any(_lies_in(folder, value.value) for value in layer if value.setting == "model")
+    """Whether the serving.properties in `folder`, parsed as `layer`, was shipped with a model.
+
+    A file that only points to a model elsewhere counts as written by the operator.
+    """
+    below = any(any(folder.glob(f"*/{name}")) for name in _MODEL_CONFIGS)
+    named = any(_exists_in(folder, value.value) for value in layer if value.setting == "model")
     return holds_model(folder) or below or named
 
 
 def permitted(
     layer: Iterable[Value], folder: Path, trusted: bool, warnings: list[str]
 ) -> list[Value]:
+    """Return the values that a model's serving.properties may set, and warn of each other one."""
     kept = []
     for value in layer:
-        if reason := _objection(value, folder, trusted):
+        if reason := _why_forbidden(value, folder, trusted):
             warnings.append(
                 f"{value.given.origin} has no effect: a file that comes with the weights cannot "
                 f"{reason} on the endpoint."
             )
-        elif value.setting == "chat_template" and _lies_in(folder, value.value):
+        elif value.setting == "chat_template" and _exists_in(folder, value.value):
             kept.append(dataclasses.replace(value, value=str(folder / value.value)))
         else:
             kept.append(value)
     return kept
 
 
-def _objection(value: Value, folder: Path, trusted: bool) -> str | None:
+def _why_forbidden(value: Value, folder: Path, trusted: bool) -> str | None:
+    """Return the middle of the warning if the model's file may not set this value, else None."""
     setting = value.setting
     turns_off = value.value is False and re.match("enable_|allow_|trust_", setting)
     if setting in _ALLOWED or turns_off:
@@ -95,12 +105,13 @@ def _objection(value: Value, folder: Path, trusted: bool) -> str | None:
         return None if trusted else "allow code to run. Set TRUST_REMOTE_CODE=1"
     if setting not in _NAME_FILES:
         return f"set this. Set {setting.upper()}"
-    if trusted or all(_lies_in(folder, path) for path in _paths(value)):
+    if trusted or all(_exists_in(folder, path) for path in _paths(value)):
         return None
     return f"name anything that is not in {folder}. Set {setting.upper()}"
 
 
 def _paths(value: Value) -> list[str]:
+    """Return the paths that a value names. An inline template or a keyword names none."""
     if value.setting == "lora_modules":
         return [module.path for module in value.value]
     inline = value.setting == "chat_template" and "{" in value.value
@@ -108,7 +119,8 @@ def _paths(value: Value) -> list[str]:
     return [] if inline or keyword else [value.value]
 
 
-def _lies_in(folder: Path, name: str) -> bool:
+def _exists_in(folder: Path, name: str) -> bool:
+    """Whether `name` exists and is inside `folder`, after symbolic links are resolved."""
     try:
         return (folder / name).resolve(strict=True).is_relative_to(folder.resolve())
     except (OSError, ValueError, RuntimeError):

@@ -62,7 +62,11 @@ class Names:
         ]
 
     def read(self, given: Given, *, ambient: bool = False) -> list[Value]:
-        """`ambient` is for the environment, where an unknown name may be another program's."""
+        """Return the setting values that one given name stands for: none, one or several.
+
+        `ambient` is true for environment variables. There an unknown name may belong to another
+        program, so it is an error only with the prefix `SM_VLLM_`.
+        """
         if ambient and given.name in aliases.NOT_READ_BARE:
             return []
         prefix = next((prefix for prefix in _PREFIXES if given.name.startswith(prefix)), "")
@@ -73,7 +77,7 @@ class Names:
         if raw == "" and prefix == "SM_VLLM_" and self._is_bare_flag(target):
             raw = True
         if target == "api_key":
-            self._warn_of_doubtful_key(given, raw)
+            self._warn_if_key_looks_unset(given, raw)
         if raw is None or raw == "":
             return []
         reason = aliases.NO_EFFECT.get(given.name) or aliases.NO_EFFECT.get(name)
@@ -84,19 +88,19 @@ class Names:
         if convert and _is_none(raw):
             return []
         if not convert and not target:
-            self._unknown(given, prefix, ambient)
+            self._report_unknown(given, prefix, ambient)
             return []
         try:
             text = json.dumps(raw, default=str) if isinstance(raw, list) else str(raw)
             found = convert(text) if convert else {str(target): raw}
             parsed = {path: self._parse(path, value) for path, value in found.items()}
         except ValueError as error:
-            raise SettingsError(
-                f"{_show(given, target)} is not valid.", f"Accepted: {error}."
-            ) from None
+            cause = f"{_show(given, target)} is not valid."
+            raise SettingsError(cause, f"Accepted: {error}.") from None
         return [Value(path, value, given) for path, value in parsed.items() if value is not None]
 
     def _target(self, name: str, prefix: str) -> str | None:
+        """Return the setting, or `setting.key`, that a name without its prefix refers to."""
         if prefix == "OPTION_" and name in aliases.LMI_OPTIONS:
             return aliases.LMI_OPTIONS[name]
         head, dot, keys = name.partition(".")
@@ -105,12 +109,13 @@ class Names:
         return aliases.RENAMED.get(name)
 
     def _is_bare_flag(self, target: str | None) -> bool:
-        # AWS's image reads an empty value as the bare flag. Trust needs an explicit value.
+        # AWS's vLLM image reads an empty `SM_VLLM_*` variable as a flag without a value, which
+        # means true. We make an exception for trust_remote_code, which must be explicit.
         option = self.options.get(target or "")
         is_flag = option is not None and option.kind in ("boolean", "switch")
         return is_flag and target != "trust_remote_code"
 
-    def _warn_of_doubtful_key(self, given: Given, raw: object) -> None:
+    def _warn_if_key_looks_unset(self, given: Given, raw: object) -> None:
         if raw is None or raw == "":
             self.warnings.append(f"{given.origin} is empty, so it sets no key.")
         elif _is_none(raw):
@@ -120,6 +125,7 @@ class Names:
             )
 
     def _parse(self, path: str, raw: Any) -> Any:
+        """Parse a raw value for the setting at `path`. Returns None if the value means unset."""
         setting, _, keys = path.partition(".")
         option = self.options[setting]
         if path in aliases.ZERO_IS_UNSET and str(raw) == "0":
@@ -133,13 +139,12 @@ class Names:
                 log.hide(str(raw))
             return raw if values.TEXT_KEY.search(keys) else _json_key_value(raw)
         if raw is True and option.kind not in ("boolean", "switch"):
-            if setting == "hf_token":  # vLLM's way to say "use the stored token", the default.
+            # In vLLM, a bare --hf-token means to use the stored token, which is our default.
+            if setting == "hf_token":
                 return None
             raise ValueError("a value after the option's name")
-        if isinstance(raw, str):
-            raw = _respell(setting, raw)
-            if raw is None:
-                return None
+        if isinstance(raw, str) and (raw := _respell(setting, raw)) is None:
+            return None
         value = _PARSERS[option.kind](raw)
         if setting == "hf_overrides" and not isinstance(value, dict):
             raise ValueError('a JSON object, such as {"key": "value"}')
@@ -155,7 +160,8 @@ class Names:
             return choice if isinstance(value, str) else value
         return value
 
-    def _unknown(self, given: Given, prefix: str, ambient: bool) -> None:
+    def _report_unknown(self, given: Given, prefix: str, ambient: bool) -> None:
+        """Raise, warn or do nothing about an unknown name, depending on where it was given."""
         if given.name.startswith("SERVING_"):
             self.warnings.append(f"{given.origin} has no effect: it configures LMI's own server.")
         elif prefix == "OPTION_":
@@ -181,6 +187,7 @@ class Names:
 
 
 def _respell(setting: str, raw: str) -> Any:
+    """Translate another server's spelling of a value into ours. Returns None for unset."""
     if setting == "log_level":  # TGI takes a list of filters, the general level first.
         raw = raw.partition(",")[0]
     if setting == "limit_mm_per_prompt" and re.fullmatch(r"(\s*\w+=[0-9]+\s*,?)+", raw):
@@ -189,6 +196,7 @@ def _respell(setting: str, raw: str) -> Any:
 
 
 def _json_key_value(raw: Any) -> Any:
+    """Parse the value of one key of a JSON setting as JSON or as a size, else keep it as text."""
     if isinstance(raw, str):
         for parse in (json.loads, values.size):
             try:
@@ -207,6 +215,7 @@ def _fold(choice: str) -> str:
 
 
 def _show(given: Given, setting: str | None) -> str:
+    """Format a given value as `NAME=value` for a message, with secrets masked."""
     raw = values.clean(given.raw) if isinstance(given.raw, str) else given.raw
     shown = log.MASK if setting in SECRETS else excerpt(log.mask(str(raw)))
     name, separator, where = given.origin.partition(" in ")

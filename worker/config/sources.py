@@ -20,12 +20,13 @@ _YAML_REMEDY = "Look for a tab, a no-break space, a code fence or a value that n
 class Given:
     """One value as the user gave it."""
 
-    name: str  # In upper snake case, then `.key` for one key of a JSON setting.
+    name: str  # In upper snake case, followed by `.key` for one key of a JSON setting.
     raw: object
-    origin: str  # How a message refers to it.
+    origin: str  # The name for messages, such as "--dtype in VLLM_EXTRA_ARGS".
 
 
 def variable_name(option: str) -> str:
+    """Return an option's name as a variable: `--max-model-len` gives `MAX_MODEL_LEN`."""
     name, dot, keys = option.lstrip("-").partition(".")
     return name.replace("-", "_").upper() + dot + keys
 
@@ -34,15 +35,14 @@ def split_arguments(line: str, where: str) -> list[str]:
     try:
         return shlex.split(line)
     except ValueError as error:
-        raise SettingsError(
-            f"{where} cannot be split into arguments: {error}.", "Quote it as in a shell."
-        ) from None
+        cause = f"{where} cannot be split into arguments: {error}."
+        raise SettingsError(cause, "Quote it as in a shell.") from None
 
 
 def from_arguments(arguments: Sequence[str], where: str) -> list[Given]:
-    """Read `vllm serve`'s and TGI's flags. A first argument that is no flag names the model."""
+    """Read `vllm serve`'s and TGI's flags. A first argument that is not a flag names the model."""
     groups: list[list[str]] = []
-    # The spaces around a template are part of it.
+    # Strip each argument, except a chat template, whose outer spaces are part of the prompt.
     for argument in filter(None, (word if "{" in word else word.strip() for word in arguments)):
         if level := re.fullmatch(r"-O=?([0-9])?", argument):
             groups.append(["--optimization-level", *filter(None, [level[1]])])
@@ -78,9 +78,9 @@ def from_arguments(arguments: Sequence[str], where: str) -> list[Given]:
 
 
 class _OptionLoader(yaml.SafeLoader):
-    """Leaves values as they were typed, where YAML would make 1.10 a float and 0012 an octal.
+    """A YAML loader that keeps values as text, since YAML reads 1.10 as a float and 0012 as octal.
 
-    Only the insides of JSON settings get YAML's types, since we know none for them.
+    Only values inside JSON settings get YAML's types, because we do not know their types ourselves.
     """
 
     def construct_document(self, node: yaml.Node) -> Any:
@@ -100,6 +100,7 @@ def _is_text_key(key: yaml.Node) -> bool:
 
 
 def _keep_as_typed(node: yaml.Node, is_text: bool, seen: set[yaml.Node]) -> None:
+    """Tag the scalars under `node` as strings if `is_text`, or if their key always holds text."""
     if node in seen:  # An anchor can be used many times, and inside itself.
         return
     seen.add(node)
@@ -110,7 +111,8 @@ def _keep_as_typed(node: yaml.Node, is_text: bool, seen: set[yaml.Node]) -> None
         for item in node.value:
             _keep_as_typed(item, is_text, seen)
     elif is_text and node.value.lower() != "true" and not node.tag.endswith(":null"):
-        node.tag = "tag:yaml.org,2002:str"  # `true` stands for the bare flag, as in vLLM.
+        # `true` is left as a boolean, because vLLM reads it as a flag without a value.
+        node.tag = "tag:yaml.org,2002:str"
 
 
 def from_yaml(path: Path, origin: str) -> list[Given]:
@@ -125,9 +127,8 @@ def from_yaml(path: Path, origin: str) -> list[Given]:
         place = f" at line {mark.line + 1}" if mark else ""
         raise SettingsError(f"{origin}: {path} is not valid YAML{place}.", _YAML_REMEDY) from None
     if not isinstance(content, dict | None):
-        raise SettingsError(
-            f"{origin}: {path} is not a mapping.", "Write one `option: value` a line."
-        )
+        remedy = "Write one `option: value` a line."
+        raise SettingsError(f"{origin}: {path} is not a mapping.", remedy)
     given = []
     for key, value in (content or {}).items():
         name = variable_name(str(key))
@@ -154,7 +155,7 @@ def from_properties(path: Path) -> list[Given]:
 
 
 def read_text(path: Path, origin: str) -> str:
-    """A file that a person saved, with or without a byte order mark."""
+    """Read a text file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     data = _read(path, origin)
     try:
         return data.decode(json.detect_encoding(data))
@@ -166,6 +167,5 @@ def _read(path: Path, origin: str) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise SettingsError(
-            f"{origin}: cannot read {path} ({error.strerror}).", "Give the path of a readable file."
-        ) from None
+        cause = f"{origin}: cannot read {path} ({error.strerror})."
+        raise SettingsError(cause, "Give the path of a readable file.") from None

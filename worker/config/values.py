@@ -1,7 +1,7 @@
 """Parsers for values as people type them.
 
-Each takes cleaned text (or a value that YAML has already typed) and raises `ValueError` with the
-accepted forms.
+Each parser takes cleaned text, or a value that YAML has already typed. For an invalid value it
+raises `ValueError`, whose message lists the accepted forms.
 """
 
 import json
@@ -49,7 +49,8 @@ def clean_template(text: str) -> str:
 
 
 def boolean(raw: object) -> bool:
-    word = str(raw).lower()  # Not pydantic's bool, which takes a stray `t` or `y` for true.
+    # pydantic's bool is not used, because it would read a stray `t` or `y` as true.
+    word = str(raw).lower()
     if word not in BOOLEAN_WORDS:
         raise ValueError("1, true, yes or on; or 0, false, no or off")
     return word in _TRUE
@@ -62,7 +63,8 @@ def integer(raw: object) -> int:
 
 
 def _ungrouped(raw: object) -> str:
-    return re.sub(r"(?<=[0-9])_(?=[0-9])", "", str(raw))  # As Python and YAML read 32_768.
+    """Remove underscores between digits, which Python and YAML allow: 32_768 gives 32768."""
+    return re.sub(r"(?<=[0-9])_(?=[0-9])", "", str(raw))
 
 
 def number(raw: object) -> float:
@@ -73,7 +75,7 @@ def number(raw: object) -> float:
 
 
 def size(raw: object) -> int:
-    """A count in vLLM's notation: 1k is 1,000 and 1K is 1,024."""
+    """Parse a count in vLLM's notation, where 1k is 1,000 and 1K is 1,024."""
     match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,9})?)([kmgtKMGT]?)", _ungrouped(raw))
     if not match or (not match[2] and not float(match[1]).is_integer()):
         raise ValueError("a whole number, or one with a suffix: 32k is 32,000 and 32K is 32,768")
@@ -82,6 +84,7 @@ def size(raw: object) -> int:
 
 
 def size_or_auto(raw: object) -> int:
+    """Like `size`, but `auto` gives -1, which is vLLM's value for it."""
     if str(raw).lower() in ("auto", "-1"):
         return -1
     try:
@@ -113,6 +116,7 @@ def text(raw: object) -> str:
 
 
 def items(raw: object) -> tuple[str, ...]:
+    """Parse a list: a JSON array, or items separated by commas or by spaces."""
     try:
         if isinstance(raw, str) and raw.startswith("["):
             raw = json_value(raw)
@@ -136,6 +140,7 @@ _LORA_FORMS = (
 
 
 def lora_modules(raw: object) -> tuple[LoraModule, ...]:
+    """Parse a list of adapters, in any of the forms that `_LORA_FORMS` describes."""
     try:
         modules = tuple(_lora_modules(raw))
     except (ValueError, TypeError, KeyError, RecursionError):
