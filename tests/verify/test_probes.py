@@ -1,4 +1,4 @@
-"""The file that `verify --prompts` reads, as people save it."""
+"""Reading the file of `verify --prompts`, in the formats and encodings that people save."""
 
 import json
 

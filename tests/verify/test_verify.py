@@ -1,11 +1,10 @@
-"""`verify` passes on right models and fails on wrong ones, and `check` foretells each start."""
+"""`verify` passes correct models and fails wrong ones, and `check` predicts whether they start."""
 
 import json
 
 import pytest
 
 from tests.harness import architectures, damage, models
-from tests.harness.preloaded import Preloaded
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -14,19 +13,13 @@ AS_IT_IS = {"REPAIR_MODEL": 0, "TENSOR_CHECKS": "warn", "TOKENIZER_CHECKS": "war
 
 
 @pytest.fixture(scope="module")
-def commands():
-    with Preloaded() as preloaded:
-        yield preloaded
-
-
-@pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return architectures.build(tmp_path_factory.mktemp("base"), attention_bias=True)
 
 
-def failures(commands, env, *arguments):
-    """What verify found, by probe."""
-    status, stdout, log = commands.run(env, "verify", "--json", *arguments)
+def failures(workers, env, *arguments):
+    """Run verify and return what differed, by probe."""
+    status, stdout, log = workers.run(env, "verify", "--json", *arguments)
     assert stdout, log[-3000:]
     report = json.loads(stdout)
     assert report.get("error") is None
@@ -41,42 +34,42 @@ def bare_adapter(folder, base):
     return damage.rename(folder, lambda name: name.replace("model.model.", "model."))
 
 
-def test_a_fine_tune_with_every_repairable_fault_passes(commands, base, tmp_path):
+def test_a_fine_tune_with_every_repairable_fault_passes(workers, base, tmp_path):
     folder = damage.closing_prompts(damage.with_wrong_end(damage.copy(base, tmp_path / "model")))
     adapter = bare_adapter(tmp_path / "adapter", base)
     (adapter / "generation_config.json").write_text('{"temperature": 0.3, "eos_token_id": 9}')
     damage.rename(folder, lambda name: f"_orig_mod.{name}")
     damage.configure(folder, vocab_size=49000, attention_bias=False)
     env = {"MODEL_NAME": adapter, "BASE_MODEL": folder, "CHAT_TEMPLATE": ESCAPED}
-    status, stdout, log = commands.run(env, "check")
+    status, stdout, log = workers.run(env, "check")
     assert (status, log) == (0, "")
     assert stdout.count("Warning    Repaired") == 2
-    assert failures(commands, env) == {}
+    assert failures(workers, env) == {}
 
 
-def test_prompts_and_ends_without_their_repairs(commands, base, tmp_path):
+def test_prompts_and_ends_without_their_repairs(workers, base, tmp_path):
     folder = damage.with_wrong_end(damage.copy(base, tmp_path / "model"))
     env = {"MODEL_NAME": damage.closing_prompts(folder), "CHAT_TEMPLATE": ESCAPED}
-    found = failures(commands, env | AS_IT_IS)
+    found = failures(workers, env | AS_IT_IS)
     assert "closes the prompt with an end token" in found["plain"]
     assert "start token spelled out" in found
     assert "CHAT_TEMPLATE" in found["chat"]
     assert "goes on after '<|im_end|>'" in found["end of the answer"]
 
 
-def test_an_adapter_without_its_repairs(commands, base, tmp_path):
+def test_an_adapter_without_its_repairs(workers, base, tmp_path):
     bare = bare_adapter(tmp_path / "bare", base)
     (bare / "generation_config.json").write_text('{"temperature": 0.3}')
-    found = failures(commands, {"MODEL_NAME": base, "LORA_MODULES": f"a={bare}"} | AS_IT_IS)
+    found = failures(workers, {"MODEL_NAME": base, "LORA_MODULES": f"a={bare}"} | AS_IT_IS)
     assert "the adapter is not applied" in found["differs from the base"]
     assert "generation_config.json" in found["sampling defaults"]
     assert "`stop` is not heeded" in found["end of the answer"]
 
 
-def test_an_override_that_changes_the_numbers(commands, base, tmp_path):
+def test_an_override_that_changes_the_numbers(workers, base, tmp_path):
     (tmp_path / "prompts.txt").write_text("Once upon a time\n")
     env = {"MODEL_NAME": base, "HF_OVERRIDES": '{"rms_norm_eps": 1.0}'}
-    status, stdout, _ = commands.run(env, "verify", "--prompts", tmp_path / "prompts.txt")
+    status, stdout, _ = workers.run(env, "verify", "--prompts", tmp_path / "prompts.txt")
     rows = stdout.splitlines()
     assert status == 1
     assert rows[1].split()[:3] == ["prompt", "1", "DIFFERS"]
@@ -86,18 +79,18 @@ def test_an_override_that_changes_the_numbers(commands, base, tmp_path):
 
 
 @pytest.mark.parametrize("name", [models.EMBEDDING_MODEL, models.RERANK_MODEL])
-def test_vectors_and_scores(commands, name):
-    assert failures(commands, {"MODEL_NAME": models.snapshot(name)}) == {}
+def test_vectors_and_scores(workers, name):
+    assert failures(workers, {"MODEL_NAME": models.snapshot(name)}) == {}
 
 
-def test_vectors_with_the_wrong_pooling(commands):
+def test_vectors_with_the_wrong_pooling(workers):
     env = {"MODEL_NAME": models.snapshot(models.EMBEDDING_MODEL)}
-    found = failures(commands, env | {"POOLER_CONFIG": '{"pooling_type": "CLS"}'})
+    found = failures(workers, env | {"POOLER_CONFIG": '{"pooling_type": "CLS"}'})
     assert "POOLER_CONFIG" in found["plain"]
 
 
 def _with_own_code(folder):
-    """transformers cannot tell here, so it is vLLM's model that finds the gap."""
+    """Remove a tensor from a model with custom code, so that only vLLM can notice."""
     code = {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
     return damage.remove(damage.configure(folder, auto_map=code), "1.self_attn.k_proj")
 
@@ -111,10 +104,10 @@ def _with_own_code(folder):
     ],
 )
 def test_what_only_vllm_can_tell_is_refused_by_check_and_by_a_start(
-    commands, base, tmp_path, spoil, said
+    workers, base, tmp_path, spoil, said
 ):
     env = {"MODEL_NAME": spoil(damage.copy(base, tmp_path / "model"))}
     for arguments in (["check"], ["--test_input", '{"input": {"prompt": "Hi"}}']):
-        status, stdout, _ = commands.run(env, *arguments)
+        status, stdout, _ = workers.run(env, *arguments)
         assert status == 1
         assert said in stdout

@@ -1,16 +1,23 @@
-"""One row of the report, and how far the numbers may differ."""
+"""The rows of verify's report, and the criteria by which a comparison passes or fails."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-# In log-probabilities. docs/verify.md has the measurements behind them.
+from worker.errors import RequestError
+
+# By dtype, the largest allowed difference in log-probabilities and, below, the largest allowed
+# distance between unit vectors. docs/verify.md has the measurements behind them.
 _TOLERANCES = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.3}
 VECTOR_TOLERANCES = {"float32": 0.001, "float16": 0.01, "bfloat16": 0.05}
 
 
 @dataclass
 class Finding:
+    """The result of one probe, which is one row of the report."""
+
     probe: str
     ok: bool = True
     difference: float | None = None
@@ -18,45 +25,57 @@ class Finding:
     cause: str = ""
 
     def fail(self, first_difference: str, cause: str) -> "Finding":
-        if self.ok:  # What follows from the first difference says nothing new.
+        """Mark the probe as failed, with what differed and the likely cause. Returns `self`."""
+        if self.ok:  # Keep the first failure, since later ones usually follow from it.
             self.ok, self.first_difference, self.cause = False, first_difference, cause
         return self
 
 
+@contextlib.contextmanager
+def recording(findings: list[Finding], probe: str) -> Iterator[Finding]:
+    """Add a finding for this probe, and mark it as failed if the worker answers with an error."""
+    findings.append(finding := Finding(probe))
+    try:
+        yield finding
+    except RequestError as error:
+        finding.fail(f"the worker answers {error.status}", error.message)
+
+
 @dataclass(frozen=True)
 class Criteria:
-    """What a comparison needs to know of how the worker is set up."""
+    """The parts of the worker's setup that decide what counts as a difference, and its cause."""
 
     dtype: str
     quantized: bool
-    engine_causes: str  # The settings that change the numbers, if any are set.
-    prompt_causes: str
+    engine_causes: str  # Names the user's settings that change the model's numbers, or is "".
+    prompt_causes: str  # The same for the settings that change the prompt.
 
     @property
     def tolerance(self) -> float:
         return _TOLERANCES[self.dtype]
 
     def is_too_far(self, difference: float, tolerance: float) -> bool:
+        """Whether a difference fails. For a quantized model, only NaN or infinity does."""
         return not math.isfinite(difference) or (difference > tolerance and not self.quantized)
 
     def compare_ids(
         self, finding: Finding, served: list[int], right: list[int], tokenizer: Any
     ) -> None:
+        """Fail the finding if the worker's prompt ids (`served`) differ from `right`."""
         if served == right:
             return
         pairs = enumerate(zip(served, right, strict=False))
         at = next((at for at, (a, b) in pairs if a != b), min(len(served), len(right)))
-        ours, theirs = (
-            show(tokenizer, ids[at]) if ids[at:] else "nothing" for ids in (served, right)
-        )
+        got, want = (show(tokenizer, ids[at]) if ids[at:] else "nothing" for ids in (served, right))
         if served[1:] == right or served == right[1:]:
             cause = "a start token too many or too few"
         elif served[:-1] == right:
             cause = "the tokenizer closes the prompt with an end token"
         else:
             cause = self.prompt_causes or "the chat template or the tokenizer is read differently"
-        finding.fail(f"prompt token {at + 1} is {ours}, not {theirs}", cause)
+        finding.fail(f"prompt token {at + 1} is {got}, not {want}", cause)
 
 
 def show(tokenizer: Any, token: int) -> str:
+    """Format a token for the report, as its text and its id."""
     return f"{tokenizer.decode([token])!r} ({token})"

@@ -1,15 +1,13 @@
 """Compare a model that generates: prompt ids, log-probabilities, and where answers end."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from worker.api import routes
-from worker.errors import RequestError
 from worker.verify import probes
-from worker.verify.findings import Criteria, Finding, show
+from worker.verify.findings import Criteria, Finding, recording, show
 from worker.verify.probes import Messages, Probe
 from worker.verify.reference import Reference
 
@@ -17,53 +15,62 @@ Post = Callable[[str, dict[str, Any]], Any]
 
 _TOKENS = 16
 _ALTERNATIVES = 5
+_NOT_EOS = "no config that the engine reads lists it as eos_token_id"
+# The sampling parameters that leave the model's distribution unchanged.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 @dataclass
 class Answer:
+    """The worker's answer to one probe."""
+
     prompt_ids: list[int]
     ids: list[int]
-    logprobs: list[dict[int, float]]  # The chosen token's, and those of the likeliest others.
-    stopped: bool
+    # At each position, the log-probabilities of the chosen token and the likeliest others, by id.
+    logprobs: list[dict[int, float]]
+    stopped: bool  # False if the answer ran into `max_tokens`.
 
 
 class Generation:
-    """`ask` while the engine runs, and `compare` once it has stopped."""
+    """Compares the worker's text generation with the reference's.
+
+    Call `ask` while the engine runs, and `compare` after it has stopped. `judge` holds the criteria
+    for a pass.
+    """
 
     def __init__(self, post: Post, reference: Reference, judge: Criteria) -> None:
-        self._post, self._reference, self._judge = post, reference, judge
+        self._post, self._reference, self._criteria = post, reference, judge
         self._answers: list[tuple[Finding, Probe, Answer]] = []
         self._findings: list[Finding] = []
 
     def ask(self, prompts: list[str | Messages]) -> None:
+        """Send the user's prompts, or the built-in probes, to the worker and keep its answers."""
         reference = self._reference
         chats = bool(reference.template)
         asked = probes.from_prompts(prompts, chats=chats)
-        asked = asked or probes.built_in(
-            reference.added_tokens(), reference.start_text, chats=chats
-        )
+        if not asked:
+            asked = probes.built_in(reference.added_tokens(), reference.start_text, chats=chats)
         for probe in asked:
-            with self._finding(probe.name) as finding:
+            with recording(self._findings, probe.name) as finding:
                 self._answers.append((finding, probe, self._answer(probe.prompt, logprobs=True)))
         usual = probes.QUESTION if chats else probes.PLAIN
-        with self._finding("end of the answer") as finding:
-            self._force_ends(finding, usual)
+        with recording(self._findings, "end of the answer") as finding:
+            self._check_end_tokens(finding, usual)
         if any(key in reference.generation_config for key in _NEUTRAL):
-            with self._finding("sampling defaults") as finding:
-                self._sample(finding, usual)
+            with recording(self._findings, "sampling defaults") as finding:
+                self._check_sampling_defaults(finding, usual)
 
     def compare(self) -> list[Finding]:
+        """Load the reference, score the worker's answers with it, and return all findings."""
         reference, model = self._reference, self._reference.load()
         adapted, plain, effects = [], [], []
         for finding, probe, answer in self._answers:
-            right = reference.prompt_ids(probe.prompt)
-            self._judge.compare_ids(finding, answer.prompt_ids, right, reference.tokenizer)
+            expected = reference.prompt_ids(probe.prompt)
+            self._criteria.compare_ids(finding, answer.prompt_ids, expected, reference.tokenizer)
             table = _logprobs(model, answer)
             self._compare_numbers(finding, answer, table)
-            self._compare_end(
-                finding, answer, reference.ends(chat=not isinstance(probe.prompt, str))
-            )
+            ends = reference.ends(chat=not isinstance(probe.prompt, str))
+            self._compare_end(finding, answer, ends)
             if reference.adapters:
                 with model.disable_adapter():
                     base = _logprobs(model, answer)
@@ -74,15 +81,8 @@ class Generation:
             self._findings.append(_adapter_effect(fmean(adapted), fmean(plain), max(effects)))
         return self._findings
 
-    @contextlib.contextmanager
-    def _finding(self, name: str) -> Any:
-        self._findings.append(finding := Finding(name))
-        try:
-            yield finding
-        except RequestError as error:
-            finding.fail(f"the worker answers {error.status}", error.message)
-
     def _answer(self, prompt: str | Messages, *, logprobs: bool = False, **fields: Any) -> Answer:
+        """Get one answer from the worker. Decoding is greedy unless `fields` has a seed."""
         body: dict[str, Any] = {"max_tokens": _TOKENS, "return_token_ids": True}
         body["return_tokens_as_token_ids"] = True
         body |= fields if "seed" in fields else _NEUTRAL | {"temperature": 0} | fields
@@ -106,14 +106,11 @@ class Generation:
             choice["finish_reason"] != "length",
         )
 
-    def _force_ends(self, finding: Finding, prompt: str | Messages) -> None:
-        """Make the model say each token that should end an answer."""
+    def _check_end_tokens(self, finding: Finding, prompt: str | Messages) -> None:
+        """Force the model to emit each token that should end an answer, and check that it stops."""
         reference, tokenizer = self._reference, self._reference.tokenizer
         ends = reference.ends(chat=not isinstance(prompt, str))
-        cases: list[tuple[int, dict[str, Any], str]] = [
-            (token, {}, "no config that the engine reads lists it as eos_token_id")
-            for token in sorted(ends)
-        ]
+        cases: list[tuple[int, dict[str, Any], str]] = [(end, {}, _NOT_EOS) for end in sorted(ends)]
         for text in reference.added_tokens()["special tokens"]:
             if (token := tokenizer.convert_tokens_to_ids(text)) not in ends:
                 cases.append((token, {"stop": [text]}, "a special token in `stop` is not heeded"))
@@ -122,14 +119,17 @@ class Generation:
             if answer.ids[:1] == [token] and len(answer.ids) > 1:
                 finding.fail(f"it goes on after {show(tokenizer, token)}", cause)
 
-    def _sample(self, finding: Finding, prompt: str | Messages) -> None:
-        """With one seed, the worker's defaults must draw what the model's own values draw."""
+    def _check_sampling_defaults(self, finding: Finding, prompt: str | Messages) -> None:
+        """Check that the worker's sampling defaults are those in generation_config.json.
+
+        With the same seed, a request without parameters must give the same tokens as one that
+        states the model's values.
+        """
         own = self._reference.generation_config
-        values: dict[str, Any] = {
-            key: value if own.get(key) is None else own[key] for key, value in _NEUTRAL.items()
-        }
+        values: Any = _NEUTRAL | {key: own[key] for key in _NEUTRAL if own.get(key) is not None}
         for seed in range(3):
-            # A salt of its own keeps each from the prefix cache, which rounds differently.
+            # A separate cache salt keeps each request out of the prefix cache, because a cache hit
+            # changes the rounding.
             given = self._answer(prompt, seed=seed, cache_salt=f"given {seed}", **values)
             default = self._answer(prompt, seed=seed, cache_salt=f"default {seed}")
             pairs = enumerate(zip(default.ids, given.ids, strict=False), 1)
@@ -140,30 +140,28 @@ class Generation:
                 )
 
     def _compare_numbers(self, finding: Finding, answer: Answer, table: Any) -> None:
-        judge, differences = self._judge, _differences(answer, table)
+        criteria, differences = self._criteria, _differences(answer, table)
         finding.difference = fmean(differences)
-        if judge.is_too_far(finding.difference, judge.tolerance):
-            at = next(at for at, one in enumerate(differences) if not one <= judge.tolerance)
+        if criteria.is_too_far(finding.difference, criteria.tolerance):
+            at = next(at for at, one in enumerate(differences) if not one <= criteria.tolerance)
             token, best = answer.ids[at], int(table[at].argmax())
             tokenizer = self._reference.tokenizer
             what = f"is {show(tokenizer, token)}, not {show(tokenizer, best)}"
             if token == best:
                 what = f"{show(tokenizer, token)} has odds that are off by {differences[at]:.3g}"
-            cause = (
-                "the adapter is not applied as peft applies it" if self._reference.adapters else ""
-            )
-            finding.fail(
-                f"token {at + 1} {what}",
-                judge.engine_causes or cause or "vLLM reads the weights or the config differently",
-            )
+            cause = "vLLM reads the weights or the config differently"
+            if self._reference.adapters:
+                cause = "the adapter is not applied as peft applies it"
+            finding.fail(f"token {at + 1} {what}", criteria.engine_causes or cause)
 
     def _compare_end(self, finding: Finding, answer: Answer, ends: set[int]) -> None:
+        """Fail the finding if the answer runs past an end token or stops without one."""
         tokenizer = self._reference.tokenizer
         for at, token in enumerate(answer.ids[:-1], 1):
             if token in ends:
-                what = f"it goes on after token {at}, {show(tokenizer, token)}"
-                finding.fail(what, "no config that the engine reads lists it as eos_token_id")
-        # A turn may also end with a marker that is no single token, or at the base's end token.
+                finding.fail(f"it goes on after token {at}, {show(tokenizer, token)}", _NOT_EOS)
+        # A turn may also end with a marker of several tokens, or with the base model's end token.
+        # Both usually end in ">".
         last = answer.ids[-1]
         marked = tokenizer.decode(answer.ids).rstrip().endswith(">")
         if answer.stopped and last not in ends and not marked:
@@ -171,7 +169,7 @@ class Generation:
 
 
 def _logprobs(model: Any, answer: Answer) -> Any:
-    """The reference's, at each position of the worker's answer."""
+    """Return the reference's log-probabilities at each position of the worker's answer."""
     import torch
 
     ids = torch.tensor([answer.prompt_ids + answer.ids[:-1]], device=model.device)
@@ -181,7 +179,7 @@ def _logprobs(model: Any, answer: Answer) -> Any:
 
 
 def _differences(answer: Answer, table: Any) -> list[float]:
-    """For each position, the mean over the tokens that the worker finds likeliest."""
+    """Return each position's mean difference in log-probability, over the worker's top tokens."""
     return [
         fmean(abs(value - float(row[token])) for token, value in step.items() if value > -9999)
         for step, row in zip(answer.logprobs, table, strict=True)
@@ -189,6 +187,11 @@ def _differences(answer: Answer, table: Any) -> list[float]:
 
 
 def _adapter_effect(from_adapted: float, from_base: float, largest_effect: float) -> Finding:
+    """Check that the adapter changes the model, and that the worker applies it.
+
+    `from_adapted` and `from_base` are the worker's mean differences from the reference with and
+    without the adapter. `largest_effect` is the most that the adapter changes the reference.
+    """
     finding = Finding("differs from the base", difference=from_base)
     if not largest_effect:
         return finding.fail("it does not", "the adapter changes nothing: it was saved untrained")

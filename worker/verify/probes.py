@@ -1,6 +1,7 @@
-"""What is asked of both sides: the built-in probes, or the user's prompts."""
+"""The prompts that verify gives to the worker and to the reference: built in, or the user's."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,10 @@ class Probe:
 
 
 def built_in(added: dict[str, list[str]], start: str, *, chats: bool) -> list[Probe]:
-    """`added` has some tokens of each class, and `start` is the start token's text, if any."""
+    """Return the built-in probes. `chats` says whether the model has a chat template.
+
+    `added` comes from `Reference.added_tokens`. `start` is the start token's text, or "".
+    """
     probes = [Probe("plain", PLAIN), Probe("non-Latin text", _NON_LATIN)]
     if chats:
         probes += [Probe("chat", QUESTION), Probe("several turns", _TURNS)]
@@ -41,30 +45,27 @@ def built_in(added: dict[str, list[str]], start: str, *, chats: bool) -> list[Pr
 
 
 def from_prompts(prompts: list[str | Messages], *, chats: bool) -> list[Probe]:
-    """A text is tried as it is and, if the model chats, as a user's message too."""
+    """Return probes for the user's prompts. With `chats`, each text is also sent as a message."""
     probes = []
     for number, prompt in enumerate(prompts, 1):
         probes.append(Probe(f"prompt {number}", prompt))
         if chats and isinstance(prompt, str):
-            probes.append(
-                Probe(f"prompt {number} as a chat", [{"role": "user", "content": prompt}])
-            )
+            chat = [{"role": "user", "content": prompt}]
+            probes.append(Probe(f"prompt {number} as a chat", chat))
     return probes
 
 
 def read(path: Path) -> list[str | Messages]:
-    """Plain lines, JSON lines, or one JSON array."""
+    """Read the file of `--prompts`: plain lines, JSON lines, or one JSON array."""
     text = read_text(path, "--prompts")
     kind = path.suffix.lower()
     if kind == ".json":
-        whole = _parsed(text, str(path))
-        items = whole if isinstance(whole, list) and not _is_chat(whole) else [whole]
+        parsed = _parsed(text, str(path))
+        items = parsed if isinstance(parsed, list) and not _is_chat(parsed) else [parsed]
         entries = [(f"item {number} of {path}", item) for number, item in enumerate(items, 1)]
     else:
         entries = []
-        for number, line in enumerate(
-            text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1
-        ):
+        for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
             if line := line.strip():
                 where = f"line {number} of {path}"
                 is_json = kind in (".jsonl", ".ndjson") or line.startswith(('{"', '[{"'))
@@ -87,15 +88,15 @@ def _prompt(item: Any, where: str) -> str | Messages:
         item = fields.get("messages") or fields.get("prompt")
     if isinstance(item, str) and item:
         return item
-    if _is_chat(item):  # A training example ends with the answer, which the model is to give.
+    # A training example ends with the assistant's answer. Drop it, so that the model answers.
+    if _is_chat(item):
         return list(item[:-1] if len(item) > 1 and item[-1]["role"] == "assistant" else item)
     raise SettingsError(f"--prompts: {where} is neither a text nor messages with text.", _FORMS)
 
 
 def _is_chat(item: Any) -> bool:
-    def is_message(one: Any) -> bool:
-        return isinstance(one, dict) and all(
-            isinstance(one.get(k), str) for k in ("role", "content")
-        )
+    return isinstance(item, list) and bool(item) and all(map(_is_message, item))
 
-    return isinstance(item, list) and bool(item) and all(map(is_message, item))
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and all(isinstance(item.get(k), str) for k in ("role", "content"))

@@ -1,7 +1,8 @@
-"""The model as its own files describe it, through transformers and peft.
+"""The reference for verify: the model loaded from its own files by transformers and peft.
 
-It takes only the dtype and the trust from the settings. Where the files have a fault that hides
-how the model was trained, it reads them as the repair does, and says so in `notes`.
+Settings that change what the worker serves are ignored, so that verify can detect their effect; the
+dtype and TRUST_REMOTE_CODE are kept. If a fault in the files hides how the model was trained, the
+reference reads them as the worker's repair does, and says so in `notes`.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from worker.errors import ModelError
+from worker.errors import ModelError, StartupError, reraise_if_ours
 from worker.log import logger
 from worker.model.resolve import ModelFiles, find_model
 from worker.settings import Settings
@@ -25,22 +26,31 @@ _MEDIA_TOKEN = re.compile(r"image|video|audio|vision|img", re.IGNORECASE)
 
 
 class Reference:
-    """One served name: the model, or the adapter of this name in LORA_MODULES."""
+    """The reference for the model, or for the adapter named `adapter` in LORA_MODULES.
+
+    The constructor locates the files and checks their tensors, which can be slow. `tokenizer` and
+    `template` are loaded on first use. The weights are loaded only by `load`.
+    """
 
     def __init__(self, settings: Settings, dtype: Any, adapter: str | None = None) -> None:
         self.notes: list[str] = []
         self._settings = settings
         self._trust = {"trust_remote_code": settings.trust_remote_code}
         self._dtype, self._given_template = dtype, settings.chat_template
-        logger.disabled = True  # The start has said all this, or was told to repair nothing.
+        # Silence the checks below. The worker's start has already logged the same messages, or was
+        # told to make no repairs, in which case messages about repairs would mislead.
+        logger.disabled = True
         try:
-            plan = _own_plan(settings)
-            is_rewritten = bool(plan.base.repair_key)  # No repair has been made yet.
-            self._own_adapters = {one.repair_key for one in plan.adapters()}
-            self._own_base = dataclasses.replace(plan.base), plan.weights
-            self._tokenizer_folder = plan.tokenizer.folder
-            self._template_folders = [one.folder for one in (plan.adapter, plan.tokenizer) if one]
-            plan.check_tensors(fetch=False)
+            found = _find_own_files(settings)
+            # Tensors have not been repaired yet, so a repair key here means a rewrite as a Llama.
+            is_rewritten = bool(found.base.repair_key)
+            self._original_adapter_keys = {one.repair_key for one in found.adapters()}
+            # Remember the files as they are now, because `check_tensors` points the sources at
+            # repaired copies.
+            self._own_base = dataclasses.replace(found.base), found.weights
+            self._tokenizer_folder = found.tokenizer.folder
+            self._template_folders = [one.folder for one in (found.adapter, found.tokenizer) if one]
+            found.check_tensors(fetch=False)
         finally:
             logger.disabled = False
         if is_rewritten:
@@ -48,10 +58,10 @@ class Reference:
                 "The reference is the model rewritten as a Llama, because its own code needs an "
                 "older transformers. The rewriting itself is not verified."
             )
-        self._base, self._weights = plan.base, plan.weights
-        beside = [source for module, source in plan.beside if module.name == adapter]
-        self.adapters: list[Source] = [*filter(None, [plan.adapter]), *beside]
-        self.config = plan.config
+        self._base, self._weights = found.base, found.weights
+        beside = [source for module, source in found.beside if module.name == adapter]
+        self.adapters: list[Source] = [*filter(None, [found.adapter]), *beside]
+        self.config = found.config
         configs = [one.json("generation_config.json") for one in (self._base, *self.adapters)]
         self.generation_config: dict[str, Any] = next(filter(None, reversed(configs)), {})
 
@@ -71,6 +81,7 @@ class Reference:
 
     @cached_property
     def template(self) -> str | None:
+        """The model's chat template, else CHAT_TEMPLATE, else one made from its role tokens."""
         text = self._own_template()
         if not text and (given := chat_template.find(Path(), self._given_template or "none")):
             self.notes.append("The model has no template, so both sides use CHAT_TEMPLATE.")
@@ -84,18 +95,19 @@ class Reference:
 
     @cached_property
     def _roles(self) -> list[int]:
-        """The ids of the role tokens, if they are all that there is of a template."""
+        """The ids of the model's role tokens if there is no chat template, and otherwise []."""
         has_template = self._own_template() or self._given_template
         return [] if has_template else role_tokens.find(self._base.folder, self.tokenizer)
 
     def _own_template(self) -> str | None:
+        """Return the template in the adapter's folder, else the one in the tokenizer's folder."""
         for folder in self._template_folders:
             found = chat_template.find(folder)
             text = found.text if found else None
-            if not (found and found.file):  # A processor may keep it in a file of its own.
-                text = files.read_json(folder / chat_template.PROCESSORS_FILE).get(
-                    "chat_template", text
-                )
+            # A multimodal processor may keep the template in a file of its own.
+            if not (found and found.file):
+                processor = files.read_json(folder / chat_template.PROCESSORS_FILE)
+                text = processor.get("chat_template", text)
             if isinstance(text, list):
                 text = {one["name"]: one["template"] for one in text}.get("default")
             if text:
@@ -107,7 +119,10 @@ class Reference:
         return str(self.tokenizer.decode(turns.added_around(self.tokenizer)[0]))
 
     def prompt_ids(self, prompt: str | Messages) -> list[int]:
-        """One start token, and no end token for a model that is to go on."""
+        """Return the token ids that the worker should give the model for a text or a chat.
+
+        A text gets exactly one start token, and no end token if the model is meant to continue it.
+        """
         if isinstance(prompt, str):
             start, end = turns.added_around(self.tokenizer)
             start = [] if prompt.startswith(self.start_text) else start
@@ -117,7 +132,8 @@ class Reference:
             raise ModelError("The model has no chat template.", "Set CHAT_TEMPLATE.")
         if self._roles:
             return role_tokens.prompt_ids(self.tokenizer, self._roles, prompt)
-        if self.config.get("vision_config"):  # Its processor gives the template parts.
+        # A vision model's template expects each message's content as a list of parts.
+        if self.config.get("vision_config"):
             prompt = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in prompt]
         text = self.tokenizer.apply_chat_template(
             prompt, chat_template=self.template, add_generation_prompt=True, tokenize=False
@@ -125,14 +141,17 @@ class Reference:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def ends(self, *, chat: bool) -> set[int]:
-        """The tokens at which an answer is over."""
+        """Return the ids of the tokens that should end an answer."""
         listed = (self.generation_config or self.config).get("eos_token_id")
         ends = [self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
         ends += [turns.turn_end(self.tokenizer, self.template)] if chat and self.template else []
         return {end for end in ends if isinstance(end, int)}
 
     def added_tokens(self) -> dict[str, list[str]]:
-        """The first and last of each class, but no placeholder for media."""
+        """Return the first and last special token, and the first and last other added token.
+
+        Placeholders for images, video and audio are left out.
+        """
         text = self.config.get("text_config") or self.config
         rows = len(self.tokenizer) if self.adapters else text.get("vocab_size", 0)
         classes: dict[str, list[str]] = {"special tokens": [], "added tokens": []}
@@ -142,20 +161,26 @@ class Reference:
         return {name: [*dict.fromkeys(one[:1] + one[-1:])] for name, one in classes.items()}
 
     def own_folder(self) -> Path:
+        """Download the base model's weights if needed, and return their unrepaired folder."""
         source, weights = self._own_base
         source.fetch(weights)
         return source.folder
 
     def load(self, auto_class: str | None = None) -> Any:
-        """The model with its adapters, on the GPU if there is one."""
+        """Load the model with its adapters, on the GPU if there is one.
+
+        The repaired copy is used only if the model's own files do not load completely.
+        """
         import peft
 
         repaired = self._base.repair_key != self._own_base[0].repair_key
         try:
             model, info = self._load(self.own_folder(), auto_class)
-        except Exception:
+        except Exception as error:  # transformers reports unloadable files with any error type.
             if not repaired:
                 raise
+            if not isinstance(error, StartupError):
+                reraise_if_ours(error)
             model, info = None, {"missing_keys": ["all"]}
         if repaired and any(info.values()):
             del model
@@ -164,16 +189,14 @@ class Reference:
             model, info = self._load(self._base.folder, auto_class)
         missing = [name for name in info["missing_keys"] if "pooler." not in name]
         if missing and not self.adapters:
-            raise ModelError(
-                f"The weights lack {check_result.list_a_few(sorted(missing))}.", "Save them again."
-            )
+            names = check_result.list_a_few(sorted(missing))
+            raise ModelError(f"The weights lack {names}.", "Save them again.")
         for source in self.adapters:
             model = model.merge_and_unload() if isinstance(model, peft.PeftModel) else model
             source.fetch(files.adapter_weights(source.listing))
-            if source.repair_key not in self._own_adapters:
-                self.notes.append(
-                    "The reference reads the repaired adapter: peft would skip tensors."
-                )
+            if source.repair_key not in self._original_adapter_keys:
+                note = "The reference reads the repaired adapter: peft would skip tensors."
+                self.notes.append(note)
             merge.resize_embeddings(model, self._shapes(source))
             model = peft.PeftModel.from_pretrained(model, str(source.folder))
         return model.eval()
@@ -185,7 +208,8 @@ class Reference:
         config = files.read_json(folder / "config.json")
         name = auto_class or (config.get("architectures") or [""])[0]
         options: dict[str, Any] = {"dtype": self._dtype, "output_loading_info": True}
-        options["use_kernels"] = False  # Newer releases would fetch them from the Hub.
+        # Newer releases of transformers would otherwise download kernels from the Hub.
+        options["use_kernels"] = False
         options |= {"device_map": "auto"} if torch.cuda.is_available() else {}
         if self.adapters:
             task = merge.auto_class(self.adapters[0].json("adapter_config.json"))
@@ -199,8 +223,11 @@ class Reference:
         return {name: header.shape for name, header in found.items()}
 
 
-def _own_plan(settings: Settings) -> ModelFiles:
-    """Without the settings that change what is served. TOKENIZER counts if the model has none."""
+def _find_own_files(settings: Settings) -> ModelFiles:
+    """Locate the model's files, ignoring the settings that change what is served.
+
+    TOKENIZER is used only if the model has no usable tokenizer of its own.
+    """
     plain = {"engine": {"load_format": "hf"}, "repair_model": True, "tensor_checks": "warn"}
     try:
         return find_model(settings.model_copy(update=plain | {"tokenizer": None}))

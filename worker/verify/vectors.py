@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from worker.errors import ModelError, RequestError
+from worker.errors import ModelError
 from worker.storage import files
 from worker.verify import probes
-from worker.verify.findings import VECTOR_TOLERANCES, Criteria, Finding
+from worker.verify.findings import VECTOR_TOLERANCES, Criteria, Finding, recording
 from worker.verify.generation import Post
 from worker.verify.probes import Messages
 from worker.verify.reference import Reference
@@ -17,28 +17,30 @@ _PAIR = ("What is the capital of France?", "Paris is the capital of France.")
 
 
 class Pooling:
-    """`ask` while the engine runs, and `compare` once it has stopped."""
+    """Compares the worker's embeddings (if `embeds`) or scores with the reference's.
+
+    Call `ask` while the engine runs, and `compare` after it has stopped. `judge` holds the criteria
+    for a pass.
+    """
 
     def __init__(self, post: Post, reference: Reference, judge: Criteria, *, embeds: bool) -> None:
-        self._post, self._reference, self._judge, self._embeds = post, reference, judge, embeds
+        self._post, self._reference, self._criteria, self._embeds = post, reference, judge, embeds
         self._answers: list[tuple[Finding, tuple[str, ...], list[float]]] = []
         self._findings: list[Finding] = []
 
     def ask(self, prompts: list[str | Messages]) -> None:
+        """Send the user's prompts, or the built-in probes, to the worker and keep its answers."""
         reference = self._reference
         asked = probes.from_prompts(prompts, chats=False)
         for probe in asked or probes.built_in(reference.added_tokens(), "", chats=False):
-            self._findings.append(finding := Finding(probe.name))
-            if not isinstance(text := probe.prompt, str):
-                finding.fail("it holds messages", "this model takes texts")
-                continue
-            try:
+            with recording(self._findings, probe.name) as finding:
+                if not isinstance(text := probe.prompt, str):
+                    finding.fail("it holds messages", "this model takes texts")
+                    continue
                 served = self._post("/tokenize", {"prompt": text})["tokens"]
-                right = reference.tokenizer.encode(text)
-                self._judge.compare_ids(finding, served, right, reference.tokenizer)
+                expected = reference.tokenizer.encode(text)
+                self._criteria.compare_ids(finding, served, expected, reference.tokenizer)
                 self._answers.append((finding, (text,), self._values(text)))
-            except RequestError as error:
-                finding.fail(f"the worker answers {error.status}", error.message)
         if not self._embeds and self._answers and len(self._answers[0][2]) == 1:  # A reranker.
             body = {"text_1": _PAIR[0], "text_2": _PAIR[1], "use_activation": False}
             self._findings.append(finding := Finding("query and document"))
@@ -50,37 +52,40 @@ class Pooling:
         return self._post("/classify", {"input": text, "use_activation": False})["data"][0]["probs"]
 
     def compare(self) -> list[Finding]:
+        """Load the reference, run the same texts through it, and return all findings."""
         import torch
         from torch.nn.functional import normalize
 
-        reference, judge = self._reference, self._judge
-        model = reference.load(
-            "AutoModel" if self._embeds else "AutoModelForSequenceClassification"
-        )
-        tolerance = VECTOR_TOLERANCES[judge.dtype] if self._embeds else judge.tolerance
+        reference, criteria = self._reference, self._criteria
+        auto_class = "AutoModel" if self._embeds else "AutoModelForSequenceClassification"
+        model = reference.load(auto_class)
+        tolerance = VECTOR_TOLERANCES[criteria.dtype] if self._embeds else criteria.tolerance
         for finding, texts, values in self._answers:
             with torch.no_grad():
                 output = model(**reference.tokenizer(*texts, return_tensors="pt").to(model.device))
-                right = (
-                    self._vector(model, output) if self._embeds else output.logits[0].float().cpu()
-                )
-            served = torch.tensor(values)
+                right = self._vector(model, output) if self._embeds else output.logits[0]
+            served, right = torch.tensor(values), right.float().cpu()
             if served.shape != right.shape:
-                finding.fail(f"it has {len(served)} values, not {len(right)}", judge.engine_causes)
+                what = f"it has {len(served)} values, not {len(right)}"
+                finding.fail(what, criteria.engine_causes)
                 continue
             if self._embeds:
                 served, right = normalize(served, dim=0), normalize(right, dim=0)
             finding.difference = float((served - right).norm())
-            if judge.is_too_far(finding.difference, tolerance):
+            if criteria.is_too_far(finding.difference, tolerance):
                 at = int((served - right).abs().argmax())
                 finding.fail(
                     f"value {at + 1} is {served[at]:.4f}, not {right[at]:.4f}",
-                    judge.engine_causes or "vLLM pools, or reads the weights, differently",
+                    criteria.engine_causes or "vLLM pools, or reads the weights, differently",
                 )
         return self._findings
 
     def _vector(self, model: Any, output: Any) -> Any:
-        """As sentence-transformers' modules.json says; without one, as vLLM pools by default."""
+        """Pool the hidden states as sentence-transformers' modules.json says.
+
+        Without that file, pool as vLLM does by default: the last token of a decoder, else the
+        first.
+        """
         states, folder = output.last_hidden_state[0].float().cpu(), self._reference.own_folder()
         pooled = {
             "cls": states[0],
@@ -106,6 +111,7 @@ class Pooling:
 
 
 def _dense(folder: Path, config: dict[str, Any], vector: Any) -> Any:
+    """Apply the sentence-transformers Dense module in `folder` to the vector."""
     import torch
     from safetensors.torch import load_file
 
