@@ -1,4 +1,4 @@
-"""Lets the scripts beside it find `worker` in a checkout that is not installed."""
+"""Lets the scripts in this folder import `worker` from a checkout that is not installed."""
 
 import sys
 from pathlib import Path

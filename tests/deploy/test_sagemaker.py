@@ -1,5 +1,7 @@
 """`deploy`, `invoke`, `logs` and `delete` against moto and a stand-in for what moto lacks."""
 
+import argparse
+import copy
 import json
 import signal
 import socket
@@ -12,6 +14,8 @@ from tests.harness.commands import BASE_INSTALL, IMAGE_AND_ROLE, run, run_snippe
 from tests.harness.processes import Process, run_command, worker
 from tests.harness.sagemaker_api import write_log
 from tests.harness.tiny_worker import tiny_worker
+from worker.deploy.sagemaker import api_requests, create, existing
+from worker.legacy.deploy import keep
 
 pytestmark = pytest.mark.usefixtures("hub")
 NOTHING = [0, 0, 0, 0]
@@ -32,6 +36,12 @@ def script(*arguments):
     return run("deploy.py", "chat", *IMAGE_AND_ROLE, "-e", "HF_MODEL_ID=org/model", *arguments)
 
 
+def parsed(*arguments):
+    parser = argparse.ArgumentParser()
+    create.add_arguments(parser)
+    return parser.parse_args(["chat", *IMAGE_AND_ROLE, "--skip-request", *arguments])
+
+
 def variables(sagemaker):
     return sagemaker.sent("CreateModel")[-1]["PrimaryContainer"]["Environment"]
 
@@ -41,7 +51,7 @@ def variant(sagemaker):
 
 
 def scale():
-    """The limits, the policies by name, and the alarms."""
+    """Return the account's autoscaling limits, its scaling policies by name, and its alarms."""
     scaling, ours = boto3.client("application-autoscaling"), {"ServiceNamespace": "sagemaker"}
     targets = scaling.describe_scalable_targets(**ours)["ScalableTargets"]
     policies = scaling.describe_scaling_policies(**ours)["ScalingPolicies"] if targets else []
@@ -120,6 +130,40 @@ def test_model_data_is_checked_with_its_serving_properties(sagemaker):
 def test_nothing_is_created_from_bad_input(sagemaker, way, arguments, message):
     assert message in str(way(*arguments.split()).error)
     assert sagemaker.inventory() == NOTHING
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--instances 0", "at least 1"),
+        ("--instance-type g5.xlarge", "boto3 knows no instance type"),
+        ("--instance-type ml.m5.large --components", "must claim its GPUs"),
+    ],
+)
+def test_bad_options_are_refused_before_aws_or_the_hub_is_asked(sagemaker, arguments, message):
+    assert message in deploy(*arguments.split(), model="org/typo").error
+    assert sagemaker.calls == []
+
+
+def test_an_update_changes_neither_its_options_nor_its_requests(sagemaker):
+    deploy("--components", "--max-instances=3")
+    options = parsed("-e", "MODEL_NAME=org/8b")
+    create.execute(options)
+    assert options == parsed("-e", "MODEL_NAME=org/8b")
+
+    sagemaker.items["Endpoint"]["chat"]["ProductionVariants"] = [{"CurrentInstanceCount": 3}]
+    options = parsed("--components", "--max-instances=4")
+    requests = api_requests.requests(options, {})
+    built = copy.deepcopy(requests)
+    create.deploy(options, requests, [])
+    assert (variant(sagemaker)["InitialInstanceCount"], requests) == (3, built)
+
+
+def test_the_released_keep_still_fills_in_a_namespace(sagemaker):
+    deploy(*KINDS["components"], "--target-concurrency=5")
+    options = parsed()
+    keep(options, existing.find(options))
+    assert options == parsed("--components", *KINDS["components"], "--target-concurrency=5")
 
 
 def test_nothing_is_created_for_a_model_that_would_not_start(sagemaker):
@@ -307,11 +351,11 @@ def test_a_failed_start_gives_the_workers_cause_without_waiting_for_sagemaker(sa
 
     sagemaker.start_worker = None
     sagemaker.set_statuses("InferenceComponent" if kind else "Endpoint", "chat", "Failed")
-    assert deploy(*kind).error is None  # What has failed is made anew.
+    assert deploy(*kind).error is None  # The failed endpoint or component is replaced.
     assert sagemaker.inventory() == [1, 1, 1, len(kind)]
 
 
-def test_a_start_that_failed_for_a_passing_reason_is_not_the_end(sagemaker):
+def test_a_start_that_failed_for_a_transient_reason_is_not_the_end(sagemaker):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         _, _, log = run_command({"MODEL_NAME": "a/b", "PORT": taken.getsockname()[1]}, "serve")
     write_log(GROUP, "first", log.splitlines(), ahead=600)

@@ -1,5 +1,6 @@
 """The deploy and delete scripts against moto. Invoking is tested on the real engine."""
 
+import argparse
 import json
 import runpy
 import sys
@@ -69,6 +70,40 @@ def test_deploy_then_delete_leaves_only_other_endpoints(script):
     assert inventory() == [1, 1, 1]
     assert deployed("chat-2")[1]["Environment"] == {"HF_MODEL_ID": "org/other"}
     assert scaling.describe_scalable_targets(ServiceNamespace="sagemaker")["ScalableTargets"] == []
+
+
+def test_the_scripts_functions_take_the_options_of_the_first_release(script):
+    import blueprint
+    import deploy
+
+    options = argparse.Namespace(
+        name="chat",
+        region=None,
+        image=REQUIRED[1],
+        role=REQUIRED[3],
+        instance_type="ml.g4dn.xlarge",
+        instances=1,
+        env=["HF_MODEL_ID=org/model"],
+        env_file=None,
+        model_data=None,
+        cuda=13,
+        startup_timeout=1800,
+        network_isolation=False,
+        max_instances=2,
+        target_concurrency=32,
+        skip_settings_check=False,
+        dry_run=False,
+    )
+    variables = blueprint.environment(options)
+    blueprint.check_settings(variables, options)
+    deploy.deploy(options, blueprint.requests(options, variables), [])
+    deploy.print_log(options, 0)
+    assert deployed("chat")[1]["Environment"] == {"HF_MODEL_ID": "org/model"}
+    options.max_instances = 5
+    deploy.autoscale(options)
+    scaling = boto3.client("application-autoscaling")
+    (target,) = scaling.describe_scalable_targets(ServiceNamespace="sagemaker")["ScalableTargets"]
+    assert target["MaxCapacity"] == 5
 
 
 def test_a_second_deploy_updates_and_removes_the_old_version(script, monkeypatch):

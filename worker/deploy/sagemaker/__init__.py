@@ -1,1 +1,1 @@
-"""A SageMaker endpoint. The scripts in `sagemaker/` run the same code as the commands."""
+"""Deploy, call and delete a SageMaker endpoint. The scripts in `sagemaker/` also run this code."""

@@ -1,6 +1,7 @@
-"""From `deploy sagemaker`'s options to validated API requests. Nothing here calls AWS."""
+"""Build and validate the API requests of `deploy sagemaker`. Nothing here calls AWS."""
 
 import argparse
+import dataclasses
 import functools
 import re
 import uuid
@@ -17,16 +18,21 @@ from worker.deploy.sagemaker import options as deploy_options
 from worker.deploy.sagemaker import scaling
 from worker.deploy.sagemaker.options import AMI_BY_CUDA as AMI_BY_CUDA
 from worker.deploy.sagemaker.resources import VARIANT, Json, owner_tag
+from worker.deploy.sagemaker.spec import EndpointSpec, Options
 from worker.deploy.variables import Variables
 from worker.errors import SettingsError
 from worker.settings import Settings
 from worker.sizing import cards
 from worker.storage import archive
 
-SECRET = re.compile(r".*(TOKEN|SECRET|PASSWORD|_KEY)")
+SECRET = re.compile(r".*(TOKEN|SECRET|PASSWORD|_KEY)")  # Only for importers of blueprint.py.
 _PORT = 8080
-_ASYNC_REQUESTS_AT_ONCE = 128  # Unset, SageMaker may send too few for vLLM to batch.
-_RESERVED_MB = 1024  # It only places a copy; the GPUs already give each copy its own instance.
+# Without this setting, SageMaker may send too few requests at once for vLLM to batch them.
+_ASYNC_REQUESTS_AT_ONCE = 128
+# SageMaker uses the reserved memory only to place a component's copies on instances. A small value
+# is enough, because each copy claims all the GPUs of an instance.
+_RESERVED_MB = 1024
+# The AWS service of each operation that is not SageMaker's own.
 _SERVICES = {
     "RegisterScalableTarget": "application-autoscaling",
     "PutScalingPolicy": "application-autoscaling",
@@ -35,6 +41,7 @@ _SERVICES = {
 
 
 def environment(options: argparse.Namespace) -> Variables:
+    """Read -e and --env-file, and refuse variables that exceed SageMaker's limits."""
     variables = endpoint_variables.read(options)
     _require_within_limits(variables)
     return variables
@@ -53,7 +60,7 @@ def _require_within_limits(variables: Variables) -> None:
 
 
 def check_settings(variables: Variables, options: argparse.Namespace) -> Settings:
-    """Parse the variables as the container will, and refuse those that SageMaker defeats."""
+    """Parse the variables as the container will, and refuse those that break on SageMaker."""
     try:
         settings = endpoint_variables.validated(variables)
     except SettingsError as error:
@@ -72,40 +79,60 @@ def check_settings(variables: Variables, options: argparse.Namespace) -> Setting
     return settings
 
 
-def requests(options: argparse.Namespace, variables: Variables) -> dict[str, Any]:
-    """The parameters of each call for a new endpoint; a list for a call that can repeat."""
-    options = deploy_options.completed(options)
-    deploy_options.check(options)
-    _require_within_limits(variables)
-    version = f"{options.name[:54].rstrip('-')}-{uuid.uuid4().hex[:8]}"
-    tags = {"Tags": [owner_tag(options.name)]}
-    container: Json = {"Image": options.image, "Environment": variables}
-    if options.model_data:
-        container["ModelDataSource"] = {"S3DataSource": _model_data(options.model_data)}
-    access = {"ExecutionRoleArn": options.role, "EnableNetworkIsolation": options.network_isolation}
-    variant = _variant(options)
+def check(spec: EndpointSpec) -> None:
+    """Raise a DeployError if no valid requests can be built from the spec."""
+    deploy_options.check(spec)
+    _require_within_limits(spec.variables)
+    if not (instance_type := spec.instance_type):
+        return
+    if deploy_options.uses_components(spec) and instance_type not in cards.INSTANCES:
+        raise DeployError(
+            f"A component must claim its GPUs, and those of {instance_type} are not "
+            "known. `llm-worker plan` lists the types that are."
+        )
+    if instance_type not in _service("sagemaker").shape_for("ProductionVariantInstanceType").enum:
+        raise DeployError(f"boto3 knows no instance type {instance_type}; if it is new, upgrade.")
+
+
+def requests(options: Options, variables: Variables) -> dict[str, Any]:
+    """Like `build`, for a caller that has a parsed command line and the variables."""
+    return build(dataclasses.replace(deploy_options.to_spec(options), variables=variables))
+
+
+def build(spec: EndpointSpec) -> dict[str, Any]:
+    """Return the parameters of each API call that creates the endpoint, by operation name.
+
+    An operation that can be called several times has a list of parameter sets.
+    """
+    check(spec)
+    version = f"{spec.name[:54].rstrip('-')}-{uuid.uuid4().hex[:8]}"
+    tags = {"Tags": [owner_tag(spec.name)]}
+    container: Json = {"Image": spec.image, "Environment": spec.variables}
+    if spec.model_data:
+        container["ModelDataSource"] = {"S3DataSource": _model_data(spec.model_data)}
+    access = {"ExecutionRoleArn": spec.role, "EnableNetworkIsolation": spec.network_isolation}
+    variant = _variant(spec)
     config: Json = {"EndpointConfigName": version, "ProductionVariants": [variant], **tags}
     calls: dict[str, Any] = {
         "CreateModel": {"ModelName": version, "PrimaryContainer": container, **access, **tags},
         "CreateEndpointConfig": config,
-        "CreateEndpoint": {"EndpointName": options.name, "EndpointConfigName": version, **tags},
+        "CreateEndpoint": {"EndpointName": spec.name, "EndpointConfigName": version, **tags},
     }
-    seconds = options.startup_timeout or preflight.LEAST_START_SECONDS
+    seconds = spec.startup_timeout or preflight.LEAST_START_SECONDS
     timeouts = {
         "ContainerStartupHealthCheckTimeoutInSeconds": seconds,
         "ModelDataDownloadTimeoutInSeconds": seconds,
     }
-    limits = deploy_options.limits(options)
-    if limits and deploy_options.uses_components(options):
+    limits = deploy_options.limits(spec)
+    if limits and deploy_options.uses_components(spec):
         config |= access
         counts = {"MinInstanceCount": limits[0], "MaxInstanceCount": limits[1]}
         variant["ManagedInstanceScaling"] = {"Status": "ENABLED", **counts}
-        calls["CreateInferenceComponent"] = [
-            component | tags for component in _components(options, version, variant, timeouts)
-        ]
+        components = _components(spec, version, variant, timeouts)
+        calls["CreateInferenceComponent"] = [component | tags for component in components]
     else:
         variant |= {"ModelName": version, **timeouts}
-    if folder := (options.async_folder or "").rstrip("/"):
+    if folder := (spec.async_folder or "").rstrip("/"):
         config["AsyncInferenceConfig"] = {
             "OutputConfig": {
                 "S3OutputPath": f"{folder}/output",
@@ -113,36 +140,30 @@ def requests(options: argparse.Namespace, variables: Variables) -> dict[str, Any
             },
             "ClientConfig": {"MaxConcurrentInvocationsPerInstance": _ASYNC_REQUESTS_AT_ONCE},
         }
-    calls |= scaling.requests(options)
-    _validate(calls, variant["InstanceType"])
+    calls |= scaling.requests(spec)
+    _validate(calls)
     return calls
 
 
-def _variant(options: argparse.Namespace) -> Json:
+def _variant(spec: EndpointSpec) -> Json:
     variant: Json = {
         "VariantName": VARIANT,
-        "InstanceType": options.instance_type or deploy_options.DEFAULT_INSTANCE_TYPE,
-        "InitialInstanceCount": options.instances or options.min_instances or 1,
+        "InstanceType": spec.instance_type or deploy_options.DEFAULT_INSTANCE_TYPE,
+        "InitialInstanceCount": spec.instances or spec.min_instances or 1,
         "RoutingConfig": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"},
     }
     if re.match(r"ml\.[gp]\d", variant["InstanceType"]):
-        # With the default driver the container can die before it logs anything.
-        variant["InferenceAmiVersion"] = AMI_BY_CUDA[options.cuda]
+        # With the GPU driver of the default AMI, the container can die before it logs anything.
+        variant["InferenceAmiVersion"] = AMI_BY_CUDA[spec.cuda]
     return variant
 
 
-def _components(
-    options: argparse.Namespace, model: str, variant: Json, timeouts: Json
-) -> list[Json]:
-    """The model's own component, which has the endpoint's name, and then the adapters."""
-    if not (instance := cards.INSTANCES.get(variant["InstanceType"])):
-        raise DeployError(
-            f"A component must claim its GPUs, and those of {variant['InstanceType']} are not "
-            "known. `llm-worker plan` lists the types that are."
-        )
+def _components(spec: EndpointSpec, model: str, variant: Json, timeouts: Json) -> list[Json]:
+    """Describe the model's component, which is named after the endpoint, and then the adapters'."""
+    instance = cards.INSTANCES[variant["InstanceType"]]
     base = {
-        "InferenceComponentName": options.name,
-        "EndpointName": options.name,
+        "InferenceComponentName": spec.name,
+        "EndpointName": spec.name,
         "VariantName": VARIANT,
         "RuntimeConfig": {"CopyCount": variant["InitialInstanceCount"]},
         "Specification": {
@@ -157,13 +178,13 @@ def _components(
     adapters = [
         {
             "InferenceComponentName": name,
-            "EndpointName": options.name,
+            "EndpointName": spec.name,
             "Specification": {
-                "BaseInferenceComponentName": options.name,
+                "BaseInferenceComponentName": spec.name,
                 "Container": {"ArtifactUrl": uri},
             },
         }
-        for name, uri in deploy_options.adapters(options).items()
+        for name, uri in deploy_options.adapters(spec).items()
     ]
     return [base, *adapters]
 
@@ -179,13 +200,11 @@ def _service(name: str) -> Any:
     return botocore.session.get_session().get_service_model(name)
 
 
-def _validate(calls: dict[str, Any], instance_type: str) -> None:
-    if instance_type not in _service("sagemaker").shape_for("ProductionVariantInstanceType").enum:
-        raise DeployError(f"boto3 knows no instance type {instance_type}; if it is new, upgrade.")
+def _validate(calls: dict[str, Any]) -> None:
+    """Check every request against botocore's description of the API."""
     for operation, given in calls.items():
-        shape = (
-            _service(_SERVICES.get(operation, "sagemaker")).operation_model(operation).input_shape
-        )
+        service = _service(_SERVICES.get(operation, "sagemaker"))
+        shape = service.operation_model(operation).input_shape
         for parameters in given if isinstance(given, list) else [given]:
             if (report := ParamValidator().validate(parameters, shape)).has_errors():
                 raise DeployError(f"{operation}: {report.generate_report()}")

@@ -1,4 +1,7 @@
-"""Inference components: the model's own, with the endpoint's name, and one for each adapter."""
+"""Create, update and delete inference components.
+
+The model's component is named after the endpoint, and each adapter has a component of its own.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +16,10 @@ from worker.deploy.sagemaker.resources import Json
 
 
 def listed(sagemaker: Any, endpoint: str) -> list[Json]:
-    """The adapters first, which is the order for deleting. Components outlive their endpoint."""
+    """List the endpoint's components in the order for deleting: the adapters, then the model.
+
+    Components can still exist after their endpoint has been deleted.
+    """
     pages = sagemaker.get_paginator("list_inference_components").paginate(
         EndpointNameEquals=endpoint
     )
@@ -26,7 +32,7 @@ def describe(sagemaker: Any, name: str) -> Json | None:
 
 
 def require_free(sagemaker: Any, request: Json) -> None:
-    """A component's name is unique in the whole account."""
+    """Raise if someone else's component has the requested name. Names are unique in an account."""
     name, endpoint = request["InferenceComponentName"], request["EndpointName"]
     found = describe(sagemaker, name)
     if found and not resources.is_ours(sagemaker, found["InferenceComponentArn"], endpoint):
@@ -36,7 +42,10 @@ def require_free(sagemaker: Any, request: Json) -> None:
 def put(
     sagemaker: Any, request: Json, left: list[str], watch: Callable[[], None], copies: int | None
 ) -> str | None:
-    """Create or update a component, and wait for it. Gives the reason if that failed."""
+    """Create or update a component and wait for it. Returns the reason for a failure, or None.
+
+    An update sets the model's number of `copies` if one is given, and otherwise keeps the number.
+    """
     name, wanted = request["InferenceComponentName"], request["Specification"]
     found = _settled(sagemaker, name)
     if found and found["InferenceComponentStatus"] == "Failed":
@@ -45,7 +54,7 @@ def put(
     if found:
         left.append(f"component {name}")
         change = {"InferenceComponentName": name, "Specification": wanted}
-        if "ModelName" not in wanted:  # An adapter cannot be given its base again.
+        if "ModelName" not in wanted:  # The update of an adapter must not name its base.
             change["Specification"] = {"Container": wanted["Container"]}
         elif copies:
             change["RuntimeConfig"] = {"CopyCount": copies}
@@ -54,8 +63,8 @@ def put(
         with command.creating(f"component {name}", left, ClientError):
             sagemaker.create_inference_component(**request)
     found = _settled(sagemaker, name, watch) or {"FailureReason": "It was deleted meanwhile."}
-    # A failed update rolls back, and is then in service with what it had.
-    is_new = _content(found.get("Specification", {})) == _content(wanted)
+    # After a failed update the component is in service again, but with its old model or adapter.
+    is_new = _artifact(found.get("Specification", {})) == _artifact(wanted)
     if is_new and found["InferenceComponentStatus"] == "InService":
         return None
     return str(found.get("FailureReason", "no reason given"))
@@ -74,5 +83,6 @@ def _settled(sagemaker: Any, name: str, watch: Callable[[], None] = lambda: None
     return resources.settled(f"Component {name}", lambda: describe(sagemaker, name), watch)
 
 
-def _content(specification: Json) -> object:
+def _artifact(specification: Json) -> object:
+    """Return what a component serves: the name of its model, or the URL of its adapter."""
     return specification.get("ModelName") or specification.get("Container", {}).get("ArtifactUrl")

@@ -5,7 +5,7 @@ from typing import Any
 
 from worker import terminal
 from worker.deploy.command import DeployError
-from worker.deploy.sagemaker import components, resources, scaling
+from worker.deploy.sagemaker import components, programs, resources, scaling
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +20,16 @@ def main() -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    """The configs go last: they say what else there is, should this be interrupted."""
+    """Delete the endpoint and its resources, or only one adapter.
+
+    The configs are deleted last, because a run after an interruption reads them to find the rest.
+    """
     sagemaker, name = resources.client("sagemaker", options), options.name
     if options.adapter:
         _delete_adapter(sagemaker, name, f"{name}-{options.adapter}")
         return
     endpoint = resources.settled_endpoint(sagemaker, name)
-    if endpoint and not options.is_script:
+    if endpoint and programs.of(options).checks_owner:
         config = resources.config_of(sagemaker, endpoint)
         if not resources.is_our_endpoint(sagemaker, endpoint, config):
             raise DeployError(f"llm-worker did not make {name}. Delete it in SageMaker's console.")
@@ -35,13 +38,13 @@ def execute(options: argparse.Namespace) -> None:
         for version in resources.own_versions(sagemaker, name, "EndpointConfig")
     ]
     has_components = any(map(resources.has_components, configs))
-    parts = _own_components(sagemaker, name) if has_components else []
+    component_names = _own_components(sagemaker, name) if has_components else []
     if has_components or any("AsyncInferenceConfig" in config for config in configs):
         scaling.delete_alarm(options)
     if endpoint or configs:
         scaling.remove(options, of_component=has_components)
-    for part in parts:
-        components.delete(sagemaker, part)
+    for component in component_names:
+        components.delete(sagemaker, component)
     if not delete_endpoint(sagemaker, name):
         terminal.say(f"There is no endpoint {name}.")
     resources.delete_versions(sagemaker, name)
@@ -49,7 +52,7 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def delete_endpoint(sagemaker: Any, name: str) -> bool:
-    """Returns whether there was one."""
+    """Delete only the endpoint and wait until it is gone. Returns whether it existed."""
     if not resources.settled_endpoint(sagemaker, name):
         return False
     sagemaker.delete_endpoint(EndpointName=name)
@@ -61,6 +64,7 @@ def delete_endpoint(sagemaker: Any, name: str) -> bool:
 
 
 def _own_components(sagemaker: Any, name: str) -> list[str]:
+    """Return the names of the endpoint's components. Raises if llm-worker did not create one."""
     found = components.listed(sagemaker, name)
     for one in found:
         if not resources.is_ours(sagemaker, one["InferenceComponentArn"], name):

@@ -1,22 +1,22 @@
-"""The endpoint as it stands before `deploy`, and what an update keeps of it."""
+"""Read the endpoint that already exists, and decide what an update inherits from it."""
 
-import argparse
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from worker.deploy.command import DeployError
-from worker.deploy.sagemaker import components, invoke, resources, scaling
+from worker.deploy.sagemaker import components, invoke, programs, resources, scaling
 from worker.deploy.sagemaker import options as deploy_options
 from worker.deploy.sagemaker.resources import Json
+from worker.deploy.sagemaker.spec import EndpointSpec, Options
 from worker.deploy.variables import Variables
 
 
 @dataclass(frozen=True)
 class ExistingEndpoint:
-    endpoint: Json
-    config: Json
-    variables: Variables | None = None
-    components: list[str] = field(default_factory=list)
+    endpoint: Json  # The result of DescribeEndpoint.
+    config: Json  # The result of DescribeEndpointConfig. Empty if the config was deleted.
+    variables: Variables | None = None  # The container's. None if no model has been served yet.
+    components: list[str] = field(default_factory=list)  # The names of its inference components.
 
     @property
     def variant(self) -> Json:
@@ -27,14 +27,18 @@ class ExistingEndpoint:
         return bool(self.endpoint["EndpointStatus"] == "Failed")
 
 
-def find(options: argparse.Namespace) -> ExistingEndpoint | None:
-    """Waits for a deployment that is under way."""
+def find(options: Options) -> ExistingEndpoint | None:
+    """Return the endpoint with this name, or None. A deployment in progress is waited for.
+
+    Raises a DeployError if the endpoint may not or cannot be updated. A failed endpoint that
+    llm-worker created is returned, so that the caller can replace it.
+    """
     sagemaker, name = resources.client("sagemaker", options), options.name
     if not (endpoint := resources.settled_endpoint(sagemaker, name)):
         return None
     config = resources.config_of(sagemaker, endpoint)
     is_ours = resources.is_our_endpoint(sagemaker, endpoint, config)
-    if not (is_ours or options.take_over or options.is_script):
+    if programs.of(options).checks_owner and not (is_ours or options.take_over):
         raise DeployError(
             f"llm-worker did not make the endpoint {name}. Choose another name, or add "
             "--take-over to replace its model."
@@ -43,15 +47,15 @@ def find(options: argparse.Namespace) -> ExistingEndpoint | None:
     if status == "Failed" and is_ours:
         return ExistingEndpoint(endpoint, config)
     if status != "InService":
-        raise DeployError(
-            cannot_be_updated(name, status, resources.command_line("delete", options))
-        )
+        delete_command = resources.command_line("delete", options)
+        raise DeployError(cannot_be_updated(name, status, delete_command))
     parts = components.listed(sagemaker, name) if resources.has_components(config) else []
     names = [part["InferenceComponentName"] for part in parts]
     return ExistingEndpoint(endpoint, config, _variables(sagemaker, name, config), names)
 
 
 def cannot_be_updated(name: str, status: str, delete_command: str) -> str:
+    """Return the message that says why an endpoint in this status cannot be updated."""
     if status == "UpdateRollbackFailed":
         return (
             f"An update of {name} and its rollback both failed, so the old and the new version "
@@ -61,31 +65,36 @@ def cannot_be_updated(name: str, status: str, delete_command: str) -> str:
     return f"{name} is {status}, so it cannot be updated. Run {delete_command}."
 
 
-def keep(options: argparse.Namespace, present: ExistingEndpoint) -> None:
-    """Fill in, from the endpoint, the options about its kind and scale that were left out."""
-    folder = invoke.async_folder(present.config)
-    has_components = resources.has_components(present.config)
-    options.async_folder = options.async_folder or folder
-    options.components = options.components or has_components
-    same_calls = bool(options.async_folder) == bool(folder)
-    if not same_calls or deploy_options.uses_components(options) != has_components:
+def inherit(spec: EndpointSpec, existing: ExistingEndpoint) -> EndpointSpec:
+    """Return the spec with the endpoint's kind and autoscaling wherever the user left them out.
+
+    The kinds are real-time, asynchronous and with components. A change of kind is refused.
+    """
+    folder = invoke.async_folder(existing.config)
+    has_components = resources.has_components(existing.config)
+    becomes_async = spec.async_folder and not folder
+    spec = replace(spec, async_folder=spec.async_folder or folder)
+    spec = replace(spec, components=spec.components or has_components)
+    if becomes_async or deploy_options.uses_components(spec) != has_components:
         kind = "an asynchronous" if folder else "a component" if has_components else "a real-time"
         raise DeployError(
-            f"{options.name} is {kind} endpoint, and these options make another kind, which its "
+            f"{spec.name} is {kind} endpoint, and these options make another kind, which its "
             "callers could not use. Choose another name, or delete it first."
         )
-    if not (scale := scaling.present(options, present.endpoint)):
-        return
-    count = options.instances
-    if options.min_instances is None and not (count and options.max_instances):
-        options.min_instances = min(scale.least, count or options.max_instances or scale.least)
-    if options.max_instances is None:
-        options.max_instances = max(scale.most, options.min_instances, count or 1)
-    options.target_concurrency = options.target_concurrency or scale.concurrency
+    if not (scale := scaling.current_scale(spec, existing.endpoint)):
+        return spec
+    # An inherited limit is widened as far as the numbers that the user gave require.
+    least, most, count = spec.min_instances, spec.max_instances, spec.instances
+    if least is None and not (count and most):
+        least = min(scale.least, count or most or scale.least)
+    if most is None:
+        most = max(scale.most, least or 0, count or 1)
+    concurrency = spec.target_concurrency or scale.concurrency
+    return replace(spec, min_instances=least, max_instances=most, target_concurrency=concurrency)
 
 
 def _variables(sagemaker: Any, name: str, config: Json) -> Variables | None:
-    """None while no model has been served."""
+    """Return the variables of the endpoint's container, or None if no model has been served yet."""
     holder = config.get("ProductionVariants", [{}])[0]
     if resources.has_components(config):
         component = components.describe(sagemaker, name)

@@ -16,11 +16,13 @@ from worker.deploy import answers
 from worker.deploy.answers import Body, Refused
 from worker.deploy.answers import text_of as text_of
 from worker.deploy.command import DeployError, polls
-from worker.deploy.sagemaker import logs, resources
+from worker.deploy.sagemaker import logs, programs, resources
 from worker.deploy.sagemaker.resources import Json
+from worker.deploy.sagemaker.spec import Options
 
-_WAKING_SECONDS = 4500  # To get an instance, and the longest start that SageMaker allows.
-_ASYNC_SECONDS = 3600  # The longest that SageMaker allows.
+# The time to get an instance, plus the longest startup that SageMaker allows.
+_SCALE_UP_SECONDS = 4500
+_ASYNC_SECONDS = 3600  # SageMaker's upper limit for processing an asynchronous request.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,13 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
-    parser.set_defaults(is_script=True, json=True)
+    parser.set_defaults(**programs.INVOKE_SCRIPT_DEFAULTS)
     execute(parser.parse_args())
 
 
 def execute(options: argparse.Namespace) -> None:
     component = f"{options.name}-{options.adapter}" if options.adapter else options.component
-    config = {} if component or options.is_script else _config(options)
+    config = (
+        _config(options) if programs.of(options).detects_endpoint_kind and not component else {}
+    )
     answers.invoke(Client(options, config, component).send, options)
 
 
@@ -55,32 +59,33 @@ def _config(options: argparse.Namespace) -> Json:
     except ClientError as error:
         if resources.error_code(error) != "AccessDeniedException":
             raise
-        return {}  # A caller that may only invoke. SageMaker says so if it is not real-time.
+        # The caller may only invoke. Assume a real-time endpoint; SageMaker objects if it is not.
+        return {}
 
 
 def events(parts: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield the JSON objects in a response stream of SageMaker's runtime."""
     return answers.events(part["PayloadPart"]["Bytes"] for part in parts)
 
 
 def async_folder(config: Json) -> str | None:
+    """Return the S3 prefix of an asynchronous endpoint's config, or None for any other kind."""
     output = config.get("AsyncInferenceConfig", {}).get("OutputConfig", {})
     return output.get("S3OutputPath", "").rstrip("/").removesuffix("/output") or None
 
 
 class Client:
-    """Calls an endpoint in the way that its config asks for, and waits for one that is at zero."""
+    """Calls a real-time, asynchronous or component endpoint, and waits if it is scaled to zero."""
 
-    def __init__(
-        self, options: argparse.Namespace, config: Json, component: str | None = None
-    ) -> None:
+    def __init__(self, options: Options, config: Json, component: str | None = None) -> None:
         self._options = options
         self.folder = async_folder(config)
         self.target = {"EndpointName": options.name}
         if component or resources.has_components(config):
             self.target["InferenceComponentName"] = component or options.name
-        # A retry would generate, and bill, the answer again.
-        once = Config(read_timeout=480, retries={"total_max_attempts": 1})
-        self.runtime = resources.client("sagemaker-runtime", options, config=once)
+        # boto3 must not retry, because that would generate and bill the answer again.
+        no_retries = Config(read_timeout=480, retries={"total_max_attempts": 1})
+        self.runtime = resources.client("sagemaker-runtime", options, config=no_retries)
 
     def send(self, route: str | None, body: Body) -> Iterator[bytes]:
         request = self.target | {"ContentType": "application/json"}
@@ -90,52 +95,56 @@ class Client:
                 raise DeployError("An asynchronous endpoint cannot stream; leave --stream out.")
             yield self._through_s3(request, body)
         elif answers.is_streamed(body):
-            stream = self._when_awake(
-                self.runtime.invoke_endpoint_with_response_stream, request, body
-            )
+            call = self.runtime.invoke_endpoint_with_response_stream
+            stream = self._call_when_up(call, request, body)
             yield from (part["PayloadPart"]["Bytes"] for part in stream)
         else:
-            yield self._when_awake(self.runtime.invoke_endpoint, request, body).read()
+            yield self._call_when_up(self.runtime.invoke_endpoint, request, body).read()
 
-    def _when_awake(self, call: Any, request: Json, body: Body) -> Any:
-        """At zero SageMaker refuses the call, and that refusal is what starts an instance."""
+    def _call_when_up(self, call: Any, request: Json, body: Body) -> Any:
+        """Make the call, and repeat it while the endpoint has no instance.
+
+        SageMaker refuses calls to an endpoint at zero instances, and the refusal starts the first.
+        """
         watch = None
         with contextlib.ExitStack() as stack:
-            for _ in polls(_WAKING_SECONDS, longest_pause=15):
+            for _ in polls(_SCALE_UP_SECONDS, longest_pause=15):
                 try:
                     return call(**request, Body=json.dumps(body))["Body"]
                 except ClientError as error:
-                    if said := error.response.get("OriginalMessage"):
-                        raise Refused(said, error.response.get("OriginalStatusCode")) from None
+                    if message := error.response.get("OriginalMessage"):
+                        raise Refused(message, error.response.get("OriginalStatusCode")) from None
                     if "no capacity" not in str(error):
                         raise
                 if not watch:
                     watch = logs.watcher(self._options, time.time())
                     stack.enter_context(terminal.waiting("Scaling up"))("this takes minutes")
                 watch()
-        raise DeployError(f"{self._options.name} got no instance within {_WAKING_SECONDS} s.")
+        raise DeployError(f"{self._options.name} got no instance within {_SCALE_UP_SECONDS} s.")
 
     def _through_s3(self, request: Json, body: Body) -> bytes:
+        """Call an asynchronous endpoint: upload the request to S3, and poll S3 for the answer."""
         s3, watch = resources.client("s3", self._options), logs.watcher(self._options, time.time())
-        question = f"{self.folder}/input/{uuid.uuid4()}.json"
-        s3.put_object(**_in_s3(question), Body=json.dumps(body))
+        input_uri = f"{self.folder}/input/{uuid.uuid4()}.json"
+        s3.put_object(**_in_s3(input_uri), Body=json.dumps(body))
         call = self.runtime.invoke_endpoint_async(
             **request,
-            InputLocation=question,
+            InputLocation=input_uri,
             InvocationTimeoutSeconds=_ASYNC_SECONDS,
-            RequestTTLSeconds=_WAKING_SECONDS,
+            RequestTTLSeconds=_SCALE_UP_SECONDS,
         )
         results = list(filter(None, [call["OutputLocation"], call.get("FailureLocation")]))
         with terminal.waiting("Waiting for the answer") as show:
             show(call["OutputLocation"])
-            for _ in polls(_WAKING_SECONDS + _ASYNC_SECONDS, longest_pause=5):
-                for place in results:
+            for _ in polls(_SCALE_UP_SECONDS + _ASYNC_SECONDS, longest_pause=5):
+                for location in results:
                     with contextlib.suppress(s3.exceptions.NoSuchKey):
-                        content: bytes = s3.get_object(**_in_s3(place))["Body"].read()
-                        for used in (question, place):
-                            with contextlib.suppress(ClientError):  # Tidying is no right we need.
+                        content: bytes = s3.get_object(**_in_s3(location))["Body"].read()
+                        for used in (input_uri, location):
+                            # Cleaning up is optional: the caller may lack the right to delete.
+                            with contextlib.suppress(ClientError):
                                 s3.delete_object(**_in_s3(used))
-                        if place != call["OutputLocation"]:
+                        if location != call["OutputLocation"]:
                             raise Refused(content.decode(errors="replace"))
                         return content
                 watch()

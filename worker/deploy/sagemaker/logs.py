@@ -9,6 +9,7 @@ from botocore.exceptions import ClientError
 from worker import terminal
 from worker.deploy import worker_log
 from worker.deploy.sagemaker import resources
+from worker.deploy.sagemaker.spec import Options
 from worker.deploy.worker_log import Line
 
 _STREAMS_TO_READ = 5
@@ -28,10 +29,12 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def groups(name: str) -> tuple[str, str]:
+    """Return the CloudWatch log groups of the endpoint and of its model's component."""
     return f"/aws/sagemaker/Endpoints/{name}", f"/aws/sagemaker/InferenceComponents/{name}"
 
 
-def say_last(options: argparse.Namespace, since: float) -> None:
+def say_last(options: Options, since: float) -> None:
+    """Print each instance's last log lines after the Unix time `since`, or why there are none."""
     try:
         lines = last_lines(resources.client("logs", options), options.name, since=since)
     except ClientError as error:
@@ -42,14 +45,14 @@ def say_last(options: argparse.Namespace, since: float) -> None:
         terminal.say(_no_log(options.name))
 
 
-def watcher(options: argparse.Namespace, since: float) -> Callable[[], None]:
-    """Gives a function that raises once the log says that the worker cannot start."""
+def watcher(options: Options, since: float) -> Callable[[], None]:
+    """Return a function that reads the log, and raises FailedStart if the worker cannot start."""
     logs, starts = resources.client("logs", options), worker_log.Starts()
 
     def watch() -> None:
         try:
             lines = last_lines(logs, options.name, since=since)
-        except ClientError:  # The deployment can do without; `say_last` reports it.
+        except ClientError:  # A deployment works without its log. `say_last` reports the error.
             return
         starts.read(lines)
 
@@ -59,6 +62,7 @@ def watcher(options: argparse.Namespace, since: float) -> Callable[[], None]:
 def last_lines(
     logs: Any, name: str, count: int = worker_log.LAST_LINES, since: float = 0
 ) -> list[Line]:
+    """Return up to `count` last lines from each of the endpoint's newest log streams."""
     lines = []
     for group in groups(name):
         try:
@@ -71,7 +75,11 @@ def last_lines(
 
 
 def _newest_streams(logs: Any, group: str, since: float) -> list[str]:
-    """The time of a stream's last event can lag by an hour, and old instances write on."""
+    """Return the names of the newest streams, preferring those that were created after `since`.
+
+    CloudWatch's order by last event is not enough: that time can lag by an hour, and during an
+    update the old instances keep writing.
+    """
     pages = logs.get_paginator("describe_log_streams").paginate(
         logGroupName=group,
         orderBy="LastEventTime",
@@ -85,7 +93,10 @@ def _newest_streams(logs: Any, group: str, since: float) -> list[str]:
 
 
 def _last_of(logs: Any, group: str, stream: str, count: int, since: float) -> list[Line]:
-    """A page may be empty with more to come. The end is a token that repeats."""
+    """Read a stream backwards until `count` lines are found or the stream's start is reached.
+
+    CloudWatch can return an empty page before the start. It marks the start by repeating its token.
+    """
     request = {"logGroupName": group, "logStreamName": stream, "startTime": int(since * 1000)}
     events: list[dict[str, Any]] = []
     while len(events) < count:

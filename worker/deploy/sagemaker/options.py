@@ -1,12 +1,14 @@
 """The options of `deploy sagemaker`, and the checks that need neither AWS nor the model."""
 
 import argparse
+import dataclasses
 import math
 import re
 
 from worker.deploy import preflight, variables
 from worker.deploy.command import DeployError
 from worker.deploy.sagemaker import resources
+from worker.deploy.sagemaker.spec import EndpointSpec, Options
 from worker.storage import archive
 
 AMI_BY_CUDA = {
@@ -33,39 +35,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-instances", type=int, metavar="N", help="turn autoscaling on, up to this many")
     add("--target-concurrency", type=float, metavar="N", help="requests per instance (32)")
     add("--components", action="store_true", help="use inference components in any case")
-    add(
-        "--adapter",
-        action="append",
-        default=[],
-        metavar="NAME=S3_URI",
-        help="a LoRA adapter's .tar.gz, served as the component ENDPOINT-NAME",
-    )
-    add(
-        "--async",
-        dest="async_folder",
-        metavar="S3_URI",
-        help="asynchronous inference, with requests and answers under this prefix",
-    )
+    text = "a LoRA adapter's .tar.gz, served as the component ENDPOINT-NAME"
+    add("--adapter", action="append", default=[], metavar="NAME=S3_URI", help=text)
+    text = "asynchronous inference, with requests and answers under this prefix"
+    add("--async", dest="async_folder", metavar="S3_URI", help=text)
     preflight.add_arguments(parser)
     add("--dry-run", action="store_true", help="print the requests; do not call AWS")
 
 
-def completed(options: argparse.Namespace) -> argparse.Namespace:
-    """With every option, also if a program made the namespace with those of the first release."""
+def completed(options: Options) -> argparse.Namespace:
+    """Return a copy of the options in which every missing one has its default.
+
+    Code that was written for the first release passes a namespace that lacks the newer options.
+    """
     parser = resources.parser(None)
     add_arguments(parser)
     defaults = parser.parse_args(["", "--image=", "--role="])
     return argparse.Namespace(**vars(defaults) | vars(options))
 
 
-def uses_components(options: argparse.Namespace) -> bool:
-    """A real-time endpoint reaches zero, and takes adapters, only with inference components."""
+def to_spec(options: Options) -> EndpointSpec:
+    """Build the endpoint's description from a parsed command line. Its variables are left empty."""
+    if isinstance(options, EndpointSpec):
+        return options
+    given = vars(completed(options))
+    given |= {"variables": {}, "adapter": tuple(given["adapter"] or ())}
+    return EndpointSpec(**{one.name: given[one.name] for one in dataclasses.fields(EndpointSpec)})
+
+
+def uses_components(options: Options) -> bool:
+    """Whether the endpoint needs inference components.
+
+    Without components, a real-time endpoint can neither scale to zero nor load adapters.
+    """
     reaches_zero = options.min_instances == 0 and not options.async_folder
     return bool(options.components or options.adapter or reaches_zero)
 
 
-def adapters(options: argparse.Namespace) -> dict[str, str]:
-    """Each adapter's archive, by the name of its component."""
+def adapters(options: Options) -> dict[str, str]:
+    """Parse --adapter into a map from each adapter's component name to its archive in S3."""
     found = {}
     for entry in options.adapter:
         name, _, uri = entry.partition("=")
@@ -81,8 +89,8 @@ def adapters(options: argparse.Namespace) -> dict[str, str]:
     return found
 
 
-def limits(options: argparse.Namespace) -> tuple[int, int] | None:
-    """The fewest and the most instances, if the endpoint is to scale."""
+def limits(options: Options) -> tuple[int, int] | None:
+    """Return the minimum and maximum number of instances, or None for no autoscaling."""
     least, most, count = options.min_instances, options.max_instances, options.instances or 1
     if least is None and most is None and not uses_components(options):
         return None
@@ -90,7 +98,8 @@ def limits(options: argparse.Namespace) -> tuple[int, int] | None:
     return least, max(least, count) if most is None else most
 
 
-def check(options: argparse.Namespace) -> None:
+def check(options: Options) -> None:
+    """Raise a DeployError for options that are invalid or that contradict each other."""
     if not re.fullmatch(_NAME, options.name):
         raise DeployError("An endpoint's name has up to 63 letters, digits and inner hyphens.")
     if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/.+", options.role):
@@ -119,4 +128,4 @@ def check(options: argparse.Namespace) -> None:
         raise DeployError("--async must be an s3:// prefix.")
     if options.async_folder and uses_components(options):
         raise DeployError("--async cannot be used with inference components or --adapter.")
-    adapters(options)
+    adapters(options)  # Raises for an invalid --adapter.

@@ -1,4 +1,4 @@
-"""Find an endpoint and its parts, wait for them, and tell ours from the rest of the account."""
+"""Find and wait for an endpoint and its resources, and recognise those that llm-worker created."""
 
 import argparse
 import sys
@@ -11,18 +11,20 @@ from botocore.exceptions import BotoCoreError, ClientError
 from worker import terminal
 from worker.deploy import command
 from worker.deploy.command import DeployError
+from worker.deploy.sagemaker import programs
+from worker.deploy.sagemaker.spec import Options
 
 Json = dict[str, Any]
-ScriptError = DeployError
+ScriptError = DeployError  # The name under which sagemaker/resources.py has always offered it.
 
 VARIANT = "AllTraffic"
 ERRORS = (ClientError, BotoCoreError)
 # In these states SageMaker refuses to update, scale or delete.
-_PASSING = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
+_IN_PROGRESS = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
-    """For the scripts, which keep the defaults that they were released with."""
+    """Return the parser that a script in `sagemaker/` starts from. See `programs.SCRIPTS`."""
     result = argparse.ArgumentParser(description=description)
     add_name(result)
     result.set_defaults(is_script=True)
@@ -36,6 +38,7 @@ def add_name(parser: argparse.ArgumentParser) -> None:
 
 
 def run(main: Callable[[], None]) -> None:
+    """Run a script's `main`, and end with a one-line message if an expected error occurs."""
     try:
         with command.ending_in_one_line(*ERRORS):
             main()
@@ -43,12 +46,13 @@ def run(main: Callable[[], None]) -> None:
         sys.exit(f"Error: {error}. Run `pip install .` in the checkout.")
 
 
-def command_line(verb: str, options: argparse.Namespace) -> str:
-    program = f"python sagemaker/{verb}.py" if options.is_script else f"llm-worker {verb} sagemaker"
+def command_line(verb: str, options: Options) -> str:
+    """Return the command that a user would type to `verb` this endpoint."""
+    program = programs.of(options).command.format(verb=verb)
     return f"{program} {options.name}" + (f" --region {options.region}" if options.region else "")
 
 
-def client(service: str, options: argparse.Namespace, **more: Any) -> Any:
+def client(service: str, options: Options, **more: Any) -> Any:
     return boto3.client(service, region_name=options.region, **more)
 
 
@@ -57,10 +61,12 @@ def error_code(error: ClientError) -> str:
 
 
 def if_found(describe: Callable[..., Any], **name: str) -> Json | None:
+    """Return the result of a Describe call, or None if the resource does not exist."""
     try:
         return dict(describe(**name))
     except ClientError as error:
-        if "Could not find" in str(error):  # Its code is that of any invalid request.
+        # SageMaker gives a missing resource the same error code as any other invalid request.
+        if "Could not find" in str(error):
             return None
         raise
 
@@ -70,29 +76,33 @@ def describe_endpoint(sagemaker: Any, name: str) -> Json | None:
 
 
 def config_of(sagemaker: Any, endpoint: Json) -> Json:
-    """Empty if someone has deleted it."""
+    """Return the endpoint's config, or an empty dict if someone has deleted the config."""
     name = endpoint["EndpointConfigName"]
     return if_found(sagemaker.describe_endpoint_config, EndpointConfigName=name) or {}
 
 
 def has_components(config: Json) -> bool:
+    """Whether an endpoint config is one for inference components, and so names no model."""
     return any("ModelName" not in variant for variant in config.get("ProductionVariants", ()))
 
 
 def settled(
     what: str, describe: Callable[[], Json | None], watch: Callable[[], None] = lambda: None
 ) -> Json | None:
-    """Wait until an endpoint or a component is at rest. None if it is gone."""
+    """Wait until an endpoint or component has no change in progress, and return its description.
+
+    Returns None if the resource does not exist. `watch` is called between polls and may raise.
+    """
 
     def status(found: Json | None) -> str:
         return found.get("EndpointStatus") or found["InferenceComponentStatus"] if found else "gone"
 
-    if status(found := describe()) not in _PASSING:
+    if status(found := describe()) not in _IN_PROGRESS:
         return found
     with terminal.waiting(what) as show:
         for _ in command.polls(longest_pause=15):
             show(status(found := describe()))
-            if status(found) not in _PASSING:
+            if status(found) not in _IN_PROGRESS:
                 break
             watch()
     return found
@@ -105,6 +115,7 @@ def settled_endpoint(
 
 
 def scaling_target(name: str) -> dict[str, str]:
+    """Return the parameters that identify the endpoint's variant to Application Auto Scaling."""
     return {
         "ServiceNamespace": "sagemaker",
         "ResourceId": f"endpoint/{name}/variant/{VARIANT}",
@@ -113,7 +124,7 @@ def scaling_target(name: str) -> dict[str, str]:
 
 
 def stop_autoscaling(autoscaling: Any, name: str, target: dict[str, str] | None = None) -> bool:
-    """Returns whether there was any."""
+    """Deregister `target`, by default the endpoint's variant. Returns whether it was registered."""
     target = target or scaling_target(name)
     found = autoscaling.describe_scalable_targets(
         ServiceNamespace="sagemaker", ResourceIds=[target["ResourceId"]]
@@ -124,7 +135,7 @@ def stop_autoscaling(autoscaling: Any, name: str, target: dict[str, str] | None 
 
 
 def own_versions(sagemaker: Any, name: str, kind: str) -> list[str]:
-    """The names of each `Model` or `EndpointConfig` that was made for this endpoint."""
+    """List what llm-worker created for this endpoint. `kind` is "Model" or "EndpointConfig"."""
     listing = "list_models" if kind == "Model" else "list_endpoint_configs"
     pages = sagemaker.get_paginator(listing).paginate(NameContains=name[:40].rstrip("-"))
     items = [item for page in pages for item in page[f"{kind}s"]]
@@ -134,25 +145,27 @@ def own_versions(sagemaker: Any, name: str, kind: str) -> list[str]:
 def delete_versions(
     sagemaker: Any, name: str, keep: str | None = None, config: str | None = None
 ) -> None:
-    """Delete our models and configs, but for `keep`, or that model and another `config`."""
-    kept = {"Model": keep, "EndpointConfig": config or keep}
-    kinds = (
-        ("Model", sagemaker.delete_model),
-        ("EndpointConfig", sagemaker.delete_endpoint_config),
-    )
-    for kind, delete in kinds:
+    """Delete the models and configs that llm-worker created for this endpoint.
+
+    The model named `keep` stays, and so does the config named `config`, which defaults to `keep`.
+    """
+    for kind, kept, delete in (
+        ("Model", keep, sagemaker.delete_model),
+        ("EndpointConfig", config or keep, sagemaker.delete_endpoint_config),
+    ):
         for version in own_versions(sagemaker, name, kind):
-            if version != kept[kind]:
+            if version != kept:
                 delete(**{f"{kind}Name": version})
                 terminal.say(f"Deleted {kind} {version}.")
 
 
 def is_ours(sagemaker: Any, arn: str, name: str) -> bool:
+    """Whether the resource is tagged as one that llm-worker created for the endpoint `name`."""
     return owner_tag(name) in sagemaker.list_tags(ResourceArn=arn)["Tags"]
 
 
 def is_our_endpoint(sagemaker: Any, endpoint: Json, config: Json) -> bool:
-    """The first release tagged the config, but not the endpoint."""
+    """Whether llm-worker created the endpoint. The first release tagged only its config."""
     arns = filter(None, [config.get("EndpointConfigArn"), endpoint["EndpointArn"]])
     return any(is_ours(sagemaker, arn, endpoint["EndpointName"]) for arn in arns)
 
