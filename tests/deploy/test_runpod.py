@@ -1,23 +1,30 @@
 """`deploy`, `invoke`, `logs` and `delete` against a stand-in for RunPod, with a scripted engine."""
 
+import argparse
+import copy
 import json
 import signal
+import types
 
 import pytest
 
 from tests.harness import checkpoints
 from tests.harness.commands import BASE_INSTALL, run
 from tests.harness.processes import Process, eventually, worker
+from worker.deploy.runpod import api, create
 
 pytestmark = pytest.mark.usefixtures("hub")
 TOKEN = "hf_loopbackToken"
 
 
 @pytest.fixture(autouse=True)
-def _short_pauses(monkeypatch):
-    monkeypatch.setattr("worker.deploy.runpod.api._PAUSES", (0,) * 3)
-    monkeypatch.setattr("worker.deploy.runpod.invoke._SECONDS_BETWEEN_LOOKS", 0)
+def pauses(monkeypatch):
+    """Shortens every wait, and lists the seconds that the API client wanted to sleep."""
+    seconds = []
+    monkeypatch.setattr(api, "time", types.SimpleNamespace(sleep=seconds.append))
+    monkeypatch.setattr("worker.deploy.runpod.invoke._SECONDS_BETWEEN_CHECKS", 0)
     monkeypatch.setattr("worker.deploy.runpod.logs._QUIET_SECONDS", 0.5)
+    return seconds
 
 
 def deploy(*arguments, model="org/8b", name="chat", request=False):
@@ -107,7 +114,7 @@ def test_a_token_that_only_this_machine_has_opens_no_model(runpod, hub, monkeypa
     hub.gated["org/8b"] = TOKEN
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert deploy("-e", "HF_TOKEN", name="with").error is None
-    assert "is gated, and HF_TOKEN is not set" in deploy().error  # Though it is now in the cache.
+    assert "is gated, and HF_TOKEN is not set" in deploy().error  # Even though it is cached.
     stored = "{{ RUNPOD_SECRET_mine }}"
     assert deploy("-e", f"HF_TOKEN={stored}").error is None
     assert runpod.named("chat")["env"]["HF_TOKEN"] == stored
@@ -141,8 +148,8 @@ def test_deploy_invoke_logs_and_delete(runpod, kind):
             run("invoke", "runpod", "chat", "Hi", "--max-tokens=3", *stream).stdout
             == " token" * 3 + "\n"
         )
-    whole = run("invoke", "runpod", "chat", '{"prompt": "Hi", "max_tokens": 2}')
-    assert json.loads(whole.stdout)["choices"][0]["text"] == " token token"
+    as_json = run("invoke", "runpod", "chat", '{"prompt": "Hi", "max_tokens": 2}')
+    assert json.loads(as_json.stdout)["choices"][0]["text"] == " token token"
     for stream in ([], ["--stream"]):
         refused = run("invoke", "runpod", "chat", '{"prompt": "Hi", "n": 999}', *stream)
         assert "MAX_N" in refused.error and "{" not in refused.error
@@ -171,7 +178,7 @@ def test_an_update_keeps_the_scale_the_gpus_and_the_volume(runpod):
     assert runpod.workers[after["id"]].env["MODEL_NAME"] == "org/3b"
     assert [secret["value"] for secret in runpod.secrets.values()] == [TOKEN]
 
-    assert deploy(model="org/70b").error is None  # Which one H100 cannot hold.
+    assert deploy(model="org/70b").error is None  # This model does not fit on one H100.
     assert runpod.named("chat")["gpu"]["count"] > 1
     assert next(iter(runpod.networkVolumes.values()))["size"] > 141
     assert "cannot change" in deploy("--load-balancer").error
@@ -233,7 +240,7 @@ def test_only_what_was_made_here_is_changed_or_deleted(runpod):
 
 
 @pytest.mark.parametrize(("status", "done"), [(429, False), (500, False), (502, True), (504, True)])
-def test_a_passing_fault_is_retried_and_nothing_is_made_twice(runpod, status, done):
+def test_a_transient_fault_is_retried_and_nothing_is_made_twice(runpod, status, done):
     paths = "/v2/serverless", "/v2/network-volumes", "/v2/account/secrets"
     runpod.faults += [(method, path, status, done) for path in paths for method in ("GET", "POST")]
     assert deploy("--new-volume", "EU-RO-1", "-e", f"HF_TOKEN={TOKEN}").error is None
@@ -243,6 +250,31 @@ def test_a_passing_fault_is_retried_and_nothing_is_made_twice(runpod, status, do
     assert (runpod.faults, runpod.inventory()) == ([], [])
 
 
+def test_a_request_is_retried_six_times_in_about_a_minute(runpod, pauses):
+    runpod.faults += [("GET", "/v2/serverless", 503, False)] * 8
+    assert "503" in deploy().error
+    assert (len(pauses), len(runpod.faults)) == (6, 1)
+    assert 39 < sum(pauses) < 79
+
+
+def test_retry_after_sets_the_pause(runpod, pauses):
+    client = api.Api()
+    client.session.hooks["response"] = [lambda one, **_: one.headers.update({"Retry-After": "45"})]
+    runpod.faults += [("GET", "/v2/serverless", 429, False)]
+    assert (client.listed(api.ENDPOINTS), pauses) == ([], [45])
+
+
+def test_deploy_leaves_its_options_unchanged(runpod):
+    parser = argparse.ArgumentParser()
+    create.add_arguments(parser)
+    arguments = "chat --image i -e MODEL_NAME=org/8b --new-volume EU-RO-1 --skip-request"
+    options = parser.parse_args(arguments.split())
+    given = copy.deepcopy(options)
+    for _ in ("create", "update"):
+        create.execute(options)
+        assert options == given
+
+
 def test_a_refusal_is_reported_with_its_details_and_what_is_left(runpod, monkeypatch):
     runpod.faults += [("POST", "/v2/serverless", 422, False)]
     result = deploy("--new-volume", "EU-RO-1")
@@ -250,7 +282,7 @@ def test_a_refusal_is_reported_with_its_details_and_what_is_left(runpod, monkeyp
     assert "Left in your account: billed volume llm-worker.chat.\n" in result.stderr
     run("delete", "runpod", "chat")
     assert runpod.inventory() == []
-    runpod.faults += [("GET", "/v2/serverless", 503, False)] * 4
+    runpod.faults += [("GET", "/v2/serverless", 503, False)] * 7
     assert "503" in deploy().error
     monkeypatch.setenv("RUNPOD_API_KEY", "another-key")
     assert deploy().error.endswith("401: invalid token. Check RUNPOD_API_KEY.")

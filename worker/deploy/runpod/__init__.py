@@ -1,1 +1,1 @@
-"""A RunPod serverless endpoint, through REST v2."""
+"""Deploy, call and delete a RunPod serverless endpoint, through version 2 of RunPod's REST API."""

@@ -1,12 +1,14 @@
-"""RunPod's REST API: its errors as messages, and repeats that create nothing twice."""
+"""A client for RunPod's REST API, with readable errors and retries that create nothing twice."""
 
+import itertools
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import requests
 
-from worker import log, terminal
+from worker import backoff, log, terminal
 from worker.config import values
 from worker.deploy.command import DeployError
 
@@ -17,7 +19,7 @@ SECRETS = "/v2/account/secrets"
 VOLUMES = "/v2/network-volumes"
 GPUS = "/v2/catalog/gpus"
 _LIST_KEYS = {ENDPOINTS: "endpoints", SECRETS: "secrets", VOLUMES: "networkVolumes", GPUS: "gpus"}
-_PAUSES = (1, 2, 4, 8, 15, 30)
+_RETRIES = 6
 _TIMEOUT_SECONDS = 60
 _REMEDIES = {
     401: " Check RUNPOD_API_KEY.",
@@ -26,7 +28,7 @@ _REMEDIES = {
 
 
 class Rejected(DeployError):
-    """RunPod did not do it."""
+    """RunPod answered with a 4xx status, so the request had no effect."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -34,7 +36,7 @@ class Rejected(DeployError):
 
 
 class Unanswered(DeployError):
-    """A 5xx or a lost connection: RunPod may have done it."""
+    """A 5xx status, an unreadable answer or a lost connection. The request may have had effect."""
 
 
 class Api:
@@ -48,6 +50,7 @@ class Api:
         self.session.headers["Authorization"] = f"Bearer {key}"
 
     def call(self, method: str, path: str, body: Json | None = None, **options: Any) -> Json:
+        """Send a request with a JSON body, and return the JSON of the answer."""
         with self.request(method, path, json=body, **options) as response:
             try:
                 return dict(response.json()) if response.content else {}
@@ -55,30 +58,34 @@ class Api:
                 raise Unanswered(f"RunPod's answer to {method} {path} is not JSON.") from None
 
     def request(self, method: str, path: str, **options: Any) -> requests.Response:
-        """`path` may be a whole URL. A POST is repeated only after a 429."""
+        """Send a request to an API path or a full URL, and retry after transient failures.
+
+        A POST is retried only after a 429, because after other failures it may have had effect.
+        """
         url = self._base + path if path.startswith("/") else path
-        options.setdefault("timeout", _TIMEOUT_SECONDS)
-        pauses = iter(_PAUSES)
+        options = {"timeout": _TIMEOUT_SECONDS} | options
+        pauses = _pauses()
         while True:
             failure: DeployError
             try:
                 response = self.session.request(method, url, **options)
             except requests.RequestException as error:
                 if options.get("stream") and isinstance(error, requests.ReadTimeout):
-                    raise  # A stream with nothing to say yet.
+                    raise  # The stream has no data yet. Its reader handles the timeout.
                 failure = Unanswered(f"No answer to {method} {url}: {type(error).__name__}.")
-                status, asked_pause = 0, ""
+                status, retry_after = 0, 0.0
             else:
                 if response.ok:
                     return response
                 failure, status = _failure(f"{method} {path}", response), response.status_code
-                asked_pause = response.headers.get("Retry-After", "")
-            may_repeat = status == 429 or (isinstance(failure, Unanswered) and method != "POST")
-            if not may_repeat or (pause := next(pauses, None)) is None:
+                retry_after = backoff.retry_after(response.headers)
+            may_retry = status == 429 or (isinstance(failure, Unanswered) and method != "POST")
+            if not may_retry or (pause := next(pauses, None)) is None:
                 raise failure
-            _pause(failure, int(asked_pause) if asked_pause.isdecimal() else pause)
+            _pause(failure, retry_after or pause)
 
     def listed(self, path: str, **query: object) -> list[Json]:
+        """Return the items of all pages of a collection."""
         items: list[Json] = []
         while True:
             page = self.call("GET", path, params=query)
@@ -88,8 +95,11 @@ class Api:
             query["cursor"] = page["pagination"]["nextCursor"]
 
     def create(self, path: str, body: Json) -> Json:
-        """Names may repeat and there is no idempotency key, so look before trying again."""
-        for pause in _PAUSES:
+        """Create a resource. After an unanswered POST, look for its name before trying again.
+
+        RunPod allows duplicate names and has no idempotency key, so a blind retry could create two.
+        """
+        for pause in _pauses():
             try:
                 return self.call("POST", path, body)
             except Unanswered as failure:
@@ -102,7 +112,7 @@ class Api:
         try:
             self.call("DELETE", f"{path}/{item['id']}")
         except Rejected as error:
-            if error.status != 404:  # A repeated call finds it gone.
+            if error.status != 404:  # A retry gets 404 if the first attempt did delete the item.
                 raise
 
 
@@ -118,6 +128,11 @@ def _failure(call: str, response: requests.Response) -> DeployError:
     return Unanswered(message) if status >= 500 else Rejected(message, status)
 
 
-def _pause(failure: DeployError, seconds: int) -> None:
-    terminal.say(f"{failure} Trying again in {seconds} s.")
+def _pauses() -> Iterator[float]:
+    """Yield the seconds to wait before each retry. With jitter they add up to 59 s on average."""
+    return itertools.islice(backoff.pauses(first=1.5, longest=32), _RETRIES)
+
+
+def _pause(failure: DeployError, seconds: float) -> None:
+    terminal.say(f"{failure} Trying again in {seconds:.0f} s.")
     time.sleep(seconds)

@@ -1,4 +1,4 @@
-"""From `deploy runpod`'s options to the bodies of its requests. Nothing here calls RunPod."""
+"""The options of `deploy runpod`, and the request bodies built from them. Nothing calls RunPod."""
 
 import argparse
 import math
@@ -18,9 +18,9 @@ from worker.settings import Settings
 MIN_CUDA = {13: "13.0", 12: "12.9"}
 _NEW_WORKERS = {"min": 0, "max": 3, "idleTimeout": 60}
 _TARGET_CONCURRENCY = 32
-_GB_BESIDE_THE_MODEL = 20  # Compiled code and temporary files.
-_GB_FOR_AN_UNSEEN_MODEL = 130
-_WORKERS_OWN_START_SECONDS = 3600
+_GB_BESIDE_THE_MODEL = 20  # For compiled code and temporary files.
+_GB_FOR_AN_UNSIZED_MODEL = 130
+_WORKER_TIMEOUT_SECONDS = 3600  # How long the worker allows a start without STARTUP_TIMEOUT.
 _LONGEST_JOB_SECONDS = 7 * 24 * 3600
 
 
@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check_options(options: argparse.Namespace, settings: Settings, existing: Json | None) -> None:
+    """Raise a DeployError for options that are invalid, or that conflict with the endpoint."""
     if not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_-]{0,62}", options.name):
         raise DeployError("An endpoint's name has up to 63 letters, digits, - and _.")
     if not re.fullmatch(r"\S+", options.image):
@@ -77,7 +78,10 @@ def check_options(options: argparse.Namespace, settings: Settings, existing: Jso
 
 
 def secrets(options: argparse.Namespace, env: Variables) -> dict[str, Json]:
-    """By variable. Each deployment has its own, so that the previous one can come back."""
+    """Return the body of each secret to create, by the name of the variable that it holds.
+
+    Every deployment creates new secrets, so that a failed update can go back to the previous ones.
+    """
     version = uuid.uuid4().hex[:8]
     return {
         name: {"name": resources.own_name(options.name, name[:100], version), "value": value}
@@ -89,12 +93,13 @@ def secrets(options: argparse.Namespace, env: Variables) -> dict[str, Json]:
 
 
 def gigabytes(choice: Choice) -> int:
-    """What the model needs on the disk or the volume that holds it."""
-    model = math.ceil(choice.fit.disk_bytes * 1.1e-9) if choice.fit else _GB_FOR_AN_UNSEEN_MODEL
+    """Return the size in GB for the disk or volume that holds the model, with a margin."""
+    model = math.ceil(choice.fit.disk_bytes * 1.1e-9) if choice.fit else _GB_FOR_AN_UNSIZED_MODEL
     return model + _GB_BESIDE_THE_MODEL
 
 
 def require_room(choice: Choice, size: int, what: str) -> None:
+    """Raise if the model does not fit in `size` GB. `what` names the disk or volume."""
     if choice.fit and size * 10**9 < choice.fit.disk_bytes:
         raise DeployError(f"{what} has {size} GB, and the model needs {gigabytes(choice)} GB.")
 
@@ -107,21 +112,27 @@ def endpoint(
     existing: Json | None,
     has_volume: bool,
 ) -> Json:
-    """The body that creates the endpoint, or that changes `existing` and leaves its scale."""
-    start = preflight.start_seconds(choice.fit.disk_bytes if choice.fit else 0)
-    before = ((existing or {}).get("env") or {}).get(START_TIMEOUT)
-    env = {START_TIMEOUT: before if before and not choice.fit else str(start)} | env
-    env |= {START_TIMEOUT: str(options.startup_timeout)} if options.startup_timeout else {}
+    """Return the body that creates the endpoint, or that updates `existing`.
+
+    An update changes only those scaling settings that the user gave.
+    """
+    # RunPod's limit for a start is --startup-timeout, else the user's variable, else our estimate.
+    # An update of a model that could not be sized keeps the endpoint's limit.
+    estimate = str(preflight.start_seconds(choice.fit.disk_bytes if choice.fit else 0))
+    previous = None if choice.fit else ((existing or {}).get("env") or {}).get(START_TIMEOUT)
+    given = {START_TIMEOUT: str(options.startup_timeout)} if options.startup_timeout else {}
+    env = {START_TIMEOUT: previous or estimate} | env | given
+    timeout = env[START_TIMEOUT]
     may_add = variables.has_no_config_file(env) and not options.skip_settings_check
-    longer = env[START_TIMEOUT].isdecimal() and int(env[START_TIMEOUT]) > _WORKERS_OWN_START_SECONDS
-    if may_add and longer and not settings.startup_timeout:
-        env["STARTUP_TIMEOUT"] = env[START_TIMEOUT]
+    is_longer = timeout.isdecimal() and int(timeout) > _WORKER_TIMEOUT_SECONDS
+    if may_add and is_longer and not settings.startup_timeout:
+        env = env | {"STARTUP_TIMEOUT": timeout}  # The worker must not give up before RunPod does.
     body: Json = {
         "image": options.image,
         "env": env | {resources.MARK: options.name},
         "disk": _disk(options, choice, (existing or {}).get("disk") or 0, has_volume),
         "gpu": choice.request | {"minCudaVersion": MIN_CUDA[options.cuda]},
-        # A minute more than our own limit, so that the caller gets our 504 with its reason.
+        # A minute more than the worker's limit, so that the caller gets its 504 with the reason.
         "timeout": math.ceil(min(settings.request_timeout + 60, _LONGEST_JOB_SECONDS) * 1000),
     }
     body |= {"registry": options.registry} if options.registry else {}
@@ -129,7 +140,7 @@ def endpoint(
     if is_load_balancer := _is_load_balancer(options, existing):
         port = settings.port if "port" in settings.origins else 80
         ports = dict.fromkeys([port, settings.port_health or port])
-        body["env"]["PORT"] = str(port)
+        body |= {"env": body["env"] | {"PORT": str(port)}}
         body |= {"args": "serve", "ports": [f"{one}/http" for one in ports]}
         target = options.target_concurrency or _TARGET_CONCURRENCY
         scaling = {"type": "REQUEST_COUNT", "requestCount": target}
@@ -140,28 +151,29 @@ def endpoint(
         kind = "LOAD_BALANCER" if is_load_balancer else "QUEUE"
         body |= {"scaling": scaling, "workers": _NEW_WORKERS | limits, "flashboot": "FLASHBOOT"}
         return {"name": options.name, "type": kind} | body
-    body["gpu"]["allowedCudaVersions"] = []  # RunPod refuses a floor beside a list.
+    # Clear any list of CUDA versions, because RunPod refuses one together with minCudaVersion.
+    body |= {"gpu": body["gpu"] | {"allowedCudaVersions": []}}
     body |= {"workers": limits} if limits else {}
     return body | ({"scaling": scaling} if options.target_concurrency else {})
 
 
 def undoing(body: Json, existing: Json) -> Json:
-    """The body that brings back the container and the GPUs from before this update."""
+    """Return the body that undoes the update `body`, by restoring the container and the GPUs."""
     keys = ("image", "env", "disk", "timeout", "registry", "args", "ports", "networkVolumes")
     undo = {key: existing[key] for key in keys if key in body and key in existing}
-    return undo | {
-        "gpu": existing["gpu"] | {"minCudaVersion": existing["gpu"]["minCudaVersion"] or ""}
-    }
+    gpu = existing["gpu"]
+    return undo | {"gpu": gpu | {"minCudaVersion": gpu["minCudaVersion"] or ""}}
 
 
-def _disk(options: argparse.Namespace, choice: Choice, present: int, has_volume: bool) -> int:
+def _disk(options: argparse.Namespace, choice: Choice, current: int, has_volume: bool) -> int:
+    """Return the container disk's size in GB. Only --disk makes it smaller than `current`."""
     if options.disk:
         if not has_volume:
             require_room(choice, options.disk, "--disk")
         return int(options.disk)
-    if has_volume or (present and not choice.fit):
-        return max(present, _GB_BESIDE_THE_MODEL)
-    return max(present, gigabytes(choice))
+    if has_volume or (current and not choice.fit):
+        return max(current, _GB_BESIDE_THE_MODEL)
+    return max(current, gigabytes(choice))
 
 
 def _is_load_balancer(options: argparse.Namespace, existing: Json | None) -> bool:
@@ -169,5 +181,6 @@ def _is_load_balancer(options: argparse.Namespace, existing: Json | None) -> boo
 
 
 def _worker_limits(options: argparse.Namespace) -> dict[str, int]:
+    """Return the fields of the endpoint's `workers` that the user gave."""
     given = options.min_workers, options.max_workers, options.idle_timeout
     return {key: n for key, n in zip(_NEW_WORKERS, given, strict=True) if n is not None}

@@ -21,17 +21,19 @@ from worker.sizing import rentals
 
 @dataclass(frozen=True)
 class _Account:
-    """What stands there already. A dry run takes it to be empty."""
+    """What the RunPod account has before the deployment. A dry run assumes an empty account."""
 
-    existing: Json | None
-    volume: Json | None  # The one to mount. Without an `id`, it is still to be made.
-    catalogue: list[Json]
+    existing: Json | None  # The endpoint to update.
+    volume: Json | None  # The volume to mount. It has no `id` if it must be created first.
+    catalogue: list[Json]  # The GPUs that RunPod offers.
 
 
 @dataclass(frozen=True)
 class _Changes:
+    """The bodies of the requests to send. They are built once and not changed afterwards."""
+
     secrets: list[Json]
-    volume: Json | None  # To be made, or, with an `id`, to be grown.
+    volume: Json | None  # A volume to create or, if it has an `id`, to enlarge.
     endpoint: Json
 
 
@@ -39,7 +41,7 @@ def execute(options: argparse.Namespace) -> None:
     env = variables.read(options)
     settings = Settings(environ={}) if options.skip_settings_check else variables.validated(env)
     api = None if options.dry_run else Api()
-    account = _look(api, options)
+    account = _read_account(api, options)
     api_requests.check_options(options, settings, account.existing)
     choice = _choose_gpus(options, settings, account)
     terminal.say(f"GPUs: {gpus.describe(choice, account.catalogue)}.")
@@ -55,16 +57,16 @@ def execute(options: argparse.Namespace) -> None:
     with command.saying_what_is_left(f"llm-worker delete runpod {options.name}") as left:
         endpoint = _apply(api, changes, account, left)
         rows: answers.Rows = []
-        asked = None
+        answered = None
         if not options.skip_request:
-            asked, rows = _prove(api, endpoint, changes.endpoint, account.existing, left)
+            answered, rows = _smoke_test(api, endpoint, changes.endpoint, account.existing, left)
             if account.existing and resources.secrets_of(account.existing):
                 resources.delete_unused_secrets(api, options.name)
     model = options.name if f'"{options.name}"' in env.get("SERVED_MODEL_NAME", "") else ""
-    _report(endpoint, rows, model, asked)
+    _report(endpoint, rows, model, answered)
 
 
-def _look(api: Api | None, options: argparse.Namespace) -> _Account:
+def _read_account(api: Api | None, options: argparse.Namespace) -> _Account:
     existing = resources.find(api, options.name) if api else None
     if existing and (existing["name"] != options.name or not existing.get("gpu")):
         raise DeployError(f"{options.name} is an endpoint's id, or an endpoint without GPUs.")
@@ -76,12 +78,8 @@ def _look(api: Api | None, options: argparse.Namespace) -> _Account:
     if api is None:
         volume = options.volume and {"id": options.volume, "name": options.volume}
         return _Account(None, volume or _new_volume(options), gpus.KNOWN_CARDS)
-    catalogue = api.listed(
-        GPUS,
-        include="AVAILABILITY",
-        product="SERVERLESS",
-        minCudaVersion=api_requests.MIN_CUDA[options.cuda],
-    )
+    cuda = api_requests.MIN_CUDA[options.cuda]
+    catalogue = api.listed(GPUS, include="AVAILABILITY", product="SERVERLESS", minCudaVersion=cuda)
     return _Account(existing, _find_volume(api, options, existing), catalogue)
 
 
@@ -91,6 +89,7 @@ def _new_volume(options: argparse.Namespace) -> Json | None:
 
 
 def _find_volume(api: Api, options: argparse.Namespace, existing: Json | None) -> Json | None:
+    """Return the volume that the options name, or else the one that the endpoint has mounted."""
     new, mounted = _new_volume(options), existing["networkVolumes"] if existing else []
     if not (name := options.volume or (new and new["name"]) or next(iter(mounted), None)):
         return None
@@ -109,11 +108,11 @@ def _choose_gpus(options: argparse.Namespace, settings: Settings, account: _Acco
         for name, value in settings.environ.items():
             if name.startswith("AWS_") and not resources.SECRET_REFERENCE.search(value):
                 os.environ[name] = values.clean(value)
-        if seen := preflight.check_model(settings):
-            sized = rentals.options(seen.settings, platform="runpod", count=options.gpu_count)
-    present = account.existing and account.existing["gpu"]
+        if model := preflight.check_model(settings):
+            sized = rentals.options(model.settings, platform="runpod", count=options.gpu_count)
+    current_gpus = account.existing and account.existing["gpu"]
     data_center = (account.volume or {}).get("dataCenter")
-    return gpus.choose(options, sized, account.catalogue, present, data_center)
+    return gpus.choose(options, sized, account.catalogue, current_gpus, data_center)
 
 
 def _changes(
@@ -123,26 +122,28 @@ def _changes(
     choice: gpus.Choice,
     account: _Account,
 ) -> _Changes:
+    """Build the bodies of all requests. Secret variables become references to stored secrets."""
     secrets = api_requests.secrets(options, env)
     env = env | {name: f"{{{{ RUNPOD_SECRET_{one['name']} }}}}" for name, one in secrets.items()}
     volume, to_change = account.volume, None
     body = api_requests.endpoint(options, settings, env, choice, account.existing, bool(volume))
     if volume and volume["name"] == resources.own_name(options.name):
-        present = volume.get("size", 0)
-        needed = api_requests.gigabytes(choice) if choice.fit or not present else 0
-        size = max(options.volume_size or needed, present)  # A volume cannot shrink.
+        current_size = volume.get("size", 0)
+        needed = api_requests.gigabytes(choice) if choice.fit or not current_size else 0
+        size = max(options.volume_size or needed, current_size)  # A volume cannot shrink.
         api_requests.require_room(choice, size, "--volume-size")
-        to_change = volume | {"size": size} if size > present else None
+        to_change = volume | {"size": size} if size > current_size else None
     elif options.volume_size:
         raise DeployError("--volume-size is for a volume that --new-volume makes.")
     elif volume and "size" in volume:
         api_requests.require_room(choice, volume["size"], f"The volume {volume['name']}")
     if volume and (options.volume or options.new_volume):
-        body["networkVolumes"] = [volume.get("id", "ID_OF_THE_NEW_VOLUME")]
+        body = body | {"networkVolumes": [volume.get("id", "ID_OF_THE_NEW_VOLUME")]}
     return _Changes(list(secrets.values()), to_change, body)
 
 
 def _as_requests(changes: _Changes) -> list[Json]:
+    """Return the requests as a dry run prints them, with the secrets masked."""
     env = changes.endpoint["env"]
     shown = variables.masked(env) | {
         name: value for name, value in env.items() if resources.SECRET_REFERENCE.fullmatch(value)
@@ -154,6 +155,8 @@ def _as_requests(changes: _Changes) -> list[Json]:
 
 
 def _apply(api: Api, changes: _Changes, account: _Account, left: list[str]) -> Json:
+    """Send the changes and return the endpoint. What exists afterwards is appended to `left`."""
+
     def create(path: str, body: Json, kind: str) -> Json:
         with command.creating(f"{kind} {body['name']}", left, Rejected):
             made = api.create(path, body)
@@ -167,7 +170,7 @@ def _apply(api: Api, changes: _Changes, account: _Account, left: list[str]) -> J
         api.call("PATCH", f"{VOLUMES}/{volume['id']}", {"size": volume["size"]})
         terminal.say(f"Grew volume {volume['name']} to {volume['size']} GB.")
     elif volume:
-        body["networkVolumes"] = [create(VOLUMES, volume, "billed volume")["id"]]
+        body = body | {"networkVolumes": [create(VOLUMES, volume, "billed volume")["id"]]}
     if not (existing := account.existing):
         return create(ENDPOINTS, body, "endpoint")
     left.append(f"endpoint {existing['name']}")
@@ -176,10 +179,13 @@ def _apply(api: Api, changes: _Changes, account: _Account, left: list[str]) -> J
     return endpoint
 
 
-def _prove(
+def _smoke_test(
     api: Api, endpoint: Json, body: Json, existing: Json | None, left: list[str]
 ) -> tuple[answers.Answered, answers.Rows]:
-    """RunPod keeps a version that cannot start, so a failed update is undone here."""
+    """Send one request to the endpoint, and undo the update `body` if the request fails.
+
+    RunPod does not roll back by itself: it keeps a version even if that version cannot start.
+    """
     client = Client(api, endpoint)
     try:
         if existing:
@@ -195,7 +201,8 @@ def _prove(
         raise DeployError(f"{error} The endpoint is back at its previous version.") from None
 
 
-def _report(endpoint: Json, rows: answers.Rows, model: str, asked: answers.Answered | None) -> None:
+def _report(endpoint: Json, rows: answers.Rows, model: str, test: answers.Answered | None) -> None:
+    """Print a summary of the endpoint, and client code if a `test` request was answered."""
     urls, workers = endpoint["requestUrls"], endpoint["workers"]
     base_url = urls.get("base") or urls["run"].removesuffix("/run") + "/openai"
     about = [
@@ -205,5 +212,5 @@ def _report(endpoint: Json, rows: answers.Rows, model: str, asked: answers.Answe
         ("Workers", f"{workers['min']} to {workers['max']}"),
     ]
     terminal.table([*about, *rows, ("Try", f"llm-worker invoke runpod {endpoint['name']} Hello")])
-    if asked:
-        print(f"\n{snippets.runpod(base_url, urls.get('runSync'), model, asked)}\n", flush=True)
+    if test:
+        print(f"\n{snippets.runpod(base_url, urls.get('runSync'), model, test)}\n", flush=True)

@@ -36,5 +36,5 @@ def execute(options: argparse.Namespace) -> None:
             terminal.say(f"Deleted volume {volume['name']} ({volume['id']}).")
     try:
         resources.delete_unused_secrets(api, name)
-    except Rejected as error:  # A key that may not see secrets has made none.
+    except Rejected as error:  # An API key without access to secrets cannot have created any.
         terminal.say(f"Warning: no secret was deleted. {error}")

@@ -12,14 +12,14 @@ from worker.deploy.runpod.api import Json
 from worker.sizing import cards, rentals
 from worker.sizing.rentals import Option
 
-# For a dry run, in the shape of RunPod's own catalogue.
+# A dry run uses this list in place of RunPod's catalogue, whose format it has.
 KNOWN_CARDS = [{"id": id, "pool": card.pool} for card in cards.CARDS for id in card.gpu_ids]
 
 
 @dataclass(frozen=True)
 class Choice:
-    request: Json  # `pools`, `excludedTypes` and `count`.
-    fit: Option | None  # How the model fits on the smallest of these cards.
+    request: Json  # The endpoint's `gpu` field: `pools`, `excludedTypes` and `count`.
+    fit: Option | None  # How the model fits on the smallest chosen card, if that is known.
 
 
 def choose(
@@ -29,7 +29,12 @@ def choose(
     present: Json | None,
     data_center: str | None,
 ) -> Choice:
-    """`sized` is None for a model that was not seen; `present` is what the endpoint has now."""
+    """Choose the GPUs: those of --gpu, else the endpoint's own, else the smallest pool that fits.
+
+    `sized` says how the model fits on each machine, and is None if the model could not be read.
+    `present` is the `gpu` field of the existing endpoint, which is kept only if the model fits.
+    Pools in stock are preferred, in `data_center` if a volume ties the endpoint to one.
+    """
     catalogue = [card for card in catalogue if card["pool"]]
     if options.gpu:
         groups = [_named(name, catalogue) for names in options.gpu for name in names.split(",")]
@@ -45,7 +50,7 @@ def choose(
         terminal.say("The model does not fit on the endpoint's GPUs, so it gets others.")
     if not sized:
         raise DeployError("Give --gpu: without the model's files no GPU can be chosen.")
-    rentals.smallest(sized)  # Raises if the model fits on none.
+    rentals.smallest(sized)  # Raises if the model fits on no machine.
     pool_of = {card["id"]: card["pool"] for card in catalogue}
     in_stock = {card["id"] for card in catalogue if _is_in_stock(card, data_center)}
     for ids in (in_stock, {*pool_of}):
@@ -58,6 +63,7 @@ def choose(
 
 
 def describe(choice: Choice, catalogue: list[Json]) -> str:
+    """Name the chosen GPUs for the user, with their highest price if RunPod lists one."""
     count, pools = choice.request["count"], choice.request["pools"]
     text = f"{count} x {' or '.join(pools)}"
     if left_out := choice.request["excludedTypes"]:
@@ -73,7 +79,10 @@ def describe(choice: Choice, catalogue: list[Json]) -> str:
 def _among(
     groups: list[set[str]], count: int | None, sized: Sequence[Option] | None, catalogue: list[Json]
 ) -> Choice:
-    """The cards of these groups that the model fits on. Each group must have one."""
+    """Choose those cards of the groups that the model fits on. Raises if a group has none.
+
+    A group is the set of GPU ids that one name in --gpu, or one pool, stands for.
+    """
     wanted, fit = set().union(*groups), None
     if sized:
         counted = [option for option in sized if count in (None, option.count)]
@@ -89,7 +98,7 @@ def _among(
 
 
 def _named(name: str, catalogue: list[Json]) -> set[str]:
-    """The ids that a pool, an id or a card's name stands for."""
+    """Return the GPU ids that `name` stands for. It may be a pool, a GPU id or a card's name."""
     name = name.strip()
     ids = {card["id"] for card in catalogue if name == card["id"] or name.upper() == card["pool"]}
     if not ids and not re.fullmatch(r"[A-Z]+_\d+\w*", name):

@@ -17,11 +17,12 @@ from worker.deploy.runpod import logs, resources
 from worker.deploy.runpod.api import Api, Json, Rejected, Unanswered
 
 START_TIMEOUT = "RUNPOD_INIT_TIMEOUT"
-DEFAULT_START_SECONDS = 420  # RunPod's own.
-_PLACEMENT_SECONDS = 1200  # To find a host and pull the image, before the start's own time runs.
+DEFAULT_START_SECONDS = 420  # RunPod's limit for a start if RUNPOD_INIT_TIMEOUT is not set.
+# Time to find a host and pull the image, which happens before the limit for the start applies.
+_PLACEMENT_SECONDS = 1200
 _LONGEST_TTL_MS = 7 * 24 * 3600 * 1000
 _ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT")
-_SECONDS_BETWEEN_LOOKS = 5
+_SECONDS_BETWEEN_CHECKS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def execute(options: argparse.Namespace) -> None:
 
 
 class Client:
-    """Sends requests, and meanwhile watches the workers, which may have to start first."""
+    """Calls a queue or load-balancer endpoint, and watches its workers' logs while they start."""
 
     def __init__(self, api: Api, endpoint: Json) -> None:
         self._api = api
@@ -44,7 +45,7 @@ class Client:
         self._starts = worker_log.Starts()
         given = (endpoint.get("env") or {}).get(START_TIMEOUT, "")
         start = int(given) if given.isdecimal() else DEFAULT_START_SECONDS
-        self._patience = start + _PLACEMENT_SECONDS
+        self._wait_seconds = start + _PLACEMENT_SECONDS
         if not endpoint["workers"]["max"]:
             raise DeployError(
                 f"{endpoint['name']} may have no workers; RunPod sets that after a week without "
@@ -56,23 +57,25 @@ class Client:
             return self._through_load_balancer(route or "/invocations", body)
         if route:
             return self._as_job({"input": {"openai_route": route, "openai_input": body}})
-        if isinstance(body.get("input"), dict):  # A whole job.
+        if isinstance(body.get("input"), dict):  # The body is already a complete job.
             stream = {"stream": True} if body.get("stream") else {}
             job = {key: value for key, value in body.items() if key != "stream"}
             return self._as_job(job | {"input": body["input"] | stream})
         return self._as_job({"input": body})
 
     def wait_for_release(self) -> None:
-        """Until no worker of an earlier version is left to answer in the new one's place."""
+        """Wait until no worker of an earlier version is left, so that the new version answers."""
         self._wait(
             "Replacing the old workers",
             lambda: not any(one["isStale"] for one in logs.workers_of(self._api, self._endpoint)),
         )
 
     def _as_job(self, job: Body) -> Iterator[bytes]:
-        # Should this program be killed, the job must not keep starting workers for a day.
-        lifetime = {"ttl": min(self._patience * 1000 + self._endpoint["timeout"], _LONGEST_TTL_MS)}
-        state = self._api.call("POST", self._urls["run"], {"policy": lifetime} | job)
+        """Queue the job and yield its output. A job that has not ended on exit is cancelled."""
+        # Limit the job's lifetime. If this program is killed, the job would otherwise keep starting
+        # workers for a day.
+        ttl = min(self._wait_seconds * 1000 + self._endpoint["timeout"], _LONGEST_TTL_MS)
+        state = self._api.call("POST", self._urls["run"], {"policy": {"ttl": ttl}} | job)
         urls = {key: url.replace("{job_id}", state["id"]) for key, url in self._urls.items()}
 
         def has_begun() -> bool:
@@ -84,10 +87,10 @@ class Client:
             streamed = answers.is_streamed(job)
             for _ in polls(longest_pause=0.25 if streamed else 1):
                 if streamed and state["status"] != "FAILED":
-                    news = self._api.call("GET", urls["stream"])
-                    chunks = news.get("stream") or ()
+                    update = self._api.call("GET", urls["stream"])
+                    chunks = update.get("stream") or ()
                     yield from (_as_text(chunk["output"]) for chunk in chunks)
-                    if chunks or news["status"] not in _ENDED:
+                    if chunks or update["status"] not in _ENDED:
                         continue
                 state.update(self._api.call("GET", urls["status"]))
                 if state["status"] in _ENDED:
@@ -105,7 +108,7 @@ class Client:
         session = self._api.session
 
         def is_ready() -> bool:
-            try:  # The balancer holds this call, and starts a worker for it.
+            try:  # The load balancer keeps this request waiting while it starts a worker.
                 status = session.get(self._urls["health"], timeout=20).status_code
             except requests.RequestException:
                 return False
@@ -124,16 +127,19 @@ class Client:
             raise DeployError(f"The request to {url} broke off: {type(error).__name__}.") from None
 
     def _wait(self, what: str, is_done: Callable[[], bool]) -> None:
-        """Raises the worker's own cause as soon as waiting is of no use."""
+        """Poll `is_done` while showing the workers' states.
+
+        Raises FailedStart as soon as the workers' logs or states show that waiting will not help.
+        """
         if is_done():
             return
         lines: list[worker_log.Line] = []
-        state, next_look = "no worker yet", time.monotonic() + 1
+        state, next_check = "no worker yet", time.monotonic() + 1
         with terminal.waiting(what) as show:
-            for _ in polls(self._patience, longest_pause=2):
+            for _ in polls(self._wait_seconds, longest_pause=2):
                 if is_done():
                     return
-                if time.monotonic() < next_look:
+                if time.monotonic() < next_check:
                     continue
                 new = []
                 try:
@@ -142,7 +148,7 @@ class Client:
                     new = [worker for worker in workers if not worker["isStale"]]
                     count = worker_log.LAST_LINES
                     lines = logs.last_lines(self._api, self._endpoint, new, count) or lines
-                except (Rejected, Unanswered) as error:  # The request itself may well succeed.
+                except (Rejected, Unanswered) as error:  # The user's request may still succeed.
                     show(str(error))
                 self._starts.read(lines)
                 if new and all(worker["status"] == "UNHEALTHY" for worker in new):
@@ -151,23 +157,27 @@ class Client:
                         "Every worker is unhealthy. If no container ran, check --image, --registry "
                         "and --cuda; if the model was still loading, raise --startup-timeout."
                     )
-                next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+                next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         worker_log.say_last(lines)
         remedy = " RunPod has no such GPU free; choose another with --gpu."
         raise DeployError(
-            f"{what} took more than {self._patience} s: {state}."
+            f"{what} took more than {self._wait_seconds} s: {state}."
             + (remedy if "throttled" in state else "")
         )
 
 
 def _summary(workers: list[Json]) -> str:
+    """Count the workers by state, as in "1 initializing, 2 running (old)"."""
     states = [one["status"].lower() + (" (old)" if one["isStale"] else "") for one in workers]
     counts = [f"{states.count(state)} {state}" for state in sorted({*states})]
     return ", ".join(counts) or "no worker yet"
 
 
 def _as_text(output: Any) -> bytes:
-    """A chunk is SSE text, an object, or with RAW_OPENAI_OUTPUT off a list of objects."""
+    """Convert a streamed chunk to SSE or JSON Lines.
+
+    A chunk is SSE text, one object, or a list of objects if RAW_OPENAI_OUTPUT is off.
+    """
     if isinstance(output, str):
         return output.encode()
     objects = output if isinstance(output, list) else [output]

@@ -13,7 +13,8 @@ from worker.deploy.runpod import resources
 from worker.deploy.runpod.api import ENDPOINTS, Api, Json, Rejected
 from worker.deploy.worker_log import Line
 
-# RunPod follows a log for ever, and does not mark where the lines that it had already end.
+# RunPod streams a log without end, and does not mark where the past lines stop. So a read ends
+# after a silence of _QUIET_SECONDS, or after _LONGEST_READ_SECONDS in all.
 _QUIET_SECONDS = 2
 _LONGEST_READ_SECONDS = 5
 
@@ -38,12 +39,14 @@ def workers_of(api: Api, endpoint: Json) -> list[Json]:
 
 
 def last_lines(api: Api, endpoint: Json, workers: list[Json], count: int) -> list[Line]:
+    """Return the last `count` log lines of each of these workers that has a host."""
+
     def read(worker: Json) -> list[Line]:
         path = f"{ENDPOINTS}/{endpoint['id']}/workers/{worker['id']}/logs"
         try:
             return _read(api, path, worker["id"], count)
         except Rejected as error:
-            if error.status != 404:  # The worker has just gone.
+            if error.status != 404:  # 404 means that the worker was removed after it was listed.
                 raise
             return []
 

@@ -1,6 +1,7 @@
-"""Find an endpoint, and tell what `deploy` made from the rest of the account.
+"""Find an endpoint, and recognise the resources that `deploy` created.
 
-RunPod has no tags. An endpoint is marked by a variable, and secrets and volumes by their names.
+RunPod has no tags, so an endpoint is marked by the variable `MARK`, and secrets and volumes by
+their names.
 """
 
 import argparse
@@ -19,7 +20,10 @@ def add_name(parser: argparse.ArgumentParser) -> None:
 
 
 def own_name(endpoint_name: str, *parts: str) -> str:
-    """For a secret or a volume. The name of an endpoint of ours has no dot."""
+    """Return the name for an endpoint's secret or volume.
+
+    `deploy` allows no dot in an endpoint's name, so two endpoints never share a prefix.
+    """
     return ".".join(["llm-worker", endpoint_name, *parts])
 
 
@@ -28,7 +32,10 @@ def is_ours(endpoint: Json) -> bool:
 
 
 def find(api: Api, name: str) -> Json | None:
-    """By name or id."""
+    """Return the endpoint with this name or id, or None. One that `deploy` created is preferred.
+
+    Secrets that the endpoint's variables hold in plain text are masked in all later output.
+    """
     found = [one for one in api.listed(ENDPOINTS) if name in (one["name"], one["id"])]
     found = list(filter(is_ours, found)) or found
     if len(found) > 1:
@@ -48,11 +55,15 @@ def require(api: Api, name: str) -> Json:
 
 
 def secrets_of(endpoint: Json) -> list[str]:
+    """Return the names of the stored secrets that the endpoint's variables refer to."""
     return SECRET_REFERENCE.findall(" ".join((endpoint.get("env") or {}).values()))
 
 
 def delete_unused_secrets(api: Api, name: str) -> list[str]:
-    """A copy of the endpoint that was made in the console may still need one. Gives the names."""
+    """Delete the secrets created for this endpoint that no endpoint uses, and return their names.
+
+    All endpoints are checked, because a clone made in RunPod's console shares the secrets.
+    """
     used = {secret for endpoint in api.listed(ENDPOINTS) for secret in secrets_of(endpoint)}
     deleted = []
     for secret in api.listed(SECRETS):
