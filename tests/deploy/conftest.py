@@ -1,4 +1,4 @@
-"""Every address that the commands use here is a loopback one."""
+"""Local stand-ins for the Hub, RunPod and SageMaker. The commands reach only loopback addresses."""
 
 import enum
 
@@ -22,7 +22,7 @@ def _large_models(tmp_path_factory):
 
 @pytest.fixture
 def hub(_large_models, tmp_path, monkeypatch):
-    """Has org/3b, org/8b and org/70b, whose weights are sparse files."""
+    """A Hub with the models org/3b, org/8b and org/70b, whose weights are sparse files."""
     from huggingface_hub import constants
 
     with Hub(_large_models) as hub:

@@ -39,7 +39,7 @@ def test_only_a_missing_template_turns_a_chat_into_a_prompt(capsys):
         answers.ask(model_with(answers.COMPLETIONS, answers.Refused("Too long.", 400)), "Hi", {})
 
 
-def test_a_stream_is_read_however_it_is_cut_and_its_error_is_not_lost(capsys):
+def test_a_stream_is_read_however_it_is_split_and_its_error_is_not_lost(capsys):
     events = [
         {"choices": [{"delta": {"reasoning": "Hm."}}]},
         {"choices": [{"delta": {"content": "Zoë"}}]},

@@ -1,4 +1,4 @@
-"""The manual's commands are run as they stand, and it names every right that they use."""
+"""The manual's deploy and delete commands work, and the manual lists each AWS action they use."""
 
 import re
 import shlex
@@ -12,7 +12,9 @@ from tests.harness.processes import ROOT
 TEXT = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
 
 
-def test_its_deployments_and_deletions(hub, runpod, sagemaker, monkeypatch):
+def test_the_manuals_commands_work_with_the_rights_that_it_lists(
+    hub, runpod, sagemaker, monkeypatch
+):
     monkeypatch.setenv("MODEL_NAME", "org/8b")
     monkeypatch.setenv("HF_TOKEN", "hf_loopbackToken")
     rights, call = set(), botocore.client.BaseClient._make_api_call

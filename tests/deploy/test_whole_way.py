@@ -1,6 +1,7 @@
-"""From a model's name to its answer and back to an empty account, on the real engine.
+"""Deploy a model, check its answer and delete the endpoint, with the real engine.
 
-The commands run as the base install has them, and the platform's stand-in starts the real worker.
+The commands run without torch or vLLM, as in the base install. The platform's stand-in starts the
+real worker.
 """
 
 import json

@@ -25,7 +25,7 @@ def main(command: str, argv: Sequence[str]) -> NoReturn:
     )
     module.add_arguments(parser)
     options, rest = parser.parse_known_args(argv[1:])
-    if rest:  # argparse would quote them, and `-e HF_TOKEN hf_...` puts a secret there.
+    if rest:  # Print only the unknown flags. After `-e HF_TOKEN hf_...`, the value is a secret.
         flags = [word.partition("=")[0] for word in rest if word.startswith("-")]
         parser.error(f"unknown: {' '.join(flags) or 'a value without an option; use NAME=VALUE'}")
     errors = module.resources.ERRORS if platform == "sagemaker" else ()

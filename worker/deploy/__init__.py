@@ -1,1 +1,1 @@
-"""Create, call and delete endpoints from the user's machine. This needs only the base install."""
+"""Create, call and delete endpoints from the user's machine. The base install is enough."""

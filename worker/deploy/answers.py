@@ -1,4 +1,4 @@
-"""Ask an endpoint something and read its answer, whichever platform carries the request."""
+"""Send a request to an endpoint and read the answer, in the same way on every platform."""
 
 import argparse
 import base64
@@ -15,8 +15,9 @@ from worker import terminal
 from worker.deploy.command import DeployError, whole_number
 
 Body = dict[str, Any]
-Rows = list[tuple[str, str]]
-# Takes a route, or None to let the body's keys decide, and gives the answer in parts.
+Rows = list[tuple[str, str]]  # The labels and values of a table for the user.
+# A platform's function that sends a body to a route and yields the answer in chunks. If the route
+# is None, the worker chooses one by the body's keys.
 Send = Callable[[str | None, Body], Iterable[bytes]]
 
 CHAT = "/v1/chat/completions"
@@ -27,7 +28,7 @@ _QUESTION = "What is the capital of France?"
 
 
 class Refused(DeployError):
-    """The worker's own error, out of whatever the platform wrapped it in."""
+    """The worker refused a request. Its message and status are taken from the platform's text."""
 
     def __init__(self, text: str, status: int | None = None) -> None:
         message = re.search(r'"(?:message|error)":\s*("(?:[^"\\]|\\.)*")', text)
@@ -37,6 +38,8 @@ class Refused(DeployError):
 
 
 class Answered(NamedTuple):
+    """A request that the endpoint accepted, with the chunks of the answer."""
+
     route: str | None
     body: Body
     parts: Iterable[bytes]
@@ -52,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def invoke(send: Send, options: argparse.Namespace) -> None:
+    """Send the message or JSON request from the command line, and print the answer."""
     stream = {"stream": True} if options.stream else {}
     as_json = options.text.lstrip().startswith("{")
     if as_json:
@@ -73,13 +77,16 @@ def invoke(send: Send, options: argparse.Namespace) -> None:
 
 
 def is_streamed(body: Body) -> bool:
-    """A RunPod job has the request inside it."""
+    """Whether the body asks for a stream, directly or in the request that a RunPod job wraps."""
     inner = (body.get(key) for key in ("input", "openai_input", "body"))
     return bool(body.get("stream")) or any(isinstance(x, dict) and is_streamed(x) for x in inner)
 
 
 def ask(send: Send, text: str, sampling: Body, *others: tuple[str, Body]) -> Answered:
-    """Send the text on the first route that this model has. `others` are further ones to try."""
+    """Try the text on one route after another, until the model accepts it.
+
+    `others` are further pairs of route and body, which are tried after the embeddings route.
+    """
     refusals = []
     for route, body in (
         (CHAT, {"messages": [{"role": "user", "content": text}], **sampling}),
@@ -104,7 +111,7 @@ def ask(send: Send, text: str, sampling: Body, *others: tuple[str, Body]) -> Ans
 
 
 def first_request(send: Send) -> tuple[Answered, Rows]:
-    """Prove that the model answers. Also gives the rows that show it."""
+    """Send a test request to a new endpoint. The rows show the question and the answer."""
     rerank = "/v1/rerank", {"query": _QUESTION, "documents": ["Paris", "Rome"]}
     answered = ask(send, _QUESTION, {"max_tokens": 32}, rerank, (SPEECH, {"file": _silence()}))
     raw = b"".join(answered.parts).decode(errors="replace")
@@ -115,7 +122,7 @@ def first_request(send: Send) -> tuple[Answered, Rows]:
 
 
 def _silence() -> str:
-    """A WAV file as base64."""
+    """Return one second of silence as a base64-encoded WAV file."""
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, 16000, 0, "NONE", ""))
         sound.writeframes(bytes(32000))
@@ -123,7 +130,7 @@ def _silence() -> str:
 
 
 def events(parts: Iterable[bytes]) -> Iterator[Body]:
-    """The objects of an SSE or JSON Lines stream, which may be cut anywhere."""
+    """Yield the objects of an SSE or JSON Lines stream, whose chunks may end at any byte."""
     pending = b""
     for part in itertools.chain(parts, [b"\n"]):
         *lines, pending = (pending + part).split(b"\n")
@@ -134,6 +141,7 @@ def events(parts: Iterable[bytes]) -> Iterator[Body]:
 
 
 def text_of(event: Body) -> str:
+    """Return the generated text of an answer or stream event. Raises Refused for an error event."""
     if event.get("error") or event.get("failure"):
         raise Refused(json.dumps(event))
     if token := event.get("token"):
@@ -145,13 +153,14 @@ def text_of(event: Body) -> str:
 
 
 def _print_text(answer: Iterable[Body]) -> None:
-    cut = False
+    """Print the text to stdout and the model's reasoning to stderr."""
+    truncated = False
     for event in answer:
         print(_reasoning_of(event), end="", file=sys.stderr, flush=True)
         print(text_of(event), end="", flush=True)
-        cut = cut or _choice(event).get("finish_reason") == "length"
+        truncated = truncated or _choice(event).get("finish_reason") == "length"
     print(flush=True)
-    if cut:
+    if truncated:
         terminal.say("The answer ended at its limit of tokens (--max-tokens).")
 
 

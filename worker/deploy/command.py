@@ -1,4 +1,4 @@
-"""What every command here shares: how it fails, waits, and says what it has made."""
+"""Helpers for all endpoint commands: error exits, polling, and the list of created resources."""
 
 import argparse
 import contextlib
@@ -13,13 +13,13 @@ from worker.log import mask, one_line
 
 
 class DeployError(Exception):
-    pass
+    """A failure that the user can act on. The command prints the message without a traceback."""
 
 
 @contextlib.contextmanager
 def ending_in_one_line(*errors: type[Exception]) -> Iterator[None]:
-    """End the program with the message of our own errors and of these, not with a traceback."""
-    # A CI runner cancels with SIGTERM, and its log should also say what is left.
+    """Exit with a one-line message on a DeployError, a StartupError or one of `errors`."""
+    # Treat SIGTERM like Ctrl-C, so that a cancelled CI job also prints which resources are left.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     expected: tuple[type[Exception], ...] = (DeployError, StartupError, *errors)
     try:
@@ -33,7 +33,7 @@ def ending_in_one_line(*errors: type[Exception]) -> Iterator[None]:
 
 
 def polls(seconds: float = float("inf"), longest_pause: float = 10) -> Iterator[None]:
-    """Yields at once, and then ever more slowly until the time is up."""
+    """Drive a polling loop: yield at once, then after growing pauses until `seconds` are over."""
     deadline, pause = time.monotonic() + seconds, 0.1
     yield
     while (remaining := deadline - time.monotonic()) > 0:
@@ -44,7 +44,7 @@ def polls(seconds: float = float("inf"), longest_pause: float = 10) -> Iterator[
 
 @contextlib.contextmanager
 def saying_what_is_left(delete_command: str) -> Iterator[list[str]]:
-    """Gives the list of what stands in the account, and prints it however the command ends."""
+    """Yield a list for the resources that exist in the account, and print it on any exit."""
     left: list[str] = []
     try:
         yield left
@@ -56,7 +56,10 @@ def saying_what_is_left(delete_command: str) -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def creating(what: str, left: list[str], refusal: type[Exception]) -> Iterator[None]:
-    """A call that was interrupted may have taken effect, so only a refusal leaves nothing."""
+    """Add the resource `what` to `left`, and remove it again if the block raises `refusal`.
+
+    After any other error the entry stays, because an interrupted call may have had effect.
+    """
     left.append(what)
     try:
         yield
@@ -66,7 +69,7 @@ def creating(what: str, left: list[str], refusal: type[Exception]) -> Iterator[N
 
 
 def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
-    """A `type` for argparse."""
+    """Return an argparse `type` that accepts the integers from `least` to `most`."""
 
     def parse(text: str) -> int:
         if text.isdecimal() and least <= int(text) <= (most or int(text)):

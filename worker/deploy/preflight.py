@@ -20,15 +20,17 @@ from worker.sizing.rentals import Option
 from worker.storage import archive, locations
 
 LEAST_START_SECONDS = 1800
-_SECONDS_BESIDE_WEIGHTS = 900  # Imports, compilation and CUDA graphs.
-_SLOW_BYTES_PER_SECOND = 40e6  # Download and load together. Too long a limit costs nothing.
+_SECONDS_BESIDE_WEIGHTS = 900  # For imports, compilation and CUDA graphs.
+# A low estimate for downloading and loading weights, because too long a timeout costs nothing.
+_SLOW_BYTES_PER_SECOND = 40e6
 _MODEL_SETTINGS = ("model", "base_model", "tokenizer")
 
 
 class CheckedModel(NamedTuple):
-    settings: Settings  # Under which this machine sees the model that the endpoint will.
+    # Settings that resolve the model on this machine as the endpoint will resolve it.
+    settings: Settings
     needs_bfloat16: bool = True
-    merge_bytes: int = 0  # The weights that a merge will hold in the host's memory.
+    merge_bytes: int = 0  # The size of the weights that an adapter merge holds in host memory.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,14 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def check_model(
     settings: Settings, model_data: str | None = None, *, reads_s3: bool = True
 ) -> CheckedModel | None:
-    """None if the model cannot be read from here."""
-    _act_as_the_endpoint(settings)
+    """Run the worker's model checks on this machine, and raise a DeployError if one fails.
+
+    Returns None if this machine cannot read the model. `model_data` is the S3 location that
+    SageMaker mounts as the model folder. With `reads_s3` off, nothing in S3 is read.
+    """
+    _use_endpoints_hub_access(settings)
     _refuse_files_of_this_machine(settings)
     try:
         with terminal.waiting("Checking the model") as show:
-            if here := _seen_from_here(settings, model_data, reads_s3):
-                show(here.model)
-                return _checked(here)
+            if local := _local_settings(settings, model_data, reads_s3):
+                show(local.model)
+                return _checked(local)
     except StartupError as error:
         raise DeployError(f"{error} (--skip-model-check deploys it all the same.)") from None
     terminal.say("The model's files cannot be read from here, so they were not checked.")
@@ -57,7 +63,7 @@ def check_model(
 
 
 def require_fit(found: Sequence[Option], flag: str) -> Option:
-    """The smallest of the machines that the user named."""
+    """Return the smallest machine that the model fits on, of those the user named with `flag`."""
     if fitting := [option for option in found if option.fits]:
         return fitting[0]
     raise DeployError(
@@ -67,7 +73,7 @@ def require_fit(found: Sequence[Option], flag: str) -> Option:
 
 
 def variables_for(option: Option, settings: Settings, variables: Variables) -> Variables:
-    """Add what the model needs on this machine, unless the user has decided it."""
+    """Add the variables that the model needs on the hardware `option`, unless the user set them."""
     if not endpoint_variables.has_no_config_file(variables):
         return variables
     needed = option.variables.items()
@@ -75,25 +81,31 @@ def variables_for(option: Option, settings: Settings, variables: Variables) -> V
 
 
 def start_seconds(disk_bytes: int) -> int:
+    """Return a generous startup timeout for a model of this size, rounded up to a minute."""
     seconds = _SECONDS_BESIDE_WEIGHTS + disk_bytes / _SLOW_BYTES_PER_SECOND
     return max(LEAST_START_SECONDS, math.ceil(seconds / 60) * 60)
 
 
-def _act_as_the_endpoint(settings: Settings) -> None:
-    """A token that only this machine has would open a model that the endpoint cannot."""
+def _use_endpoints_hub_access(settings: Settings) -> None:
+    """Make this process reach the Hub with the endpoint's mirror and without this machine's token.
+
+    With that token, the check could pass for a gated model that the endpoint cannot download.
+    """
     if mirror := values.clean(settings.environ.get("HF_ENDPOINT", "")):
         os.environ["HF_ENDPOINT"] = mirror
     from huggingface_hub import constants
 
-    # A reference to a stored secret has no value here, so this machine's token stands in for it.
+    # The value of a stored secret cannot be read, so in that case this machine's token is used.
     constants.HF_HUB_DISABLE_IMPLICIT_TOKEN = not _is_reference(settings.token)
 
 
 def _is_reference(token: str | None) -> bool:
+    """Whether the token refers to a stored secret, as in `{{ RUNPOD_SECRET_name }}`."""
     return (token or "").startswith("{{")
 
 
 def _refuse_files_of_this_machine(settings: Settings) -> None:
+    """Raise if a setting is a relative path that exists here, and warn for an absolute one."""
     named = [(name, getattr(settings, name)) for name in (*_MODEL_SETTINGS, "chat_template")]
     for setting, name in [*named, *(("lora_modules", one.path) for one in settings.lora_modules)]:
         if not name or not os.path.exists(os.path.expanduser(name)):
@@ -107,32 +119,37 @@ def _refuse_files_of_this_machine(settings: Settings) -> None:
         terminal.say(f"Warning: the endpoint needs {where} at the same path in its container.")
 
 
-def _seen_from_here(settings: Settings, model_data: str | None, reads_s3: bool) -> Settings | None:
+def _local_settings(settings: Settings, model_data: str | None, reads_s3: bool) -> Settings | None:
+    """Replace the container's paths in the settings with locations that this machine can read.
+
+    Returns None if the model, its base or its tokenizer has no such location. Adapters in
+    LORA_MODULES that have none are left out.
+    """
     mounts = [settings.model_dir]
     if model_data and reads_s3 and not model_data.endswith(archive.SUFFIXES):
-        # Its serving.properties may name the model and set options.
+        # The model data may hold a serving.properties that names the model and sets options.
         mounts += [locations.locate(settings, model_data, None, "--model-data").folder]
         settings = Settings(environ={**settings.environ, "MODEL_DIR": str(mounts[-1])})
 
-    def address(name: str) -> str | None:
+    def readable(name: str) -> str | None:
         path = Path(name)
         if not path.is_absolute() and name and (mounts[-1] / path).is_dir():
             path = mounts[-1] / path
         if model_data and (mount := next(filter(path.is_relative_to, mounts), None)):
             name = "/".join([model_data.rstrip("/"), *path.relative_to(mount).parts])
-        if name.startswith("s3://"):  # An archive would have to be downloaded whole.
+        if name.startswith("s3://"):  # Skip archives, which would need a complete download.
             in_archive = any(part.endswith(archive.SUFFIXES) for part in name.split("/"))
             return name if reads_s3 and not in_archive else None
         return name if name and (not name.startswith("/") or path.exists()) else None
 
     named = {name: getattr(settings, name) for name in _MODEL_SETTINGS}
-    changes: dict[str, object] = {k: address(v) for k, v in named.items() if v is not None}
+    changes: dict[str, object] = {k: readable(v) for k, v in named.items() if v is not None}
     if None in changes.values():
         return None
     changes["lora_modules"] = tuple(
         dataclasses.replace(module, path=path)
         for module in settings.lora_modules
-        if (path := address(module.path))
+        if (path := readable(module.path))
     )
     if _is_reference(settings.token):
         changes["hf_token"] = None
@@ -141,12 +158,13 @@ def _seen_from_here(settings: Settings, model_data: str | None, reads_s3: bool) 
 
 def _checked(settings: Settings) -> CheckedModel:
     try:
-        plan = resolve.find_model(settings, refresh=True)
-    except MissingPackageError:  # The image's packages count, and they are not known here.
+        files = resolve.find_model(settings, refresh=True)
+    except MissingPackageError:  # The image may have the package that this machine lacks.
         return CheckedModel(settings)
-    if plan.base.read_range and plan.weights:  # A copy in this machine's cache proves no access.
-        plan.base.read_range(plan.weights[0], 0, 8)
-    model, asked = plan.model, settings.engine.get("dtype", "auto")
+    # Read a few bytes from the source, because a cached copy does not prove the right to download.
+    if files.base.read_range and files.weights:
+        files.base.read_range(files.weights[0], 0, 8)
+    model, asked = files.model, settings.engine.get("dtype", "auto")
     dtype = model.stored_dtype if asked == "auto" else asked
     merge_bytes = sum(model.weights.values()) if model.merged_for else 0
     return CheckedModel(settings, dtype == "bfloat16", merge_bytes)

@@ -1,4 +1,4 @@
-"""Client code for a new endpoint, made from the request that it has just answered."""
+"""Write example client code for a new endpoint, from the test request that it has answered."""
 
 from worker.deploy import answers
 from worker.deploy.answers import Answered
@@ -11,7 +11,10 @@ _OPENAI_CALLS = {
 
 
 def runpod(base_url: str, job_url: str | None, model: str, asked: Answered) -> str:
-    """`base_url` is what the OpenAI routes stand under. A load balancer has no `job_url`."""
+    """Return Python code that sends the request `asked` to a RunPod endpoint.
+
+    `base_url` is the URL before `/v1`. `job_url` runs a job, and is None for a load balancer.
+    """
     if asked.route in _OPENAI_CALLS:
         call, field = _OPENAI_CALLS[asked.route]
         arguments = "".join(f"    {k}={v!r},\n" for k, v in {"model": model, **asked.body}.items())
@@ -33,7 +36,10 @@ def runpod(base_url: str, job_url: str | None, model: str, asked: Answered) -> s
 
 
 def sagemaker(region: str, target: dict[str, str], folder: str | None, asked: Answered) -> str:
-    """`target` names the endpoint and its component. An asynchronous one has a `folder` in S3."""
+    """Return Python code that sends the request `asked` to a SageMaker endpoint.
+
+    `target` names the endpoint and its component. `folder` is an asynchronous endpoint's S3 prefix.
+    """
     request = target | {"ContentType": "application/json"}
     if asked.route not in _OPENAI_CALLS:
         request["CustomAttributes"] = f"route={asked.route}"
@@ -61,6 +67,7 @@ def sagemaker(region: str, target: dict[str, str], folder: str | None, asked: An
 
 
 def _body(asked: Answered) -> str:
+    """Return the lines of code that define `body`."""
     if asked.route == answers.SPEECH:
         read = "import base64\nsound = open('speech.wav', 'rb').read()\n"
         return read + "body = {'file': base64.b64encode(sound).decode()}"

@@ -19,18 +19,13 @@ _FILES_IN_THE_CONTAINER = ("VLLM_CONFIG_FILE", "SM_VLLM_CONFIG")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-e",
-        "--env",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="a setting; NAME alone takes the value from this shell",
-    )
-    parser.add_argument("--env-file", type=Path, help="settings, one NAME=VALUE a line")
+    add, text = parser.add_argument, "a setting; NAME alone takes the value from this shell"
+    add("-e", "--env", action="append", default=[], metavar="NAME=VALUE", help=text)
+    add("--env-file", type=Path, help="settings, one NAME=VALUE a line")
 
 
 def read(options: argparse.Namespace) -> Variables:
+    """Read --env-file and then -e, and register the secrets among them for masking."""
     variables = dict(_from_file(options.env_file)) if options.env_file else {}
     for number, entry in enumerate(options.env, 1):
         name, equals, value = entry.partition("=")
@@ -78,7 +73,10 @@ def _is_template(name: str) -> bool:
 
 
 def validated(variables: Variables) -> Settings:
-    """Parse the variables as the container will, but for a config file that only it has."""
+    """Parse the variables as the container will, and print the warnings.
+
+    A config file that the variables name is not read, because it exists only in the container.
+    """
     given = {name: v for name, v in variables.items() if name not in _FILES_IN_THE_CONTAINER}
     settings = Settings(environ=given)
     for warning in settings.warnings:
@@ -87,20 +85,26 @@ def validated(variables: Variables) -> Settings:
 
 
 def has_no_config_file(variables: Variables) -> bool:
-    """Whether these are all the settings. A variable that we add would override a config file."""
+    """Whether the variables name no config file.
+
+    `deploy` adds settings only then, because an added variable would override the file's value.
+    """
     return not variables.keys() & _FILES_IN_THE_CONTAINER
 
 
 def with_served_name(
     variables: Variables, settings: Settings, endpoint: str, before: Variables | None
 ) -> Variables:
-    """Clients such as LiteLLM send the endpoint's name as `model`."""
+    """Add the endpoint's name to SERVED_MODEL_NAME. Clients such as LiteLLM send it as `model`.
+
+    `before` holds the variables of the endpoint that is being updated, and is None for a new one.
+    """
     origin = settings.origins.get("served_model_name")
     names = [*filter(None, settings.served_model_name or [settings.model])]
     if not names and before is not None and "SERVED_MODEL_NAME" not in before:
-        return (
-            variables  # Its callers may send the name of the image's model, which we do not know.
-        )
+        # Existing callers may send the name of the model in the image. That name is unknown here,
+        # and setting the variable would replace it.
+        return variables
     taken = endpoint in (*names, *(module.name for module in settings.lora_modules))
     if taken or not has_no_config_file(variables) or (origin and origin not in variables):
         return variables
@@ -111,7 +115,11 @@ def with_served_name(
 def with_reasoning_parser(
     variables: Variables, settings: Settings, before: Variables | None
 ) -> Variables:
-    """A new endpoint keeps thinking apart from the answer; an old one keeps its answers' shape."""
+    """Add REASONING_PARSER=auto, which separates the model's reasoning from its answer.
+
+    An existing endpoint, whose variables are `before`, gets the variable only if it already had it,
+    so that an update does not change the format of its answers.
+    """
     wanted = before is None or before.get("REASONING_PARSER") == "auto"
     given = "REASONING_PARSER" in variables or "reasoning_parser" in settings.origins
     if wanted and not given and has_no_config_file(variables):
@@ -120,7 +128,7 @@ def with_reasoning_parser(
 
 
 def is_secret(name: str, value: str) -> bool:
-    """By its name, or because it holds one, as VLLM_EXTRA_ARGS or a proxy's URL can."""
+    """Whether a variable has a secret's name, or holds one as VLLM_EXTRA_ARGS or a URL can."""
     return bool(value) and (bool(log.SECRET_NAME.search(name)) or log.mask(value) != value)
 
 
