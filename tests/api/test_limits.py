@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.harness.properties import json_values, seeded
 from tests.harness.tiny_app import Letters, TinyApp, client, gateway
-from worker.api import routes, validation
+from worker.api import routes
 from worker.api.dialects import job, lmi, tei, tgi_request
 from worker.api.json_count import require_few_values
 from worker.errors import RequestError
@@ -191,7 +191,6 @@ def web_app():
         message = str(error) if isinstance(error, ValueError) else f"{len(error.errors())} errors"
         return fastapi.responses.JSONResponse({"message": message}, 400)
 
-    validation.use_quick_validator(app, routes.CHAT)
     return gateway(app)
 
 

@@ -46,7 +46,7 @@ _INHERITED = re.compile(r"PATH|HOME|LANG|TMPDIR|LD_.*|CUDA_.*|HF_(HUB_.*|HOME)|.
 def environment(given):
     """None takes a variable out."""
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
-    merged = inherited | NO_OUTSIDE_CALLS | {"HOST": "127.0.0.1"} | given
+    merged = inherited | NO_OUTSIDE_CALLS | {"HOST": "127.0.0.1", "PYTHONPATH": ROOT} | given
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 

@@ -17,6 +17,7 @@ from worker.api.foreign_ids import LANGCHAINS_MODEL
 from worker.api.pooling_requests import Pooling
 from worker.api.tokenizer_types import Tokenizer
 from worker.api.tools import Tools
+from worker.api.validation import use_quick_validator
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
@@ -95,6 +96,7 @@ class Gateway:
             for rule in request_rules.RULES:
                 await rule(request)
             body, response_headers = request.encoded or request.body, request.response_headers
+            use_quick_validator(self._app, path)
         async with self.own_call(method, path, body, headers) as call:
             call.headers |= response_headers
             yield call
