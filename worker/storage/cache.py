@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -90,15 +91,19 @@ def sweep(settings: Settings) -> None:
 
 
 def overlay(settings: Settings, contents: dict[str, bytes]) -> Path:
-    """A folder with exactly these small files."""
-
-    def write(folder: Path) -> None:
-        for name, data in contents.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(data)
-
+    """Return a cache folder that holds exactly these small files, given by relative name."""
     key = digest({name: hashlib.sha256(data).hexdigest() for name, data in contents.items()})
-    return build_once(settings, f"tokenizers/{key}", write)
+    return build_once(settings, f"tokenizers/{key}", lambda folder: write_files(folder, contents))
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes | Path]) -> None:
+    """Write files into `folder`. `contents` maps a relative name to bytes, or to a file to copy."""
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            shutil.copyfile(content, folder / name)
+        else:
+            (folder / name).write_bytes(content)
 
 
 def write_atomically(path: Path, text: str) -> None:

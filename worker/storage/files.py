@@ -1,9 +1,10 @@
 """Sort a model's files by name: the small ones, and the one set of weights that will be used."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ _WEIGHTS = re.compile(
 )
 MAIN_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated|adapter_model)\b.*")
 _SMALL_BYTES = 64 * 2**20
+_FIRST_READ_BYTES = 2**17  # Most safetensors headers fit, which saves a second request.
+_MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 _FORMATS = {"pt": (".pt",), "npcache": (".bin",), "tensorizer": (".tensors",), "dummy": ()}
 
 
@@ -140,20 +143,35 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def safetensors_header(path: Path) -> dict[str, Any]:
-    """The tensors in a file by name. Refuses a file that is shorter than its header says.
-
-    Not `safetensors.safe_open`, which imports numpy (52 ms) or torch; the base install has neither.
-    """
+    """Return the header of a local safetensors file. See `parse_safetensors_header`."""
     refuse_lfs_pointer(path)
-    size = path.stat().st_size
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            header: dict[str, Any] = json.loads(file.read(length) if length < size else b"")
+        return parse_safetensors_header(
+            lambda start, length: os.pread(file.fileno(), length, start),
+            path.stat().st_size,
+            str(path),
+            "Delete it and fetch it again.",
+        )
+
+
+def parse_safetensors_header(
+    read: Callable[[int, int], bytes], size: int, label: str, remedy: str
+) -> dict[str, Any]:
+    """Return the description of each tensor in a safetensors file of `size` bytes, by name.
+
+    `read(start, length)` returns bytes of the file, which may be local or remote. Raises
+    `ModelError` if the header is invalid or the file is shorter than the header says.
+    `safetensors.safe_open` is not used because it reads only local files and imports numpy (52 ms)
+    or torch, and the base install has neither.
+    """
+    data = read(0, min(_FIRST_READ_BYTES, size)) if size else b""
+    end = 8 + int.from_bytes(data[:8], "little")
+    if end <= min(size, 8 + _MAX_HEADER_BYTES):
+        if end > len(data):
+            data += read(len(data), end - len(data))
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            header: dict[str, Any] = json.loads(data[8:end])
             header.pop("__metadata__", None)
-            end = max((tensor["data_offsets"][1] for tensor in header.values()), default=0)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            end = size
-    if 8 + length + end > size:
-        raise ModelError(f"{path} is cut short or damaged.", "Delete it and fetch it again.")
-    return header
+            if end + max((one["data_offsets"][1] for one in header.values()), default=0) <= size:
+                return header
+    raise ModelError(f"{label} is cut short or damaged.", remedy)
