@@ -92,8 +92,13 @@ def sweep(settings: Settings) -> None:
 
 def overlay(settings: Settings, contents: dict[str, bytes]) -> Path:
     """Return a cache folder that holds exactly these small files, given by relative name."""
-    key = digest({name: hashlib.sha256(data).hexdigest() for name, data in contents.items()})
-    return build_once(settings, f"tokenizers/{key}", lambda folder: write_files(folder, contents))
+    entry = f"tokenizers/{content_key(contents)}"
+    return build_once(settings, entry, lambda folder: write_files(folder, contents))
+
+
+def content_key(contents: Mapping[str, bytes]) -> str:
+    """Return a cache key for these file names and contents."""
+    return digest({name: hashlib.sha256(data).hexdigest() for name, data in contents.items()})
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes | Path]) -> None:

@@ -6,18 +6,23 @@ from worker.config import table
 from worker.storage import files
 
 
+def class_references(folder: Path) -> list[str]:
+    """Return each `module.Class` that `auto_map` names for the tokenizer, the slow class first."""
+    code = files.read_json(folder / "tokenizer_config.json").get("auto_map") or {}
+    named = code.get("AutoTokenizer") if isinstance(code, dict) else code
+    return list(filter(None, [named] if isinstance(named, str) else named or []))
+
+
 def custom_tokenizer(folder: Path) -> str | None:
-    """The `module.Class` of a tokenizer that only the model's own code provides."""
-    config = files.read_json(folder / "tokenizer_config.json")
-    code = config.get("auto_map") or {}
-    references = code.get("AutoTokenizer") if isinstance(code, dict) else code
-    references = [references] if isinstance(references, str) else references or []
-    reference = next(filter(None, reversed(references)), None)  # The fast one, if there are two.
-    if not reference:
+    """Return the `module.Class` of a tokenizer that only the model's own code provides, or None.
+
+    If the model has a slow and a fast class, this is the fast one.
+    """
+    if not (references := class_references(folder)):
         return None
-    declared = config.get("tokenizer_class") or reference.rpartition(".")[2]
-    built_in = declared.removesuffix("Fast") in table.load().tokenizer_classes
-    return None if built_in else str(reference)
+    declared = files.read_json(folder / "tokenizer_config.json").get("tokenizer_class")
+    name = (declared or references[-1].rpartition(".")[2]).removesuffix("Fast")
+    return None if name in table.load().tokenizer_classes else str(references[-1])
 
 
 def declared_tokens(folder: Path) -> dict[str, int]:

@@ -4,10 +4,9 @@ It holds a tokenizer.json if that agrees with the code, and else the code behind
 """
 
 import contextlib
-import hashlib
+import functools
 import inspect
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +36,19 @@ class {name}(Wrapper, PythonBackend):
 class Replacement:
     def __init__(self, settings: Settings, folder: Path, *, generates: bool) -> None:
         self._settings, self._folder, self._generates = settings, folder, generates
-        small = files.small(files.listing(folder))
-        self._names = [n for n in small if n not in _OF_THE_MODEL and not n.endswith(".index.json")]
-        self._key = cache.digest(
-            {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in self._names}
-        )
-        self._entry = f"tokenizers/{cache.digest(self._key, generates, _FORMAT)}"
+        self._key = functools.cache(self._hash_files)  # The files are hashed once, on first use.
+
+    def _files(self) -> dict[str, Path]:
+        """Return the paths of the tokenizer's files by relative name."""
+        small = files.small(files.listing(self._folder))
+        names = [n for n in small if n not in _OF_THE_MODEL and not n.endswith(".index.json")]
+        return {name: self._folder / name for name in names}
+
+    def _hash_files(self) -> str:
+        return cache.content_key({name: path.read_bytes() for name, path in self._files().items()})
+
+    def _entry(self) -> str:
+        return f"tokenizers/{cache.digest(self._key(), self._generates, _FORMAT)}"
 
     def keep_downloads(self) -> None:
         """Have tiktoken store what it fetches in our cache, and find what any of its places holds.
@@ -51,7 +57,7 @@ class Replacement:
         """
         if {"TIKTOKEN_CACHE_DIR", "DATA_GYM_CACHE_DIR"} & self._settings.environ.keys():
             return
-        entry = f"tiktoken/{self._key}"
+        entry = f"tiktoken/{self._key()}"
         folder = cache.writable_place(self._settings, entry)
         for place in cache.places(self._settings, entry):
             for path in place.glob("*"):
@@ -61,7 +67,7 @@ class Replacement:
         environment.use_tiktoken_cache(folder)
 
     def find(self) -> Path | None:
-        return cache.find(self._settings, self._entry)
+        return cache.find(self._settings, self._entry())
 
     def files_are_old(self) -> bool:
         """Whether the files date from before transformers 4.34, which changed how text is split
@@ -73,19 +79,20 @@ class Replacement:
 
     def build(self) -> Path:
         """Runs the model's code, and raises whatever that does."""
-        return cache.build_once(self._settings, self._entry, self._write)
+        return cache.build_once(self._settings, self._entry(), self._write)
 
     def _write(self, target: Path) -> None:
         from transformers import AutoTokenizer
 
-        own_class = original.find_class(self._folder, self._reference())
+        reference = tokenizer_files.class_references(self._folder)[0]
+        own_class = original.find_class(self._folder, reference)
         loaded = original.load(own_class, self._folder)
         vocabulary = Vocabulary(loaded)
         name = own_class.__name__
         # Where there is no model config, vLLM logs an error and waits two seconds for one.
         # Without a version in it, transformers takes a large vocabulary for a faulty Mistral's.
         neutral = {"model_type": "llama", "transformers_version": "5.0.0"}
-        (target / "config.json").write_text(json.dumps(neutral))
+        cache.write_files(target, {"config.json": json.dumps(neutral).encode()})
 
         def difference() -> str | None:
             written = AutoTokenizer.from_pretrained(target, trust_remote_code=True)
@@ -100,24 +107,18 @@ class Replacement:
         except Exception as error:  # The tokenizers library raises nothing narrower.
             logger.info("%s cannot be converted to a tokenizer.json: %r", name, error)
         (target / "tokenizer.json").unlink(missing_ok=True)
-        self._write_wrapped(target, own_class)
+        self._write_wrapped(target, own_class, reference)
         if (text := difference()) is not None:
             raise ValueError(f"adapted, it gives another result for {excerpt(text, 60)}")
         logger.info("Adapted %s, which was written for an older transformers.", name)
 
-    def _reference(self) -> str:
-        code = files.read_json(self._folder / _CONFIG)["auto_map"]
-        references = code["AutoTokenizer"] if isinstance(code, dict) else code
-        # The slow class comes first.
-        return references if isinstance(references, str) else next(filter(None, references))
-
     def _write_converted(self, target: Path, loaded: Any, vocabulary: Vocabulary) -> bool:
-        if original.renders_chats(loaded):
-            return False
-        if not (converted := conversion.convert(loaded, vocabulary)):
+        if original.renders_chats(loaded) or not (
+            converted := conversion.convert(loaded, vocabulary)
+        ):
             return False
         converted.save(str(target / "tokenizer.json"), pretty=False)
-        self._copy([name for name in self._names if "chat_template" in name], target)
+        templates = {name: path for name, path in self._files().items() if "chat_template" in name}
         own = files.read_json(self._folder / _CONFIG)
         config = vocabulary.roles() | {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -125,26 +126,19 @@ class Replacement:
             "model_max_length": loaded.model_max_length,
             "chat_template": own.get("chat_template") or loaded.chat_template,
         }
-        (target / _CONFIG).write_text(json.dumps(config))
+        cache.write_files(target, {**templates, _CONFIG: json.dumps(config).encode()})
         return True
 
-    def _write_wrapped(self, target: Path, own_class: type) -> None:
-        self._copy(self._names, target)
-        repository, _, reference = self._reference().rpartition("--")
-        if repository:  # So that a start need not fetch it.
-            for path in Path(inspect.getfile(own_class)).parent.glob("*.py"):
-                shutil.copyfile(path, target / path.name)
-        name = own_class.__name__
+    def _write_wrapped(self, target: Path, own_class: type, reference: str) -> None:
+        copied, name = self._files(), own_class.__name__
+        repository, _, reference = reference.rpartition("--")
+        if repository:  # Copy the code from that repository, so that a start need not fetch it.
+            copied |= {p.name: p for p in Path(inspect.getfile(own_class)).parent.glob("*.py")}
         code = _WRAPPER_CODE.format(name=name, reference=reference)
-        (target / f"{_WRAPPER_MODULE}.py").write_text(code)
         config = files.read_json(self._folder / _CONFIG)
         config["auto_map"] = {"AutoTokenizer": [f"{_WRAPPER_MODULE}.{name}", None]}
-        (target / _CONFIG).write_text(json.dumps(config))
-
-    def _copy(self, names: list[str], target: Path) -> None:
-        for name in names:
-            (target / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(self._folder / name, target / name)
+        written = {f"{_WRAPPER_MODULE}.py": code.encode(), _CONFIG: json.dumps(config).encode()}
+        cache.write_files(target, {**copied, **written})
 
 
 def code_failure(name: str, error: Exception) -> StartupError:
