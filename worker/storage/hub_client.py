@@ -1,20 +1,18 @@
 """Requests to the Hugging Face Hub, and whose fault each way of failing is."""
 
 import contextlib
-import email.utils
 import functools
 import importlib.util
 import io
 import re
 import ssl
-import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from worker import log
+from worker import backoff, log
 from worker.errors import HostError, ModelError, SettingsError, StartupError, excerpt
 from worker.host import disks
 from worker.settings import Settings
@@ -227,7 +225,7 @@ class Client:
             )
         if is_transient_status(status):
             cause = f"The Hub did not deliver {what}: {said}."
-            return Outage(cause, _KEEP_A_COPY, _seconds_to_wait(headers))
+            return Outage(cause, _KEEP_A_COPY, backoff.retry_after(headers))
         if status == 401 and (message == _BAD_TOKEN or "expired" in str(message)):
             return ModelError(
                 f"The Hub refused {what}: HF_TOKEN is invalid or expired.",
@@ -244,14 +242,3 @@ class Client:
             if status == 403
             else "Check the model's page, and HF_ENDPOINT if it is set.",
         )
-
-
-def _seconds_to_wait(headers: Any) -> float:
-    """From Retry-After, as seconds or as a date, or from the Hub's own RateLimit header."""
-    asked = headers.get("retry-after", "").strip()
-    if asked.isdecimal():
-        return float(asked)
-    with contextlib.suppress(ValueError):
-        return email.utils.parsedate_to_datetime(asked).timestamp() - time.time()
-    spent = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", ""))
-    return float(spent[1]) if spent else 0

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from worker import backoff
 from worker.errors import HostError, ModelError, SettingsError, StartupError
 from worker.storage.transfer import CONNECTIONS, Blocks, Outage, is_transient_status
 
@@ -143,9 +144,8 @@ class Client:
         if code == "RequestTimeTooSkewed":
             return HostError(refused, "This host's clock is wrong; use another host.")
         if bad_token or code == "RequestTimeout" or is_transient_status(status):
-            asked = error.response["ResponseMetadata"].get("HTTPHeaders", {}).get("retry-after", "")
-            cause = f"S3 did not deliver {self.what}: {code}."
-            return Outage(cause, "Try again.", float(asked) if asked.isdecimal() else 0)
+            wait = backoff.retry_after(error.response["ResponseMetadata"].get("HTTPHeaders", {}))
+            return Outage(f"S3 did not deliver {self.what}: {code}.", "Try again.", wait)
         return ModelError(refused, _REMEDIES.get(code, _ACCESS))
 
 

@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-import random
 import threading
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from worker import backoff
 from worker.errors import HostError
 from worker.log import logger
 
@@ -48,45 +48,43 @@ class Retries:
         self._stopped = stopped or threading.Event()
 
     def call(self, request: Callable[[], T]) -> T:
-        wait = None
+        pauses = None
         while True:
             try:
                 return request()
             except Outage as outage:
-                (wait := wait or self._back_off())(outage)
+                pauses = self._wait(outage, pauses)
 
     def read(self, reader: Reader, start: int, end: int, what: str) -> Blocks:
         """Exactly these bytes, over as many requests as it takes."""
-        wait = None
+        pauses = None
         while start < end:
             try:
                 with contextlib.closing(reader(start, end)) as blocks:
                     for block in filter(None, blocks):
-                        start, wait = start + len(block), None
+                        start, pauses = start + len(block), None
                         if start > end:
                             raise HostError(f"{what} is longer than was listed.", "Try again.")
                         yield block
                 if start < end:
                     raise Outage(f"The download of {what} broke off.", "Try again.")
             except Outage as outage:
-                (wait := wait or self._back_off())(outage)
+                pauses = self._wait(outage, pauses)
 
-    def _back_off(self) -> Callable[[Outage], None]:
-        deadline, seconds = time.monotonic() + self._window, _FIRST_WAIT_SECONDS
+    def _wait(self, outage: Outage, pauses: Iterator[float] | None) -> Iterator[float]:
+        """Sleep until the next attempt and return the remaining pauses, or raise `outage`.
 
-        def wait(outage: Outage) -> None:
-            nonlocal seconds
-            left = deadline - time.monotonic()
-            if left <= 0 or outage.retry_after > _LONGEST_ASKED_WAIT_SECONDS:
-                raise outage
-            # By chance, so that the workers of one endpoint do not all return at once.
-            pause = max(min(seconds * random.uniform(0.5, 1), left), outage.retry_after)
-            logger.warning("%s Trying again in %.1f s.", outage.cause, pause)
-            if self._stopped.wait(pause):
-                raise CancelledError
-            seconds = min(2 * seconds, _LONGEST_WAIT_SECONDS)
-
-        return wait
+        `pauses` is None for the first failure, which starts the retry window.
+        """
+        deadline = time.monotonic() + self._window
+        pauses = pauses or backoff.pauses(_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS, deadline)
+        if not (pause := next(pauses, 0)) or outage.retry_after > _LONGEST_ASKED_WAIT_SECONDS:
+            raise outage
+        pause = max(pause, outage.retry_after)
+        logger.warning("%s Trying again in %.1f s.", outage.cause, pause)
+        if self._stopped.wait(pause):
+            raise CancelledError
+        return pauses
 
 
 class Transfer:
