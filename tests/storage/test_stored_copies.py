@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import multiprocessing
 import os
 import random
@@ -137,6 +138,43 @@ def test_a_whole_copy_serves_until_the_newer_one_is_whole(store, kind):
     newer.fetch()
     store.proxy.fail("", Fault(503))
     assert contents(store.plan().fetch().folder) == contents(store.folder)
+
+
+@pytest.mark.parametrize("kind", ["hub", "s3"])
+def test_an_adapter_with_a_models_config_is_complete_only_with_its_weights(store, tmp_path, kind):
+    store = store(kind)
+    config = {"base_model_name_or_path": str(write_model(tmp_path / "base")), "peft_type": "LORA"}
+    (store.folder / "adapter_config.json").write_text(json.dumps(config))
+    (store.folder / "model.safetensors").unlink()
+    if kind == "s3":
+        store.s3.delete_object(Bucket="models", Key="m/model.safetensors")
+
+    def publish(seed):
+        (store.folder / "adapter_model.safetensors").write_bytes(weights(seed))
+        store.publish()
+
+    def served():
+        adapter = store.plan().adapter
+        adapter.fetch(["adapter_model.safetensors"])
+        return (adapter.folder / "adapter_model.safetensors").read_bytes()
+
+    publish(1)
+    assert served() == weights(1)
+    publish(2)
+    find_model(store.plan().settings, refresh=True)  # Downloads only the small files.
+    store.proxy.fail("", Fault(503))
+    assert served() == weights(1)
+
+
+def test_a_model_with_an_adapter_beside_it_is_complete_only_with_the_models_weights(
+    store, tmp_path
+):
+    store = store("hub")
+    (store.folder / "adapter_config.json").write_text("{}")
+    (store.folder / "adapter_model.safetensors").write_bytes(weights(1))
+    DAMAGES["cut weights"](cached_by_another_tool(tmp_path / "cache", store.folder))
+    model = store.plan(HF_HUB_CACHE=tmp_path / "cache").fetch()
+    assert contents(model.folder) == contents(store.folder)
 
 
 def test_a_commit_that_the_hub_has_dropped_blocks_no_later_start(store):

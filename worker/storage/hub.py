@@ -108,26 +108,25 @@ class Repository:
 
     def _is_whole(self, source: Source) -> bool:
         """Whether this snapshot could be served without the Hub."""
-        present, load_format = source.listing, self.settings.engine.get("load_format", "auto")
-        if self._tokenizer_only:
-            load_format = None
+        listing, load_format = source.listing, self.settings.engine.get("load_format", "auto")
         if source.download:
-            return source.is_complete(load_format)
-        if any(hub_cache.seems_damaged(source.folder / name) for name in files.small(present)):
-            return False
-        if any(path.is_symlink() and not path.exists() for path in source.folder.iterdir()):
+            return source.is_complete(None if self._tokenizer_only else load_format)
+
+        def is_intact(names: list[str]) -> bool:
+            return not any(hub_cache.seems_damaged(source.folder / name) for name in names)
+
+        has_dead_link = any(p.is_symlink() and not p.exists() for p in source.folder.iterdir())
+        if has_dead_link or not is_intact(files.small(listing)):
             return False
         if self._tokenizer_only:
-            return files.has_tokenizer(present)
-        if "adapter_config.json" in present:
-            weights, described = files.adapter_weights(present), True
-        else:
-            weights = files.weights(source.folder, present, load_format)
-            described = ("config.json" in present or "params.json" in present) and (
-                files.has_tokenizer(present) or bool(self.settings.tokenizer)
-            )
-        damaged = any(hub_cache.seems_damaged(source.folder / name) for name in weights)
-        return described and bool(weights) and not damaged
+            return files.has_tokenizer(listing)
+        has_config = "config.json" in listing or "params.json" in listing
+        has_tokenizer = files.has_tokenizer(listing) or bool(self.settings.tokenizer)
+        if not ("adapter_config.json" in listing or (has_config and has_tokenizer)):
+            return False  # Only an adapter can take these from its base.
+        weights = source.served_weights(load_format)
+        # With BASE_MODEL, an adapter is served even if a full model is in the same folder.
+        return bool(weights) and is_intact(weights + files.adapter_weights(listing))
 
     def _from_hub(self, *, patient: bool) -> Source:
         timeout = TIMEOUT_SECONDS if patient else _SHORT_TIMEOUT_SECONDS

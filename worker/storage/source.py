@@ -41,10 +41,20 @@ class Source:
             return False
         if load_format is None:
             return True
-        if "adapter_config.json" in self.listing and "config.json" not in self.listing:
-            return not lacking(self.folder, self.listing, files.adapter_weights(self.listing))
-        weights = files.weights(self.folder, self.listing, load_format)
+        weights = self.served_weights(load_format)
         return all(files.size_of(self.folder / n) == self.listing.get(n, -1) for n in weights)
+
+    def served_weights(self, load_format: str) -> list[str]:
+        """Return the adapter's weight files if this source is an adapter, else the model's.
+
+        An adapter's folder may also hold a config.json. It counts as a model only if it holds the
+        model's weights too, which is the rule of `weights.adapter.locate_base`.
+        """
+        if "adapter_config.json" in self.listing and not (
+            "config.json" in self.listing and files.weights(self.folder, self.listing)
+        ):
+            return files.adapter_weights(self.listing)
+        return files.weights(self.folder, self.listing, load_format)
 
 
 def lacking(folder: Path, sizes: files.Listing, names: Iterable[str]) -> list[str]:
