@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from worker.errors import ModelError, SettingsError, StartupError
+from worker.errors import ModelError, SettingsError, StartupError, reraise_if_ours
 from worker.log import logger
 from worker.model.checks import TRUST_REMEDY
 from worker.model.resolve import Model, find_model
@@ -224,7 +224,9 @@ def _replace_old_code(settings: Settings, model_config: Any) -> None:
     except StartupError:
         raise
     except Exception as error:
-        if not _loads_as_it_is(settings, model_config):  # Else the checks have the last word.
+        # The model's code can fail with any type, also in our frames, so every error is reported.
+        # If the original loads, it is kept, and the tokenizer checks decide whether it is served.
+        if not _loads_as_it_is(settings, model_config):
             raise code_failure(settings.tokenizer or settings.model, error) from error
         logger.warning("The tokenizer's code could not be adapted (%s); trying it as it is.", error)
 
@@ -232,7 +234,9 @@ def _replace_old_code(settings: Settings, model_config: Any) -> None:
 def _loads_as_it_is(settings: Settings, model_config: Any) -> bool:
     try:
         _load(settings, model_config)("Hello")
-    except Exception:
+    except Exception as error:
+        if not isinstance(error, ModelError):  # `_load` raises this for every failure to load.
+            reraise_if_ours(error)
         return False
     return True
 

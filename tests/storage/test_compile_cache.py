@@ -43,7 +43,7 @@ def container(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["volume", "folder", "s3"])
-def shelf(request, tmp_path):
+def store(request, tmp_path):
     if request.param == "s3":
         request.getfixturevalue("aws")
         boto3.client("s3").create_bucket(Bucket="caches")
@@ -52,50 +52,73 @@ def shelf(request, tmp_path):
     return {"BASE_PATH" if request.param == "volume" else "COMPILE_CACHE": tmp_path / "volume"}
 
 
-def test_a_new_container_gets_the_files_with_their_times(container, shelf):
-    container(shelf, MADE)
-    second = container(shelf | {"ENABLE_LOG_REQUESTS": 1, "SEED": 3}, ["triton/other.cubin"])
-    assert second.contents() == container(shelf).contents() == {*MADE, "triton/other.cubin"}
+def test_a_new_container_gets_the_files_with_their_times(container, store):
+    container(store, MADE)
+    second = container(store | {"ENABLE_LOG_REQUESTS": 1, "SEED": 3}, ["triton/other.cubin"])
+    assert second.contents() == container(store).contents() == {*MADE, "triton/other.cubin"}
     assert (second.root / "inductor/kernel.so").stat().st_mtime_ns == TIME
     other = Model("n", Path("/n"), Path("/n"), {}, {}, None, None)
-    assert container(shelf, model=other).contents() == {"modelinfos/llama.json"}
+    assert container(store, model=other).contents() == {"modelinfos/llama.json"}
 
 
-def test_workers_that_publish_at_once_leave_one_whole_set(container, shelf):
-    container(shelf)  # boto3's first client cannot be made on several threads.
+def test_workers_that_publish_at_once_leave_one_whole_set(container, store):
+    container(store)  # boto3's first client cannot be made on several threads.
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: container(shelf, [f"{n}/a.so", f"{n}/b.so"]), range(4)))
-    found = container(shelf).contents()
+        list(pool.map(lambda n: container(store, [f"{n}/a.so", f"{n}/b.so"]), range(4)))
+    found = container(store).contents()
     assert found
     assert {name.replace("a.so", "b.so") for name in found} <= found
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "foreign"])
 def test_a_damaged_or_foreign_archive_costs_only_a_compile(container, tmp_path, damage, caplog):
-    shelf = {"COMPILE_CACHE": tmp_path / "shelf"}
-    container(shelf, MADE)
-    (archive,) = tmp_path.glob("shelf/compiled-*.zip")
+    store = {"COMPILE_CACHE": tmp_path / "store"}
+    container(store, MADE)
+    (archive,) = tmp_path.glob("store/compiled-*.zip")
     data = bytearray(archive.read_bytes())
     data[data.index(b"kernel.so") + 11] ^= 1
     archive.write_bytes(data if damage == "flipped" else data[:-30])
     if damage == "foreign":
-        shutil.copyfile(*tmp_path.glob("shelf/registry-*.zip"), archive)
-    assert container(shelf).contents() == {"modelinfos/llama.json"}
+        shutil.copyfile(*tmp_path.glob("store/registry-*.zip"), archive)
+    assert container(store).contents() == {"modelinfos/llama.json"}
     assert "Ignoring the cache" in caplog.text
-    container(shelf, MADE)
-    assert container(shelf).contents() == MADE
+    container(store, MADE)
+    assert container(store).contents() == MADE
+
+
+def test_no_damaged_byte_of_an_archive_stops_a_start(container, tmp_path):
+    env = {"COMPILE_CACHE": tmp_path / "store"}
+    host = container(env, ["inductor/kernel.so"])
+    (archive,) = tmp_path.glob("store/compiled-*.zip")
+    data = archive.read_bytes()
+    for position in range(len(data)):
+        archive.write_bytes(data[:position] + bytes([data[position] ^ 0x41]) + data[position + 1 :])
+        shutil.rmtree(host.root)
+        host.root.mkdir()
+        host.restore()
+        assert {(host.root / name).read_text() for name in host.contents()} <= {"content"}
+
+
+def test_a_bug_in_the_worker_is_not_taken_for_a_damaged_archive(container, tmp_path, monkeypatch):
+    env = {"COMPILE_CACHE": tmp_path / "store"}
+    host = container(env, MADE)
+    monkeypatch.setattr("worker.storage.compile_cache_stores.Folder.open", None)
+    with pytest.raises(TypeError):
+        host.restore()
+    with pytest.raises(TypeError):
+        host.publish(set())
 
 
 def test_a_warm_start_writes_nothing_to_s3_and_an_outage_stops_none(container, aws, monkeypatch):
     boto3.client("s3").create_bucket(Bucket="caches")
-    shelf = {"COMPILE_CACHE": "s3://caches"}
-    container(shelf, MADE)
+    store = {"COMPILE_CACHE": "s3://caches"}
+    container(store, MADE)
     with Proxy(aws["AWS_ENDPOINT_URL"]) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        assert container(shelf).contents() == MADE
+        assert container(store).contents() == MADE
         assert [line.split()[0] for line in proxy.requests] == ["HEAD", "GET"] * 2
         proxy.fail("", Fault(503))
-        assert container(shelf, ["a/b.so"]).contents() == {"a/b.so"}
+        assert container(store, ["a/b.so"]).contents() == {"a/b.so"}
 
 
 def test_code_is_loaded_only_from_where_the_operator_said(container, tmp_path):

@@ -33,7 +33,7 @@ PERMANENT = [
 def _nothing_stays_behind(tmp_path):
     yield
     names = [thread.name for thread in threading.enumerate()]
-    assert [name for name in names if re.match("download|pulse|ThreadPool", name)] == []
+    assert [name for name in names if re.match("download|heartbeat|ThreadPool", name)] == []
     assert leftovers(tmp_path) == []
 
 
@@ -96,6 +96,7 @@ def test_a_permanent_fault_fails_at_once_with_its_remedy(store, kind, step, faul
         ("hub", lambda: {"retry-after": email.utils.formatdate(time.time() + 2, usegmt=True)}),
         ("hub", lambda: {"ratelimit": '"api";r=0;t=1'}),
         ("s3", lambda: {"retry-after": "1"}),
+        ("s3", lambda: {"retry-after": email.utils.formatdate(time.time() + 2, usegmt=True)}),
     ],
 )
 def test_the_wait_that_a_server_asks_for_is_kept(store, kind, headers):
@@ -197,6 +198,20 @@ def test_xet_is_used_where_the_hub_offers_it_and_http_where_it_fails(store, monk
     )
     assert contents(store.plan().fetch().folder) == contents(store.folder)
     assert len(store.proxy.seen(store.weights)) == (0 if works else 1)
+
+
+def test_a_bug_in_the_worker_is_not_blamed_on_the_hub(store, monkeypatch):
+    store = store("hub")
+    monkeypatch.setattr("worker.storage.hub_client.urlsplit", None)
+    with pytest.raises(TypeError):
+        store.plan()
+
+
+def test_a_listing_without_a_commit_is_blamed_on_the_hub(store):
+    store = store("hub")
+    store.hub.commit = "../.."
+    with pytest.raises(HostError, match=r"makes no sense: ValueError\('no commit'\)"):
+        store.plan()
 
 
 def test_settings_that_no_retry_can_mend(store, monkeypatch):

@@ -1,6 +1,6 @@
 """Carry what vLLM is slow to rebuild (its model registry, compiled code and kernels) between hosts.
 
-vLLM works on the container's own disk. A shelf holds one zip archive per key, replaced as a whole,
+vLLM works on the container's own disk. A store holds one zip archive per key, replaced as a whole,
 so workers never share a file that is being written. No fault here costs more than a compile.
 """
 
@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Protocol
 
 from worker.config import table
+from worker.errors import StartupError, reraise_if_ours
 from worker.host import hardware
 from worker.log import logger
 from worker.settings import Settings
 from worker.storage import cache, compile_cache_stores, staging
-from worker.storage.compile_cache_stores import Store
+from worker.storage.compile_cache_stores import Bucket, Store
 
 _REGISTRY = "modelinfos"
 
@@ -36,17 +37,14 @@ class EngineCache:
     model: _ServedModel
 
     def restore(self) -> None:
-        for shelf in compile_cache_stores.to_read(self.settings):
-            earlier = [self._first_releases_entry()] if not _is_remote(shelf) else []
-            for entry in (*self._entries(), *earlier):
-                try:
-                    with _opened(shelf, entry) as archive:
+        for store in compile_cache_stores.to_read(self.settings):
+            legacy = [] if isinstance(store, Bucket) else [self._legacy_entry()]
+            for entry in (*self._entries(), *legacy):
+                warning = f"Ignoring the cache {store.name}/{entry}"
+                with _tolerating_failure(warning), contextlib.suppress(FileNotFoundError):
+                    with _opened(store, entry) as archive:
                         self._unpack(archive)
-                    logger.info("Restored vLLM's cache from %s/%s.", shelf.name, entry)
-                except FileNotFoundError:
-                    continue
-                except Exception as error:
-                    logger.warning("Ignoring the cache %s/%s: %s", shelf.name, entry, error)
+                    logger.info("Restored vLLM's cache from %s/%s.", store.name, entry)
 
     def contents(self) -> set[str]:
         paths = (path for path in self.root.rglob("*") if path.is_file())
@@ -54,17 +52,16 @@ class EngineCache:
         return {name for name in names if not name.startswith(".partial-")}
 
     def publish(self, before: set[str]) -> None:
-        """Add what this start made, beyond the `contents` it began with, to the shelf."""
-        if not (shelf := compile_cache_stores.to_write(self.settings)):
+        """Add what this start made, beyond the `contents` it began with, to the store."""
+        if not (store := compile_cache_stores.to_write(self.settings)):
             return
         now = self.contents()
         registry = {name for name in now if name.startswith(_REGISTRY)}
         for entry, names in zip(self._entries(), (registry, now - before - registry), strict=True):
-            try:
-                if names - before if _is_remote(shelf) else names:
-                    self._pack(shelf, entry, names, now)
-            except Exception as error:
-                logger.warning("Could not keep vLLM's cache in %s: %s", shelf.name, error)
+            # Checking an archive in S3 costs a download, so that is done only for new files.
+            if names - before if isinstance(store, Bucket) else names:
+                with _tolerating_failure(f"Could not keep vLLM's cache in {store.name}"):
+                    self._pack(store, entry, names, now)
 
     def _entries(self) -> tuple[str, str]:
         """No option is in the key: vLLM names its own folders by those that change the code."""
@@ -72,7 +69,7 @@ class EngineCache:
         build = cache.digest(versions, hardware.processor_name(self.settings), self.model.folder)
         return f"registry-{cache.digest(versions)}.zip", f"compiled-{build}.zip"
 
-    def _first_releases_entry(self) -> str:
+    def _legacy_entry(self) -> str:
         machine = (table.versions(), table.vllm_version()), hardware.processor_name(self.settings)
         options = self.model.folder, self.model.adapters, dict(self.settings.engine)
         return f"compiled-{cache.digest(*machine, *options)}.zip"
@@ -91,34 +88,46 @@ class EngineCache:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 path.replace(target)
 
-    def _pack(self, shelf: Store, entry: str, names: set[str], available: set[str]) -> None:
+    def _pack(self, store: Store, entry: str, names: set[str], available: set[str]) -> None:
         kept: set[str] = set()
-        with contextlib.suppress(Exception), _opened(shelf, entry) as existing:
+        with _tolerating_failure(), _opened(store, entry) as existing:
             kept = set() if existing.testzip() else set(existing.namelist())
         if names <= kept:
             return
-        options = {"compression": zipfile.ZIP_DEFLATED, "compresslevel": 1}
         with (
-            shelf.replacing(entry) as path,
-            zipfile.ZipFile(path, "w", strict_timestamps=False, **options) as archive,  # type: ignore[call-overload]
+            store.replacing(entry) as path,
+            zipfile.ZipFile(path, "w", strict_timestamps=False) as archive,
         ):
             archive.comment = entry.encode()
             for name in sorted((names | kept) & available):
                 with contextlib.suppress(FileNotFoundError):  # A compiler's temporary file.
                     # FlashInfer's ninja goes by exact times, and zip's own have steps of 2 s.
                     modified = (self.root / name).stat().st_mtime_ns
-                    archive.write(self.root / name, name)
+                    archive.write(self.root / name, name, zipfile.ZIP_DEFLATED, compresslevel=1)
                     archive.getinfo(name).comment = b"%d" % modified
-        logger.info("Kept vLLM's cache in %s/%s.", shelf.name, entry)
+        logger.info("Kept vLLM's cache in %s/%s.", store.name, entry)
 
 
 @contextlib.contextmanager
-def _opened(shelf: Store, entry: str) -> Iterator[zipfile.ZipFile]:
-    with shelf.open(entry) as file, zipfile.ZipFile(file) as archive:
+def _opened(store: Store, entry: str) -> Iterator[zipfile.ZipFile]:
+    with store.open(entry) as file, zipfile.ZipFile(file) as archive:
         if archive.comment not in (b"", entry.encode()):
             raise ValueError("it was made for another model, GPU or release.")
         yield archive
 
 
-def _is_remote(shelf: Store) -> bool:
-    return isinstance(shelf, compile_cache_stores.Bucket)
+@contextlib.contextmanager
+def _tolerating_failure(warning: str = "") -> Iterator[None]:
+    """Survive a failing store or a damaged archive, and log the error after `warning`, if given.
+
+    A bug in the worker is raised. The types that are listed here can start in our own frames
+    without being bugs: they come from the disk, from S3, from the archive of another model, or
+    from a damaged modification time.
+    """
+    try:
+        yield
+    except Exception as error:  # zipfile raises many types for a damaged archive.
+        if not isinstance(error, OSError | StartupError | ValueError | OverflowError):
+            reraise_if_ours(error)
+        if warning:
+            logger.warning("%s: %s", warning, error)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from worker import backoff, log
+from worker import backoff, errors, log
 from worker.errors import HostError, ModelError, SettingsError, StartupError, excerpt
 from worker.host import disks
 from worker.settings import Settings
@@ -57,8 +57,8 @@ class Client:
             if None in sizes.values():  # Mirrors may leave the sizes out.
                 tree = api.list_repo_tree(self.name, revision=info.sha, recursive=True)
                 sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
-            if not re.fullmatch(r"[0-9a-f]{7,64}", str(info.sha)):
-                raise ValueError("no commit")
+        if not re.fullmatch(r"[0-9a-f]{7,64}", str(info.sha)):
+            raise self._explain(ValueError("no commit"), revision)
         return info, sizes
 
     def metadata(self, commit: str, name: str) -> Any:
@@ -67,8 +67,8 @@ class Client:
         timeout, token = constants.HF_HUB_ETAG_TIMEOUT, self.settings.token
         with self._explained(commit):
             found = get_hf_file_metadata(self._url(commit, name), token=token, timeout=timeout)
-            if not re.fullmatch(r"\w[\w.-]*", found.etag or ""):  # It becomes a file's name.
-                raise ValueError("no ETag")
+        if not re.fullmatch(r"\w[\w.-]*", found.etag or ""):  # The ETag becomes a file name.
+            raise self._explain(ValueError("no ETag"), commit)
         return found
 
     def download(
@@ -153,9 +153,8 @@ class Client:
                 hf_hub_download(
                     self.name, name, revision=commit, token=self.settings.token, **options
                 )
-        except StartupError:
-            raise
-        except Exception as error:  # Xet has hosts of its own, and errors without a status.
+        except Exception as error:  # Xet uses other hosts, and its errors carry no HTTP status.
+            errors.reraise_if_ours(error)  # This includes the error for a full disk.
             log.logger.warning("Xet did not deliver %s: %s. Using HTTP.", name, excerpt(str(error)))
             return None
         flush_to_disk(folder / name)
@@ -171,6 +170,7 @@ class Client:
         try:
             yield
         except Exception as error:
+            errors.reraise_if_ours(error)
             raise self._explain(error, revision) from None
 
     def _explain(self, error: Exception, revision: str) -> StartupError:

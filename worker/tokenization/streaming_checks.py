@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from worker.errors import excerpt
+from worker.tokenization import model_code
 
 # From a tokenizer, a prompt's ids and an answer's ids, the text that vLLM streams.
 Stream = Callable[[Any, Sequence[int], Sequence[int]], str]
@@ -31,6 +32,7 @@ def problem(loaded: Any, rows: int, stream: Stream) -> Problem | None:
         streamed = stream(loaded, [], ids)
         whole = loaded.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     except Exception as error:
+        model_code.reraise_worker_bug(loaded, error)
         cause = f"{type(error).__name__}: {excerpt(str(error))}"
         return Problem(f"some of its tokens would kill the engine ({cause})", is_fatal=True)
     if streamed != whole:

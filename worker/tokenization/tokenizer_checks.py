@@ -6,8 +6,7 @@ from typing import Any
 
 from worker.config import table
 from worker.storage import files
-from worker.tokenization import chat_template, streaming_checks, tokenizer_files, turns
-from worker.tokenization.tokenizer_files import declared_tokens
+from worker.tokenization import chat_template, model_code, streaming_checks, tokenizer_files, turns
 
 _PROBE = "the quick brown fox jumps over 12 lazy dogs"
 _SPARE_TOKENS = 8  # Real models declare a pad or image token that has no row.
@@ -80,7 +79,7 @@ def _check_files(loaded: Any, folder: Path, report: Report) -> None:
     if not _is_built_in(loaded):
         return  # Custom code decides for itself which files count.
     vocabulary = loaded.get_vocab()
-    declared = declared_tokens(folder)
+    declared = tokenizer_files.declared_tokens(folder)
     if wrong := [token for token, number in declared.items() if vocabulary.get(token) != number]:
         report.faults.append(
             f"{len(wrong)} of its {len(declared)} added tokens do not get the id that its config "
@@ -110,10 +109,11 @@ def _check_template(loaded: Any, folder: Path, given: str | None, report: Report
         report.template = given or "none"
         return ""
     report.template = "from the settings" if given else "the tokenizer's own"
+    template = found.text if found and (given or not loaded.chat_template) else None
     try:
-        template = found.text if found and (given or not loaded.chat_template) else None
         rendered = turns.render(loaded, template, [turns.QUESTION], prompt=True)
     except Exception as problem:
+        model_code.reraise_worker_bug(loaded, problem)
         if type(problem) in (jinja2.TemplateError, jinja2.UndefinedError, ValueError):
             report.doubts.append(f"the chat template rejects a single user message ({problem})")
         else:
@@ -133,8 +133,7 @@ def is_transformers(loaded: Any) -> bool:
 
 
 def _is_built_in(loaded: Any) -> bool:
-    custom = any(b.__module__.startswith("transformers_modules") for b in type(loaded).__mro__)
-    return is_transformers(loaded) and not custom
+    return is_transformers(loaded) and not model_code.is_used_by(loaded)
 
 
 def _encode(loaded: Any, text: str) -> list[int]:

@@ -1,9 +1,10 @@
 """The tokens with which a loaded tokenizer starts a prompt, and its template ends a turn."""
 
-import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
+
+from worker.tokenization import model_code
 
 QUESTION, ANSWER = "Which river is longest", "Perhaps the Nile"
 _MARKER = re.compile(r"<[^<>\s]{2,40}>")
@@ -22,6 +23,7 @@ def render(loaded: Any, template: str | None, texts: Sequence[str], *, prompt: b
                 messages, chat_template=template, add_generation_prompt=prompt, tokenize=False
             )
         except Exception as error:
+            model_code.reraise_worker_bug(loaded, error)
             problem = problem or error
             continue
         if texts[0] in text:
@@ -32,9 +34,11 @@ def render(loaded: Any, template: str | None, texts: Sequence[str], *, prompt: b
 
 
 def try_render(loaded: Any, template: str | None, *texts: str, prompt: bool = True) -> str:
-    with contextlib.suppress(Exception):
+    try:
         return render(loaded, template, texts, prompt=prompt)
-    return ""
+    except Exception as error:  # A template can raise any type.
+        model_code.reraise_worker_bug(loaded, error)
+        return ""
 
 
 def turn_end(loaded: Any, template: str | None) -> int | str | None:

@@ -104,8 +104,12 @@ class Replacement:
                     logger.info("Converted %s to a tokenizer.json that gives the same ids.", name)
                     return
                 logger.info("A tokenizer.json would differ from %s on %s.", name, excerpt(text, 60))
-        except Exception as error:  # The tokenizers library raises nothing narrower.
-            logger.info("%s cannot be converted to a tokenizer.json: %r", name, error)
+        except Exception as error:
+            # The tokenizers library rejects a vocabulary with a plain `Exception`. Any other type
+            # may be the model's fault or our bug, so its traceback is logged. The wrapper below
+            # gives the right ids in either case.
+            message = "%s cannot be converted to a tokenizer.json: %r"
+            logger.info(message, name, error, exc_info=type(error) is not Exception)
         (target / "tokenizer.json").unlink(missing_ok=True)
         self._write_wrapped(target, own_class, reference)
         if (text := difference()) is not None:
