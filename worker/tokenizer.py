@@ -119,8 +119,7 @@ def load(
     """
     if model_config.skip_tokenizer_init:
         return None
-    folder = Path(model_config.tokenizer)
-    found = chat_template.find(folder, template)
+    found = chat_template.find(Path(model_config.tokenizer), template)
     generates = model_config.runner_type == "generate"
     loaded = _load_repaired(settings, model_config)
     has_turns = generates and tokenizer_checks.is_transformers(loaded)
@@ -177,9 +176,8 @@ def streamed(loaded: Any, prompt: Sequence[int], answer: Sequence[int], **sampli
 def _load_repaired(settings: Settings, model_config: Any) -> Any:
     """Each repair is a copy of the tokenizer's files in the cache, which the engine then uses."""
     name = settings.tokenizer or settings.model
-    runs_code = settings.trust_remote_code and tokenizer_files.custom_tokenizer(
-        Path(model_config.tokenizer)
-    )
+    folder = Path(model_config.tokenizer)
+    runs_code = settings.trust_remote_code and tokenizer_files.custom_tokenizer(folder)
     if runs_code and model_config.tokenizer_mode in ("auto", "hf", "slow"):
         _replace_old_code(settings, model_config)
     loaded = _load(settings, model_config)

@@ -28,9 +28,8 @@ def from_file(settings: Settings, name: str, variable: str, path: Path) -> Sourc
     stat = path.stat()
     with path.open("rb") as file:
         file.seek(max(stat.st_size - 8, 0))
-        checksum = (
-            file.read().hex()
-        )  # gzip's own, which tells two files of one size and time apart.
+        # gzip ends with a checksum, which tells two files of the same size and time apart.
+        checksum = file.read().hex()
     version = f"{stat.st_size}-{int(stat.st_mtime)}"
     return unpack(settings, name, variable, version, lambda: path.open("rb"), checksum)
 

@@ -80,9 +80,8 @@ def weights(folder: Path, files: Listing, load_format: str = "auto") -> list[str
     if mistral and load_format in ("auto", "mistral"):
         return indexed(folder, "consolidated.safetensors.index.json") or mistral
     suffixes = _FORMATS.get(load_format, (".safetensors", ".bin", ".pt"))
-    found = {
-        s: [name for name in top if name.endswith(s) and name not in mistral] for s in suffixes
-    }
+    others = [name for name in top if name not in mistral]
+    found = {suffix: [name for name in others if name.endswith(suffix)] for suffix in suffixes}
     standard = {suffix: _standard(folder, names, suffix) for suffix, names in found.items()}
     for suffix, main in (*standard.items(), *found.items()):
         if main:
@@ -146,12 +145,12 @@ def safetensors_header(path: Path) -> dict[str, Any]:
     """Return the header of a local safetensors file. See `parse_safetensors_header`."""
     refuse_lfs_pointer(path)
     with path.open("rb") as file:
-        return parse_safetensors_header(
-            lambda start, length: os.pread(file.fileno(), length, start),
-            path.stat().st_size,
-            str(path),
-            "Delete it and fetch it again.",
-        )
+
+        def read(start: int, length: int) -> bytes:
+            return os.pread(file.fileno(), length, start)
+
+        remedy = "Delete it and fetch it again."
+        return parse_safetensors_header(read, path.stat().st_size, str(path), remedy)
 
 
 def parse_safetensors_header(

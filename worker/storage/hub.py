@@ -19,6 +19,9 @@ from worker.storage.transfer import Retries, Transfer
 
 _SHORT_TIMEOUT_SECONDS = 2  # When the cache can do without an answer.
 _CONFIGS = re.compile(r"((adapter_)?config|params|[^/]*\.index)\.json")
+# A snapshot with one of these files was not limited to what peft or transformers needs to load.
+_SIGNS_OF_A_FULL_DOWNLOAD = """README.md .gitattributes modules.json preprocessor_config.json
+    params.json""".split()
 
 
 class _CommitIsGone(HostError):
@@ -91,20 +94,14 @@ class Repository:
         return sorted(found, key=preference) if len(found) > 1 else found
 
     def _source(self, snapshot: Path, record: dict[str, Any] | None = None) -> Source:
-        if not (record := record or hub_cache.read_record(snapshot)):
-            return Source(
-                self.name, self.variable, snapshot, files.listing(snapshot), snapshot.name
-            )
-        return Source(
-            self.name,
-            self.variable,
-            snapshot,
-            record["files"],
-            snapshot.name,
-            record.get("pipeline_tag"),
-            functools.partial(self._complete, snapshot, record),
-            functools.partial(self._read_range, snapshot.name, record["files"]),
-        )
+        record = record or hub_cache.read_record(snapshot)
+        listing = record["files"] if record else files.listing(snapshot)
+        source = Source(self.name, self.variable, snapshot, listing, snapshot.name)
+        if record:
+            source.pipeline_tag = record.get("pipeline_tag")
+            source.download = functools.partial(self._complete, snapshot, record)
+            source.read_range = functools.partial(self._read_range, snapshot.name, listing)
+        return source
 
     def _is_whole(self, source: Source) -> bool:
         """Whether this snapshot could be served without the Hub."""
@@ -199,19 +196,16 @@ class Repository:
         repo = snapshot.parents[1]
         if (old := hub_cache.snapshot_of(repo, self.revision)) == snapshot:
             return
-        if not (old and self._is_whole(self._source(old))) or self._is_whole(
-            self._source(snapshot)
-        ):
+        old_can_serve = old and self._is_whole(self._source(old))
+        if not old_can_serve or self._is_whole(self._source(snapshot)):
             cache.write_atomically(repo / "refs" / self.revision, snapshot.name)
 
     def _read_range(
         self, commit: str, sizes: files.Listing, name: str, start: int, length: int
     ) -> bytes:
         reader = functools.partial(self._client.read, commit, name, sizes[name])
-        retries, end = (
-            Retries(self.settings.download_retry_window),
-            min(start + length, sizes[name]),
-        )
+        retries = Retries(self.settings.download_retry_window)
+        end = min(start + length, sizes[name])
         return b"".join(retries.read(reader, start, end, f"{name} of {self.name}"))
 
 
@@ -220,14 +214,7 @@ def _lacks_nothing(source: Source) -> bool:
 
     peft leaves out an adapter's tokenizer, and transformers a model's pooling or processor config.
     """
-    marks = {
-        "README.md",
-        ".gitattributes",
-        "modules.json",
-        "preprocessor_config.json",
-        "params.json",
-    }
-    if marks & source.listing.keys():
+    if source.listing.keys() & _SIGNS_OF_A_FULL_DOWNLOAD:
         return True
     if "adapter_config.json" in source.listing:
         return files.has_tokenizer(source.listing)

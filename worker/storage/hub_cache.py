@@ -97,10 +97,7 @@ def sweep(repo: Path) -> None:
     """Remove what killed downloads left, ours and huggingface_hub's own."""
     staging.sweep(repo / "llm-worker")
     staging.sweep(repo / "refs")
-    for path in (repo / "blobs").glob("*.incomplete"):
-        with contextlib.suppress(OSError):
-            if staging.seconds_unchanged(path) > staging.ABANDONED_SECONDS:
-                path.unlink()
+    staging.remove_stale_files((repo / "blobs").glob("*.incomplete"))
 
 
 def seems_damaged(path: Path) -> bool:

@@ -64,10 +64,6 @@ def check(path: Path, content: dict[str, Any]) -> None:
 
 
 def _items(value: object) -> list[Any]:
-    return (
-        list(value.values())
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, list)
-        else []
-    )
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []

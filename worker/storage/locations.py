@@ -16,10 +16,8 @@ def locate(
     if name.startswith("s3://"):
         return s3.Location(settings, name, variable).open()
     if not path.exists() and settings.model_dir.is_dir():  # As LMI reads `model_id`.
-        inside = (
-            folder / path for folder in (files.unwrapped(settings.model_dir), settings.model_dir)
-        )
-        path = next(filter(Path.exists, inside), path)
+        folders = files.unwrapped(settings.model_dir), settings.model_dir
+        path = next(filter(Path.exists, (folder / path for folder in folders)), path)
     if path.is_dir():
         path = files.unwrapped(path.absolute())
         return Source(name, variable, path, files.listing(path))

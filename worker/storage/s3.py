@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from worker.errors import HostError, ModelError
 from worker.host import disks
@@ -24,6 +24,7 @@ from worker.storage.source import Source, download_all, lacking, require_inside
 from worker.storage.transfer import Blocks, Retries, Transfer
 
 _BRIEF_WINDOW_SECONDS = 1  # The copy may be outdated, so one fault is too little reason for it.
+_BOTO3_PARTIAL = re.compile(r"\.(safetensors|bin|json|pt)\.[0-9a-fA-F]{8}$")
 
 
 class Location:
@@ -107,13 +108,11 @@ class Location:
     def _source(self, objects: Objects) -> Source:
         version, sizes = cache.digest(objects), _sizes(objects)
         if self.is_archive:
-            return archive.unpack(
-                self.settings,
-                self.name,
-                self.variable,
-                version,
-                lambda: io.BufferedReader(_Stream(self._read(objects, "", 0, sizes[""]))),
-            )
+
+            def stream() -> IO[bytes]:
+                return io.BufferedReader(_Stream(self._read(objects, "", 0, sizes[""])))
+
+            return archive.unpack(self.settings, self.name, self.variable, version, stream)
 
         def read_range(name: str, start: int, length: int) -> bytes:
             return b"".join(self._read(objects, name, start, min(start + length, sizes[name])))
@@ -183,8 +182,4 @@ def _read_record(path: Path) -> Objects | None:
 def _sweep(folder: Path) -> None:
     """Remove what killed downloads left: ours, and those of the release that used boto3's."""
     staging.sweep(folder)
-    for path in folder.glob("*/*"):
-        with contextlib.suppress(OSError):
-            is_boto3s = re.search(r"\.(safetensors|bin|json|pt)\.[0-9a-fA-F]{8}$", path.name)
-            if is_boto3s and staging.seconds_unchanged(path) > staging.ABANDONED_SECONDS:
-                path.unlink()
+    staging.remove_stale_files(p for p in folder.glob("*/*") if _BOTO3_PARTIAL.search(p.name))

@@ -15,6 +15,7 @@ Objects = dict[str, list[Any]]  # Relative key to [size, ETag].
 
 _SILENCE_SECONDS = 15
 _ACCESS = "Give the role s3:ListBucket and s3:GetObject, or set AWS_ACCESS_KEY_ID."
+_CORRECT_VARIABLES = "Correct the AWS_* variables."
 _REMEDIES = {
     "InvalidObjectState": "Restore the objects from the archive storage class.",
     "PermanentRedirect": "Set AWS_DEFAULT_REGION to the bucket's region.",
@@ -55,7 +56,7 @@ class Client:
         try:
             return boto3.client("s3", config=config)
         except ValueError as error:
-            raise SettingsError(f"{error}.", "Correct the AWS_* variables.") from None
+            raise SettingsError(f"{error}.", _CORRECT_VARIABLES) from None
 
     def connect(self) -> None:
         """Making the client is not safe on several threads at once."""
@@ -101,20 +102,17 @@ class Client:
         import urllib3
         from botocore import exceptions, parsers
 
+        what = self.what
         try:
             yield
         except exceptions.ClientError as error:
             raise self._refusal(error, listed) from None
         except exceptions.NoCredentialsError:
-            raise ModelError(
-                f"There are no AWS credentials to read {self.what}.", _ACCESS
-            ) from None
+            raise ModelError(f"There are no AWS credentials to read {what}.", _ACCESS) from None
         except exceptions.ParamValidationError:
-            raise ModelError(
-                f"{self.what} is not an S3 address.", "Write s3://bucket/key."
-            ) from None
+            raise ModelError(f"{what} is not an S3 address.", "Write s3://bucket/key.") from None
         except exceptions.FlexibleChecksumError:  # Resuming would keep the wrong bytes.
-            raise HostError(f"{self.what} arrived damaged.", "Try again.") from None
+            raise HostError(f"{what} arrived damaged.", "Try again.") from None
         except (
             exceptions.ConnectionError,
             exceptions.HTTPClientError,
@@ -123,11 +121,9 @@ class Client:
             parsers.ResponseParserError,
             urllib3.exceptions.HTTPError,
         ) as error:
-            raise Outage(f"S3 did not deliver {self.what}: {error}.", "Try again.") from None
+            raise Outage(f"S3 did not deliver {what}: {error}.", "Try again.") from None
         except exceptions.BotoCoreError as error:
-            raise SettingsError(
-                f"Cannot read {self.what}: {error}.", "Correct the AWS_* variables."
-            ) from None
+            raise SettingsError(f"Cannot read {what}: {error}.", _CORRECT_VARIABLES) from None
 
     def _refusal(self, error: Any, listed: str | None) -> StartupError:
         status, code = _status(error), error.response.get("Error", {}).get("Code")

@@ -94,7 +94,9 @@ def download_all(
         if is_done():
             return
         with staging.build_lock(target, is_done), staging.private_folder(target) as private:
-            _remove_cut_files(folder, sizes)
+            for path in (folder / name for name in lacking(folder, sizes, ())):
+                logger.warning("%s is not the size that is on record; fetching it again.", path)
+                path.unlink(missing_ok=True)
             if not (missing := [name for name in lacking(folder, sizes, wanted) if name in wanted]):
                 return
             total, started = sum(sizes[name] for name in missing), time.monotonic()
@@ -104,9 +106,3 @@ def download_all(
                 transfer = Transfer(private, total, advance)
                 transfer.run(lambda name: download(name, transfer), missing)
     logger.info("Downloaded %s in %.1f s.", what, time.monotonic() - started)
-
-
-def _remove_cut_files(folder: Path, sizes: files.Listing) -> None:
-    for name in lacking(folder, sizes, ()):
-        logger.warning("%s is not the size that is on record; fetching it again.", folder / name)
-        (folder / name).unlink(missing_ok=True)

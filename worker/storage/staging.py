@@ -15,7 +15,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import filelock
@@ -119,6 +119,14 @@ def sweep(parent: Path) -> None:
             if (name := _NAME.match(path.name)) and _is_abandoned(path, name):
                 _pulse(parent / name[0]).unlink(missing_ok=True)  # First: `require_kept` asks it.
                 remove(parent / name[0])
+
+
+def remove_stale_files(paths: Iterable[Path]) -> None:
+    """Remove those of these unfinished downloads that nobody has written to for a long time."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if seconds_unchanged(path) > ABANDONED_SECONDS:
+                path.unlink()
 
 
 def remove(path: Path) -> None:
