@@ -1,4 +1,4 @@
-"""The standalone tokenizer: the engine's own, from the same settings and the same loader."""
+"""The standalone tokenizer. It is loaded with the engine's settings and by vLLM's loader."""
 
 import asyncio
 import copy
@@ -39,55 +39,57 @@ class Tokenizer:
             str(loaded.decode([token], skip_special_tokens=False)).strip(): token
             for token in self.special_ids
         }
-        # `load` sets these for a model that generates.
-        self.template: str | None = None  # In place of the one that vLLM would find.
+        # `load` sets the following attributes for a model that generates text.
+        self.template: str | None = None  # Overrides the template that vLLM would find.
         self.turn_end: int | str | None = None
         self.start_ids: list[int] = []
         self.start_text = ""
 
     def _adds_start(self, text: str) -> bool:
+        """Whether to add special tokens: not if the text already begins with the start token."""
         return not (self.start_text and text.startswith(self.start_text))
 
     @classmethod
     def from_settings(
         cls, settings: Settings, model: Model | None = None, model_config: Any = None
     ) -> "Tokenizer":
-        """Load and check the tokenizer. It needs no engine, no GPU and none of the weights."""
+        """Load and check the tokenizer. This needs no engine, no GPU and none of the weights."""
         model = model or find_model(settings).model
         chosen = engine_options.options(settings, model)
         if model_config is None:
             vllm_config.set_up(settings)
             _, engine_args = vllm_config.parse(engine_options.arguments(chosen))
             model_config = engine_args.create_model_config()
-        # Until a merge has resized the embedding matrix, its rows are not known.
+        # A merge may resize the embedding matrix, so its size is unknown until the merge is done.
         rows = model_config.get_vocab_size() if model.has_weights or not model.merged_for else None
         if loaded := load(settings, model_config, str(chosen.get("chat_template", "")), rows):
             return loaded
         raise SettingsError("There is no tokenizer, because SKIP_TOKENIZER_INIT is set.")
 
     @cached_property
-    def _own(self) -> Any:
-        # A fast tokenizer holds truncation as state, which vLLM changes from its own threads.
+    def _copy(self) -> Any:
+        # A fast tokenizer keeps its truncation settings as state, and vLLM changes them from its
+        # own threads. So this class works on a copy.
         return copy.deepcopy(self._loaded) if hasattr(self._loaded, "_tokenizer") else self._loaded
 
     def warm_up(self) -> None:
-        """Make our own copy now, which takes as long as a load, rather than in a request."""
-        _ = self._own
+        """Copy the tokenizer now, and not in a request. Copying takes as long as loading."""
+        _ = self._copy
 
     async def encode(self, text: str) -> list[int]:
-        """The ids of a raw prompt, with the special tokens that the model expects."""
+        """Return the ids of a raw prompt, with the special tokens that the model expects."""
         add = self._adds_start(text)
-        work = self._thread.submit(lambda: list(self._own.encode(text, add_special_tokens=add)))
+        work = self._thread.submit(lambda: list(self._copy.encode(text, add_special_tokens=add)))
         return await asyncio.wrap_future(work)
 
     async def spans(self, text: str) -> list[tuple[int, int, int]] | None:
-        """Each token's id, start and end in characters; None if the tokenizer cannot tell."""
+        """Return each token's id, start and end in characters, or None without offset support."""
 
         def work() -> list[tuple[int, int, int]] | None:
-            if not hasattr(self._own, "_tokenizer"):
+            if not hasattr(self._copy, "_tokenizer"):
                 return None
             add = self._adds_start(text)
-            encoded = self._own(text, add_special_tokens=add, return_offsets_mapping=True)
+            encoded = self._copy(text, add_special_tokens=add, return_offsets_mapping=True)
             pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
             return [(token, start, end) for token, (start, end) in pairs]
 
@@ -96,26 +98,31 @@ class Tokenizer:
     async def fitted(
         self, texts: Sequence[str], longest: int, side: str | None
     ) -> tuple[list[int], list[int]]:
-        """The ids and the token types of a text or a pair, cut on this side if one is given."""
+        """Return the ids and token types of a text or a pair of texts.
+
+        If `side` is given, they are truncated on that side to `longest` tokens.
+        """
 
         def work() -> tuple[list[int], list[int]]:
-            self._own.truncation_side = side or "right"
-            encoded = self._own(*texts, truncation=bool(side), max_length=longest if side else None)
+            self._copy.truncation_side = side or "right"
+            encoded = self._copy(
+                *texts, truncation=bool(side), max_length=longest if side else None
+            )
             return list(encoded["input_ids"]), list(encoded.get("token_type_ids", ()))
 
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._own.decode(list(ids), skip_special_tokens=False))
+        return str(self._copy.decode(list(ids), skip_special_tokens=False))
 
 
 def load(
     settings: Settings, model_config: Any, template: str | None, rows: int | None
 ) -> Tokenizer | None:
-    """Load and check the tokenizer. vLLM caches it, so the engine gets this very object.
+    """Load and check the tokenizer. vLLM caches the loaded object, so the engine gets the same.
 
-    `rows` is the size of the embedding matrix, if it is known. A tokenizer that had to be corrected
-    is written back to `model_config`.
+    `rows` is the size of the embedding matrix, if known. If the tokenizer needs a repair,
+    `model_config.tokenizer` is changed to the repaired copy. Returns None with SKIP_TOKENIZER_INIT.
     """
     if model_config.skip_tokenizer_init:
         return None
@@ -151,13 +158,13 @@ def load(
         if result.start_ids:
             result.start_text = loaded.decode(result.start_ids, skip_special_tokens=False)
         if has_turns and (found or not template):
-            processors = found.text if found and not loaded.chat_template else None
-            result.turn_end = turns.turn_end(loaded, replacement or processors)
+            from_processor = found.text if found and not loaded.chat_template else None
+            result.turn_end = turns.turn_end(loaded, replacement or from_processor)
     return result
 
 
 def streamed(loaded: Any, prompt: Sequence[int], answer: Sequence[int], **sampling: Any) -> str:
-    """The text that the engine would stream for these ids, one token at a time."""
+    """Return the text that the engine would stream for these ids, one token at a time."""
     from vllm.sampling_params import SamplingParams
     from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
@@ -174,7 +181,10 @@ def streamed(loaded: Any, prompt: Sequence[int], answer: Sequence[int], **sampli
 
 
 def _load_repaired(settings: Settings, model_config: Any) -> Any:
-    """Each repair is a copy of the tokenizer's files in the cache, which the engine then uses."""
+    """Load the tokenizer, repairing it where needed.
+
+    Each repair is a copy of the tokenizer's files in the cache, which the engine then uses too.
+    """
     name = settings.tokenizer or settings.model
     folder = Path(model_config.tokenizer)
     runs_code = settings.trust_remote_code and tokenizer_files.custom_tokenizer(folder)
@@ -242,6 +252,7 @@ def _loads_as_it_is(settings: Settings, model_config: Any) -> bool:
 def _with_role_template(
     settings: Settings, model_config: Any, loaded: Any
 ) -> tuple[Any, str | None]:
+    """Return the tokenizer and a template made from the model's role tokens, or None for it."""
     if not (ids := role_tokens.find(Path(model_config.model), loaded)):
         return loaded, None
     if not role_tokens.survive_as_text(loaded, ids):
@@ -255,7 +266,7 @@ def _with_role_template(
 
 
 def _repaired_template(loaded: Any, found: chat_template.Template, *, given: bool) -> str | None:
-    """The text that the engine must be given; None if its own search finds the right one."""
+    """Return the template text to give the engine, or None if vLLM finds the right one itself."""
     text, damage = chat_template.repaired(
         found.text, lambda other: turns.try_render(loaded, other, turns.QUESTION)
     )
@@ -281,7 +292,10 @@ def _load(settings: Settings, model_config: Any) -> Any:
 
 
 def _edit(settings: Settings, model_config: Any, **changes: object) -> None:
-    """Point the config at a copy with these values in tokenizer_config.json. None removes one."""
+    """Point `model_config` at a cached copy of the tokenizer with a changed tokenizer_config.json.
+
+    A change with the value None removes that key.
+    """
     folder = Path(model_config.tokenizer)
     names = [name for name in files.small(files.listing(folder)) if name != "config.json"]
     contents = {name: (folder / name).read_bytes() for name in names}
@@ -289,8 +303,9 @@ def _edit(settings: Settings, model_config: Any, **changes: object) -> None:
     config = {key: value for key, value in config.items() if changes.get(key, True) is not None}
     contents["tokenizer_config.json"] = json.dumps(config).encode()
     if "tokenizer_class" not in changes and (folder / "config.json").is_file():
-        contents["config.json"] = (folder / "config.json").read_bytes()  # It may pick the class.
-    if "add_eos_token" in changes and (whole := files.read_json(folder / "tokenizer.json")):
-        whole["post_processor"] = turns.without_end(whole.get("post_processor"))
-        contents["tokenizer.json"] = json.dumps(whole).encode()
+        # transformers may choose the tokenizer's class from config.json.
+        contents["config.json"] = (folder / "config.json").read_bytes()
+    if "add_eos_token" in changes and (content := files.read_json(folder / "tokenizer.json")):
+        content["post_processor"] = turns.without_end(content.get("post_processor"))
+        contents["tokenizer.json"] = json.dumps(content).encode()
     model_config.tokenizer = str(cache.overlay(settings, contents))

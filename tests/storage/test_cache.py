@@ -1,4 +1,4 @@
-"""What is kept between starts is whole or absent, whatever happens to its writer."""
+"""A cache entry is complete or absent, whatever happens to the process that writes it."""
 
 import errno
 import multiprocessing

@@ -1,4 +1,4 @@
-"""A copy that is cut, stale or half updated is never served, and never blocks a later start."""
+"""A truncated, stale or half-updated copy is never served, and never blocks a later start."""
 
 import gzip
 import io

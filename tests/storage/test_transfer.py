@@ -1,4 +1,4 @@
-"""One table of faults over the Hub and S3: those that pass are retried, the others explained."""
+"""Failures of the Hub and of S3: transient ones are retried, and permanent ones explained."""
 
 import email.utils
 import re
@@ -11,7 +11,7 @@ from tests.harness.proxy import Fault, Proxy
 from tests.harness.stores import KINDS, contents, leftovers, weights
 from worker.errors import HostError, ModelError, SettingsError
 
-PASSING = [408, 429, 500, 502, 503, 504, "close", "reset"]
+TRANSIENT = [408, 429, 500, 502, 503, 504, "close", "reset"]
 S3 = ("s3", "archive")
 BAD_TOKEN = {"x-error-message": "Invalid credentials in Authorization header"}
 PERMANENT = [
@@ -37,9 +37,9 @@ def _nothing_stays_behind(tmp_path):
     assert leftovers(tmp_path) == []
 
 
-@pytest.mark.parametrize("how", PASSING)
+@pytest.mark.parametrize("how", TRANSIENT)
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_passing_fault_is_retried_at_each_step(store, kind, how):
+def test_a_transient_fault_is_retried_at_each_step(store, kind, how):
     store = store(kind)
     for step in (store.listing, store.weights, "HEAD .*safetensors", "GET .*jinja"):
         store.proxy.fail(step, Fault(how), times=1)

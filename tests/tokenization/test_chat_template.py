@@ -1,4 +1,4 @@
-"""Templates that escaping or an editor has changed."""
+"""Chat templates that were damaged by escaping or by an editor are repaired."""
 
 import html
 import json

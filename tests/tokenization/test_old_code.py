@@ -1,5 +1,7 @@
-"""Tokenizer code of 2023 gives the ids that it gave then, and no token of any tokenizer can kill
-the engine. All through vLLM's own loader and detokenizer."""
+"""Tokenizer code from 2023 gives its original ids, and no token can crash the engine.
+
+Every test goes through vLLM's own loader and detokenizer.
+"""
 
 import asyncio
 import functools

@@ -21,10 +21,12 @@ _BLOCK_BYTES = 2**18
 
 
 def entry(name: str, version: str) -> str:
+    """Return the cache entry that holds this version of an archive, unpacked."""
     return f"archives/{cache.digest(name, version)}"
 
 
 def from_file(settings: Settings, name: str, variable: str, path: Path) -> Source:
+    """Unpack a local archive into the cache, unless it is there already."""
     stat = path.stat()
     with path.open("rb") as file:
         file.seek(max(stat.st_size - 8, 0))
@@ -42,12 +44,16 @@ def unpack(
     stream: Callable[[], IO[bytes]],
     checksum: str = "",
 ) -> Source:
-    """`version` or `checksum` must change whenever the archive's content does."""
+    """Unpack the archive that `stream` opens into the cache, unless it is there already.
+
+    `version` or `checksum` must change whenever the archive's content does.
+    """
 
     def extract(folder: Path) -> None:
         logger.info("Unpacking %s.", name)
         try:
-            # tarfile's own "r|gz" never looks at the checksum, which gzip keeps at the very end.
+            # tarfile's own "r|gz" mode never verifies the checksum at the end of the gzip data, so
+            # gzip decompresses here and is read to its end.
             with stream() as file, gzip.open(file) as data:
                 with tarfile.open(
                     fileobj=data, mode="r|", bufsize=_BLOCK_BYTES, tarinfo=_Member
@@ -70,7 +76,10 @@ def unpack(
 class _Member(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
-        """tarfile takes a missing, cut or garbled header for the archive's end."""
+        """Read the next member's header, and raise if that is missing, truncated or garbled.
+
+        `TarFile.next` would take such a header for the end of the archive.
+        """
         try:
             return super().fromtarfile(tar)
         except tarfile.HeaderError as error:
@@ -80,7 +89,7 @@ class _Member(tarfile.TarInfo):
 
 
 def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path, name: str) -> None:
-    if member.name.startswith("/"):  # The filter would drop the slash and go on.
+    if member.name.startswith("/"):  # tarfile's data filter would drop the slash and extract it.
         raise tarfile.TarError(f"{member.name!r} lies outside the archive's folder")
     disks.require_space(folder, member.size, name)
     if member.size > 2**27:
@@ -92,14 +101,17 @@ def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path, name: 
 
 
 def _link(member: tarfile.TarInfo, folder: Path) -> None:
-    """`tar -h` stores a file's second name as a hard link, for which tarfile may seek back."""
-    first, second = (folder / member.linkname).resolve(), folder / member.name
-    if not (first.is_file() and first.is_relative_to(folder.resolve())):
+    """Extract a hard link, which is how `tar -h` stores a second name of a file.
+
+    tarfile's own code may seek back to the first name, which a stream does not allow.
+    """
+    original, link = (folder / member.linkname).resolve(), folder / member.name
+    if not (original.is_file() and original.is_relative_to(folder.resolve())):
         raise tarfile.TarError(f"{member.name!r} is a link to a file that it lacks")
-    if second.resolve() != first:
-        second.parent.mkdir(parents=True, exist_ok=True)
-        second.unlink(missing_ok=True)
+    if link.resolve() != original:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
         try:
-            os.link(first, second)
+            os.link(original, link)
         except OSError:  # A volume without hard links.
-            shutil.copyfile(first, second)
+            shutil.copyfile(original, link)

@@ -20,7 +20,7 @@ _MANIFEST = ".complete.json"
 
 
 def lasting_roots(settings: Settings) -> list[Path]:
-    """Our cache folders that outlive the container, as far as we can tell."""
+    """Return the cache folders that should outlive the container: CACHE_DIR and the volume's."""
     roots = [settings.cache_dir] if settings.cache_dir else []
     return roots + ([settings.base_path / "llm-worker"] if settings.base_path.is_dir() else [])
 
@@ -30,58 +30,62 @@ def _roots(settings: Settings) -> list[Path]:
 
 
 def places(settings: Settings, entry: str) -> list[Path]:
-    """Everywhere that an entry of our cache may be, the image's own copy first."""
+    """Return every path at which a cache entry may be, the copy in the image first."""
     return [root / FORMAT / entry for root in (settings.baked_dir, *_roots(settings))]
 
 
 def writable_place(settings: Settings, entry: str) -> Path:
+    """Return the path at which a new cache entry is to be written."""
     return first_writable(_roots(settings), "cache") / FORMAT / entry
 
 
 def find(settings: Settings, entry: str, stamp: str = "") -> Path | None:
-    return next((place for place in places(settings, entry) if _is_whole(place, stamp)), None)
+    """Return the folder of a complete entry, or None. `build_once` explains `stamp`."""
+    return next((place for place in places(settings, entry) if _is_complete(place, stamp)), None)
 
 
 def build_once(
     settings: Settings, entry: str, build: Callable[[Path], None], *, stamp: str = ""
 ) -> Path:
-    """Return the entry's folder, having `build` fill it first if nobody has yet.
+    """Return the entry's folder. If the entry does not exist yet, `build` fills it first.
 
-    Safety comes from building under a private name and renaming, with a manifest that is checked
-    on every use, so it also holds on volumes without locks. An entry that was built with another
-    `stamp` is built again.
+    The entry is built under a temporary name and then renamed, and its manifest is checked on every
+    use. That is safe even on volumes without locks. `stamp` identifies the input where the entry's
+    name does not: an entry that was built with another stamp is built again.
     """
     if found := find(settings, entry, stamp):
         staging.sweep(found.parent)
         return found
     target = writable_place(settings, entry)
-    with disk_errors(target), staging.build_lock(target, lambda: _is_whole(target, stamp)):
-        if _is_whole(target, stamp):
+    with disk_errors(target), staging.build_lock(target, lambda: _is_complete(target, stamp)):
+        if _is_complete(target, stamp):
             return target
         with staging.private_folder(target) as partial:
             sweep(settings)
             build(partial)
-            _seal(partial, stamp)
+            _write_manifest(partial, stamp)
             staging.require_not_removed(partial)
             try:
-                if target.exists() and not _is_whole(target, stamp):
+                if target.exists() and not _is_complete(target, stamp):
                     with contextlib.suppress(FileNotFoundError):
                         staging.remove(target)
                 partial.rename(target)
             except OSError:
-                if not _is_whole(target, stamp):  # Otherwise another worker got there first.
+                if not _is_complete(
+                    target, stamp
+                ):  # Otherwise another worker finished the entry first.
                     raise
     return target
 
 
 def identity(folder: Path) -> str:
-    """Changes whenever an entry's content does."""
+    """Return a key that changes whenever the content of the entry in `folder` does."""
     stamp = _manifest(folder).get("stamp")
     return digest(folder.name, stamp) if stamp else folder.name
 
 
 def sweep(settings: Settings) -> None:
-    """Free the room that killed workers took, whatever model they were working on."""
+    """Remove the temporary files that killed workers left in any cache, for any model."""
     folders = [(root / FORMAT, kind) for root in _roots(settings) for kind in ("*/", "s3/*/")]
     folders += [(root, "*/llm-worker") for root in disks.hub_caches(settings)]
     for root, pattern in folders:
@@ -112,6 +116,7 @@ def write_files(folder: Path, contents: Mapping[str, bytes | Path]) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Write a text file so that readers see either the old content or all of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = staging.private_name(path)
     try:
@@ -121,13 +126,14 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _seal(folder: Path, stamp: str) -> None:
+def _write_manifest(folder: Path, stamp: str) -> None:
+    """Flush the files in `folder` to disk, then record their sizes, which marks it complete."""
     sizes = {}
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
         sizes[str(path.relative_to(folder))] = path.stat().st_size
-    sizes.pop(_MANIFEST, None)  # An archive that was packed from a cache entry has one.
+    sizes.pop(_MANIFEST, None)  # An archive that was packed from a cache entry has a manifest.
     manifest = {"files": sizes} | ({"stamp": stamp} if stamp else {})
     (folder / _MANIFEST).write_text(json.dumps(manifest))
 
@@ -136,7 +142,7 @@ def _manifest(folder: Path) -> Any:
     return json.loads((folder / _MANIFEST).read_bytes())
 
 
-def _is_whole(folder: Path, stamp: str) -> bool:
+def _is_complete(folder: Path, stamp: str) -> bool:
     try:
         manifest = _manifest(folder)
         sizes = manifest["files"].items()

@@ -1,7 +1,8 @@
-"""Carry what vLLM is slow to rebuild (its model registry, compiled code and kernels) between hosts.
+"""Share vLLM's slow caches (its model registry, compiled code and kernels) between hosts.
 
-vLLM works on the container's own disk. A store holds one zip archive per key, replaced as a whole,
-so workers never share a file that is being written. No fault here costs more than a compile.
+vLLM works on the container's own disk. A store holds one zip archive per key, and an archive is
+replaced in one step, so workers never share a file that is being written. A failing store or a
+damaged archive costs no more than compiling again.
 """
 
 import contextlib
@@ -24,6 +25,8 @@ _REGISTRY = "modelinfos"
 
 
 class _ServedModel(Protocol):
+    """The fields of `model.resolve.Model` that are used here. This layer cannot import it."""
+
     @property
     def folder(self) -> Path: ...
     @property
@@ -37,6 +40,7 @@ class EngineCache:
     model: _ServedModel
 
     def restore(self) -> None:
+        """Unpack the archives from every store into `root`, keeping the files that exist there."""
         for store in compile_cache_stores.to_read(self.settings):
             legacy = [] if isinstance(store, Bucket) else [self._legacy_entry()]
             for entry in (*self._entries(), *legacy):
@@ -47,12 +51,16 @@ class EngineCache:
                     logger.info("Restored vLLM's cache from %s/%s.", store.name, entry)
 
     def contents(self) -> set[str]:
+        """Return the relative names of the files in `root`, without locks and temporary files."""
         paths = (path for path in self.root.rglob("*") if path.is_file())
         names = (str(path.relative_to(self.root)) for path in paths if path.suffix != ".lock")
         return {name for name in names if not name.startswith(".partial-")}
 
     def publish(self, before: set[str]) -> None:
-        """Add what this start made, beyond the `contents` it began with, to the store."""
+        """Add the files that this start created to the store's archives.
+
+        `before` is what `contents` returned before vLLM started.
+        """
         if not (store := compile_cache_stores.to_write(self.settings)):
             return
         now = self.contents()
@@ -64,12 +72,17 @@ class EngineCache:
                     self._pack(store, entry, names, now)
 
     def _entries(self) -> tuple[str, str]:
-        """No option is in the key: vLLM names its own folders by those that change the code."""
+        """Return the names of the archives for the model registry and for compiled code.
+
+        The keys hold no engine options, because vLLM already names its own subfolders after the
+        options that change the code.
+        """
         versions = table.versions(), table.vllm_version()
         build = cache.digest(versions, hardware.processor_name(self.settings), self.model.folder)
         return f"registry-{cache.digest(versions)}.zip", f"compiled-{build}.zip"
 
     def _legacy_entry(self) -> str:
+        """Return the archive name that the release f4779f7 used, which holds every option."""
         machine = (table.versions(), table.vllm_version()), hardware.processor_name(self.settings)
         options = self.model.folder, self.model.adapters, dict(self.settings.engine)
         return f"compiled-{cache.digest(*machine, *options)}.zip"
@@ -78,30 +91,35 @@ class EngineCache:
         missing = [one for one in archive.infolist() if not (self.root / one.filename).exists()]
         if not missing:
             return
-        with staging.private_folder(self.root / "restored") as private:
+        with staging.private_folder(self.root / "restored") as temporary:
             # Extracting verifies each checksum, so nothing of a damaged archive is used.
-            paths = [Path(archive.extract(member, private)) for member in missing]
+            paths = [Path(archive.extract(member, temporary)) for member in missing]
             for member, path in zip(missing, paths, strict=True):
                 if member.comment:
                     os.utime(path, ns=(int(member.comment),) * 2)
-                target = self.root / path.relative_to(private)
+                target = self.root / path.relative_to(temporary)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 path.replace(target)
 
     def _pack(self, store: Store, entry: str, names: set[str], available: set[str]) -> None:
-        kept: set[str] = set()
+        """Rewrite an archive so that it holds `names`, unless it is intact and has them all.
+
+        Files of the existing archive stay in it if they are among `available`, the local files.
+        """
+        archived: set[str] = set()
         with _tolerating_failure(), _opened(store, entry) as existing:
-            kept = set() if existing.testzip() else set(existing.namelist())
-        if names <= kept:
+            archived = set() if existing.testzip() else set(existing.namelist())
+        if names <= archived:
             return
         with (
             store.replacing(entry) as path,
             zipfile.ZipFile(path, "w", strict_timestamps=False) as archive,
         ):
             archive.comment = entry.encode()
-            for name in sorted((names | kept) & available):
-                with contextlib.suppress(FileNotFoundError):  # A compiler's temporary file.
-                    # FlashInfer's ninja goes by exact times, and zip's own have steps of 2 s.
+            for name in sorted((names | archived) & available):
+                with contextlib.suppress(FileNotFoundError):  # A compiler removed its file.
+                    # FlashInfer builds with ninja, which compares exact modification times. Zip
+                    # rounds times to 2 s, so the exact one goes into the member's comment.
                     modified = (self.root / name).stat().st_mtime_ns
                     archive.write(self.root / name, name, zipfile.ZIP_DEFLATED, compresslevel=1)
                     archive.getinfo(name).comment = b"%d" % modified
@@ -110,6 +128,7 @@ class EngineCache:
 
 @contextlib.contextmanager
 def _opened(store: Store, entry: str) -> Iterator[zipfile.ZipFile]:
+    """Open an archive, and refuse it if its comment shows that it has been renamed."""
     with store.open(entry) as file, zipfile.ZipFile(file) as archive:
         if archive.comment not in (b"", entry.encode()):
             raise ValueError("it was made for another model, GPU or release.")

@@ -22,16 +22,19 @@ class Folder:
 
     @contextlib.contextmanager
     def replacing(self, entry: str) -> Iterator[Path]:
-        """Gives the path to write to. Readers see the old archive or the new one, never a mix."""
+        """Yield a path to write the new archive to, and then rename it over the old one.
+
+        Readers see the old archive or the new one, never a mix.
+        """
         self._path.mkdir(parents=True, exist_ok=True)
-        with staging.private_folder(self._path / entry) as private:
-            yield private / entry
-            flush_to_disk(private / entry)
-            (private / entry).replace(self._path / entry)
+        with staging.private_folder(self._path / entry) as temporary:
+            yield temporary / entry
+            flush_to_disk(temporary / entry)
+            (temporary / entry).replace(self._path / entry)
 
 
 class Bucket:
-    """Nothing is retried: without the archive a start only takes longer."""
+    """A prefix in S3. Requests are not retried, since a missing archive only slows a start."""
 
     def __init__(self, address: str) -> None:
         self.name = address.rstrip("/")
@@ -52,27 +55,32 @@ class Bucket:
 
     @contextlib.contextmanager
     def replacing(self, entry: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory() as private:
-            yield Path(private, entry)
-            self._client.put(self._prefix + entry, Path(private, entry))
+        """Yield a path to write the new archive to, and then upload it."""
+        with tempfile.TemporaryDirectory() as temporary:
+            yield Path(temporary, entry)
+            self._client.put(self._prefix + entry, Path(temporary, entry))
 
 
 Store = Folder | Bucket
 
 
 def to_write(settings: Settings) -> Store | None:
+    """Return the store for new archives: COMPILE_CACHE, else a persistent cache, else None."""
     if not (named := settings.compile_cache):
         lasting = cache.lasting_roots(settings)
-        return _in(next(filter(is_writable, lasting), lasting[0])) if lasting else None
+        return _folder_in(next(filter(is_writable, lasting), lasting[0])) if lasting else None
     return Bucket(named) if named.startswith("s3://") else Folder(Path(named).expanduser())
 
 
 def to_read(settings: Settings) -> list[Store]:
-    """The archives hold code, so only places that the operator named count."""
+    """Return the stores to restore from.
+
+    The archives hold code that will run, so only places that the operator chose are included.
+    """
     named = [to_write(settings)] if settings.compile_cache else []
     roots = dict.fromkeys([*cache.lasting_roots(settings), settings.baked_dir])
-    return [*filter(None, named), *map(_in, roots)]
+    return [*filter(None, named), *map(_folder_in, roots)]
 
 
-def _in(root: Path) -> Folder:
+def _folder_in(root: Path) -> Folder:
     return Folder(root / cache.FORMAT / "engine")

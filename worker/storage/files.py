@@ -1,4 +1,4 @@
-"""Sort a model's files by name: the small ones, and the one set of weights that will be used."""
+"""Read a model's files, and pick out by name its small files and the weights to serve."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from worker.config.model_data import unwrapped as unwrapped
 from worker.errors import ModelError
 from worker.storage import json_types
 
-Listing = Mapping[str, int]  # Relative path to size in bytes.
+Listing = Mapping[str, int]  # Maps a relative path to the file's size in bytes.
 
 VOCABULARY = re.compile(
     r"tokenizer\.json|tekken\.json|.*\.model(\.v\w+)?|.*\.tiktoken|vocab\.\w+|merges\.txt"
@@ -32,11 +32,12 @@ MAIN_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated|adapter_model)\b.*
 _SMALL_BYTES = 64 * 2**20
 _FIRST_READ_BYTES = 2**17  # Most safetensors headers fit, which saves a second request.
 _MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
-_FORMATS = {"pt": (".pt",), "npcache": (".bin",), "tensorizer": (".tensors",), "dummy": ()}
+# The suffixes of weight files, for the load formats that do not take the usual ones.
+_SUFFIXES = {"pt": (".pt",), "npcache": (".bin",), "tensorizer": (".tensors",), "dummy": ()}
 
 
 def listing(folder: Path) -> dict[str, int]:
-    """The files in a folder and one level below it. A link to nothing counts as missing."""
+    """List the files in a folder and one level below it. A broken link counts as missing."""
     paths = [*folder.glob("*"), *folder.glob("*/*")]
     return {str(path.relative_to(folder)): path.stat().st_size for path in paths if path.is_file()}
 
@@ -49,7 +50,7 @@ def size_of(path: Path) -> int | None:
 
 
 def small(files: Listing) -> list[str]:
-    """Configs, tokenizer and code: all that is needed to judge a model."""
+    """Return the configs, tokenizer files and code, which are enough to check a model."""
     return [
         name
         for name, size in files.items()
@@ -64,40 +65,41 @@ def has_tokenizer(files: Listing) -> bool:
 
 
 def adapter_weights(files: Listing) -> list[str]:
+    """Return the adapter's weight file as a list of one, or an empty list if there is none."""
     return [name for name in ADAPTER_WEIGHTS if name in files][:1]
 
 
 def weights(folder: Path, files: Listing, load_format: str = "auto") -> list[str]:
-    """The weight files to serve, with those that an index names and `files` lacks.
+    """Return the weight files to serve, including any that an index names but `files` lacks.
 
-    Among the leftovers of several saves, they are the ones that transformers would load.
+    If a folder holds files from several saves, these are the ones that transformers would load.
     """
     used = [name for name in files if not _UNUSED.fullmatch(name) and name not in ADAPTER_WEIGHTS]
     top = [name for name in used if "/" not in name]
-    if "sharded" in load_format:  # Saved per rank, often beside the original's index.
+    if "sharded" in load_format:  # Saved per rank, often beside the original model's index.
         return [name for name in top if name.endswith(".safetensors")]
     mistral = [name for name in top if re.fullmatch(r"consolidated.*\.safetensors", name)]
     if mistral and load_format in ("auto", "mistral"):
         return indexed(folder, "consolidated.safetensors.index.json") or mistral
-    suffixes = _FORMATS.get(load_format, (".safetensors", ".bin", ".pt"))
+    suffixes = _SUFFIXES.get(load_format, (".safetensors", ".bin", ".pt"))
     others = [name for name in top if name not in mistral]
     found = {suffix: [name for name in others if name.endswith(suffix)] for suffix in suffixes}
-    standard = {suffix: _standard(folder, names, suffix) for suffix, names in found.items()}
+    standard = {suffix: _usual_files(folder, names, suffix) for suffix, names in found.items()}
     for suffix, main in (*standard.items(), *found.items()):
         if main:
-            return sorted({*main, *_companions(used, files, suffix)})
-    return [] if load_format in _FORMATS else indexed(folder, "model.safetensors.index.json")
+            return sorted({*main, *_extra_weights(used, files, suffix)})
+    return [] if load_format in _SUFFIXES else indexed(folder, "model.safetensors.index.json")
 
 
-def _standard(folder: Path, found: list[str], suffix: str) -> list[str]:
-    """The files under the names that save_pretrained gives."""
+def _usual_files(folder: Path, found: list[str], suffix: str) -> list[str]:
+    """Return the weight files that have the names which `save_pretrained` gives them."""
     single = ("model" if suffix == ".safetensors" else "pytorch_model") + suffix
     shards = indexed(folder, f"{single}.index.json") if found else []
     return [single] if single in found and single not in shards else shards
 
 
-def _companions(used: list[str], files: Listing, suffix: str) -> list[str]:
-    """Weights that some models load on top: a small head, or a sub-model with its own config."""
+def _extra_weights(used: list[str], files: Listing, suffix: str) -> list[str]:
+    """Return weights that some models load in addition: a small head, or a sub-model's."""
     found = []
     for name in filter(_WEIGHTS.fullmatch, used):
         parent = os.path.dirname(name)
@@ -113,11 +115,12 @@ def _companions(used: list[str], files: Listing, suffix: str) -> list[str]:
 
 
 def indexed(folder: Path, index: str) -> list[str]:
+    """Return the weight files that an index file names, or none if the index does not exist."""
     return sorted(set(read_json(folder / index).get("weight_map", {}).values()))
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON file of the model's, or nothing if there is no such file."""
+    """Return the checked content of a model's JSON file, or {} if there is no such file."""
     if not path.is_file():
         return {}
     refuse_lfs_pointer(path)

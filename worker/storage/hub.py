@@ -1,4 +1,4 @@
-"""Hugging Face Hub repositories, cache first."""
+"""Open a repository of the Hugging Face Hub, from the cache if possible."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from worker.storage.hub_client import TIMEOUT_SECONDS, Client, NoSuchRevision
 from worker.storage.source import Source, download_all, lacking, require_inside
 from worker.storage.transfer import Retries, Transfer
 
-_SHORT_TIMEOUT_SECONDS = 2  # When the cache can do without an answer.
+_SHORT_TIMEOUT_SECONDS = 2  # Used when a cached copy can serve if the Hub does not answer.
 _CONFIGS = re.compile(r"((adapter_)?config|params|[^/]*\.index)\.json")
 # A snapshot with one of these files was not limited to what peft or transformers needs to load.
 _SIGNS_OF_A_FULL_DOWNLOAD = """README.md .gitattributes modules.json preprocessor_config.json
@@ -25,7 +25,7 @@ _SIGNS_OF_A_FULL_DOWNLOAD = """README.md .gitattributes modules.json preprocesso
 
 
 class _CommitIsGone(HostError):
-    pass
+    """The Hub no longer has the commit that a cached branch or tag points to."""
 
 
 class Repository:
@@ -40,42 +40,44 @@ class Repository:
     def open(
         self, *, refresh: bool = False, tokenizer_only: bool = False, config_only: bool = False
     ) -> Source:
-        """`refresh` asks the Hub which commit the revision means now, if it can be reached.
+        """Return the repository as a `Source` whose small files are local.
 
-        With `config_only`, of the small files only the model's configs and indexes are fetched.
+        `refresh` asks the Hub which commit the revision points to now, if the Hub can be reached.
+        With `tokenizer_only`, a cached snapshot needs no weights. With `config_only`, the only
+        small files that are downloaded are the model's configs and indexes.
         """
         self._tokenizer_only, self._config_only = tokenizer_only, config_only
-        usable = None
+        fallback = None
         for source in self._cached():
-            if source.download and not refresh:  # Its files are on record.
+            if source.download and not refresh:  # We downloaded it, so its files are recorded.
                 with contextlib.suppress(_CommitIsGone):
-                    source.folder = source.download(self._first_files(source.listing))
-                    return self._announced(source)
+                    source.folder = source.download(self._files_to_open(source.listing))
+                    return self._log_use(source)
             elif source.download:
                 intact = not lacking(source.folder, source.listing, files.small(source.listing))
-                usable = usable or (source if intact else None)
-            elif self._is_whole(source):
-                if (tokenizer_only or _lacks_nothing(source)) and not refresh:
-                    return self._announced(source)
-                usable = usable or source
+                fallback = fallback or (source if intact else None)
+            elif self._is_complete(source):
+                if (tokenizer_only or _has_optional_files(source)) and not refresh:
+                    return self._log_use(source)
+                fallback = fallback or source
         try:
-            return self._from_hub(patient=not usable)
+            return self._from_hub(retry=not fallback)
         except StartupError as error:
-            if not usable:
+            if not fallback:
                 raise
-            logger.warning("%s Using the copy in %s.", error.cause, usable.folder)
-            return usable
+            logger.warning("%s Using the copy in %s.", error.cause, fallback.folder)
+            return fallback
 
-    def _announced(self, source: Source) -> Source:
+    def _log_use(self, source: Source) -> Source:
         logger.info("Using %s from %s.", self.name, source.folder)
         return source
 
-    def _first_files(self, listing: files.Listing) -> list[str]:
+    def _files_to_open(self, listing: files.Listing) -> list[str]:
         small = files.small(listing)
         return list(filter(_CONFIGS.fullmatch, small)) if self._config_only else small
 
     def _cached(self) -> list[Source]:
-        """Each snapshot of this revision: the image's own first, then the whole ones."""
+        """Return the cached snapshots of this revision: the image's first, then complete ones."""
         found = []
         for repo in hub_cache.repositories(self.settings, self.name):
             with contextlib.suppress(OSError):
@@ -84,12 +86,12 @@ class Repository:
                     found.append(self._source(snapshot))
                 elif self.revision == "main" and not (repo / "refs" / "main").exists():
                     unnamed = map(self._source, hub_cache.unnamed_snapshots(repo))
-                    whole = list(filter(self._is_whole, unnamed))
-                    found += whole if len(whole) == 1 else []
+                    complete = list(filter(self._is_complete, unnamed))
+                    found += complete if len(complete) == 1 else []
 
         def preference(source: Source) -> tuple[bool, bool]:
             baked = source.folder.is_relative_to(self.settings.baked_dir)
-            return not baked, not self._is_whole(source)
+            return not baked, not self._is_complete(source)
 
         return sorted(found, key=preference) if len(found) > 1 else found
 
@@ -99,12 +101,15 @@ class Repository:
         source = Source(self.name, self.variable, snapshot, listing, snapshot.name)
         if record:
             source.pipeline_tag = record.get("pipeline_tag")
-            source.download = functools.partial(self._complete, snapshot, record)
+            source.download = functools.partial(self._ensure_files, snapshot, record)
             source.read_range = functools.partial(self._read_range, snapshot.name, listing)
         return source
 
-    def _is_whole(self, source: Source) -> bool:
-        """Whether this snapshot could be served without the Hub."""
+    def _is_complete(self, source: Source) -> bool:
+        """Whether this snapshot could be served without the Hub.
+
+        A snapshot that another tool downloaded has no record of sizes, so its files are inspected.
+        """
         listing, load_format = source.listing, self.settings.engine.get("load_format", "auto")
         if source.download:
             return source.is_complete(None if self._tokenizer_only else load_format)
@@ -120,14 +125,15 @@ class Repository:
         has_config = "config.json" in listing or "params.json" in listing
         has_tokenizer = files.has_tokenizer(listing) or bool(self.settings.tokenizer)
         if not ("adapter_config.json" in listing or (has_config and has_tokenizer)):
-            return False  # Only an adapter can take these from its base.
+            return False  # Only an adapter can take the config and tokenizer from its base.
         weights = source.served_weights(load_format)
         # With BASE_MODEL, an adapter is served even if a full model is in the same folder.
         return bool(weights) and is_intact(weights + files.adapter_weights(listing))
 
-    def _from_hub(self, *, patient: bool) -> Source:
-        timeout = TIMEOUT_SECONDS if patient else _SHORT_TIMEOUT_SECONDS
-        retries = Retries(self.settings.download_retry_window if patient else 0)
+    def _from_hub(self, *, retry: bool) -> Source:
+        """Ask the Hub for the revision's commit and files, and download the small files."""
+        timeout = TIMEOUT_SECONDS if retry else _SHORT_TIMEOUT_SECONDS
+        retries = Retries(self.settings.download_retry_window if retry else 0)
         info, sizes = retries.call(lambda: self._client.describe(self.revision, timeout))
         require_inside(self.name, sizes)
         record = {"format": 1, "files": sizes, "pipeline_tag": info.pipeline_tag}
@@ -135,11 +141,11 @@ class Repository:
         snapshot = self._writable_snapshot(info.sha)
         with disks.disk_errors(snapshot):
             hub_cache.write_record(snapshot, record)
-            for file in info.siblings or ():  # Weights that an earlier commit had too.
+            for file in info.siblings or ():  # Reuse weights from earlier commits.
                 etag = file.lfs.sha256 if file.lfs and file.lfs.sha256.isalnum() else None
                 if etag and files.size_of(hub_cache.blob(snapshot, etag)) == file.size:
                     hub_cache.link(snapshot, file.rfilename, etag)
-        self._download(snapshot, record, self._first_files(sizes))
+        self._download(snapshot, record, self._files_to_open(sizes))
         return self._source(snapshot, record)
 
     def _writable_snapshot(self, commit: str) -> Path:
@@ -149,8 +155,8 @@ class Repository:
         snapshots = [repo / "snapshots" / commit for repo in repos]
         return next(filter(Path.is_dir, snapshots), snapshots[0])
 
-    def _complete(self, snapshot: Path, record: dict[str, Any], names: Sequence[str]) -> Path:
-        """A snapshot of this commit that has these files, and none that is cut."""
+    def _ensure_files(self, snapshot: Path, record: dict[str, Any], names: Sequence[str]) -> Path:
+        """Return a snapshot of this commit that has the files `names` and no truncated file."""
         sizes = record["files"]
         if not lacking(snapshot, sizes, names):
             return snapshot
@@ -173,7 +179,7 @@ class Repository:
         def download(name: str, transfer: Transfer) -> None:
             retries = Retries(self.settings.download_retry_window, transfer.stopped)
             metadata = retries.call(lambda: self._client.metadata(commit, name))
-            if metadata.size is not None:  # A mirror's list can be wrong.
+            if metadata.size is not None:  # The size in a mirror's listing can be wrong.
                 sizes[name] = metadata.size
             blob = hub_cache.blob(snapshot, metadata.etag)
             if files.size_of(blob) != sizes[name]:
@@ -183,21 +189,22 @@ class Repository:
             hub_cache.link(snapshot, name, metadata.etag)
 
         with disks.disk_errors(snapshot):
-            # The record comes first, so that half a download never passes for another tool's whole.
+            # The record is written first. Without it, an interrupted download could be mistaken for
+            # a complete snapshot that another tool made.
             hub_cache.write_record(snapshot, record)
             cache.sweep(self.settings)
             beside = hub_cache.record_path(snapshot).with_suffix("")
             download_all(self.name, snapshot, sizes, download, names=names, beside=beside)
             hub_cache.write_record(snapshot, record)
-            self._move_ref(snapshot)
+            self._update_ref(snapshot)
 
-    def _move_ref(self, snapshot: Path) -> None:
-        """A whole copy keeps serving until the newer one is whole too."""
+    def _update_ref(self, snapshot: Path) -> None:
+        """Point the revision's ref at `snapshot`, unless only the old snapshot is complete."""
         repo = snapshot.parents[1]
         if (old := hub_cache.snapshot_of(repo, self.revision)) == snapshot:
             return
-        old_can_serve = old and self._is_whole(self._source(old))
-        if not old_can_serve or self._is_whole(self._source(snapshot)):
+        old_can_serve = old and self._is_complete(self._source(old))
+        if not old_can_serve or self._is_complete(self._source(snapshot)):
             cache.write_atomically(repo / "refs" / self.revision, snapshot.name)
 
     def _read_range(
@@ -209,10 +216,11 @@ class Repository:
         return b"".join(retries.read(reader, start, end, f"{name} of {self.name}"))
 
 
-def _lacks_nothing(source: Source) -> bool:
-    """Whether a servable snapshot that another tool downloaded has every file that matters.
+def _has_optional_files(source: Source) -> bool:
+    """Whether a snapshot that another tool downloaded also has the files that are easily missed.
 
-    peft leaves out an adapter's tokenizer, and transformers a model's pooling or processor config.
+    peft does not download an adapter's tokenizer, and transformers does not download a model's
+    pooling or processor config. A text generation model needs neither of those configs.
     """
     if source.listing.keys() & _SIGNS_OF_A_FULL_DOWNLOAD:
         return True

@@ -1,4 +1,4 @@
-"""A Hub repository as people name it: an id, or an address copied from the browser."""
+"""Parse the name of a Hub repository: an id, an `hf://` URI or an address from the browser."""
 
 import re
 from urllib.parse import unquote
@@ -20,7 +20,7 @@ _URI = re.compile(
 
 
 def parse(name: str, revision: str | None, variable: str) -> tuple[str, str | None] | None:
-    """The repository and its revision, or None if `name` is neither an id nor an address."""
+    """Return the repository's id and revision, or None if `name` is neither id nor address."""
     if not (found := _WEB.fullmatch(name) or _URI.fullmatch(name)):
         return (name.rstrip("/"), revision) if REPO_ID.fullmatch(name.rstrip("/")) else None
     if path := (found["path"] or "").strip("/"):

@@ -1,7 +1,8 @@
-"""The Hub's cache layout, which RunPod's cached models and worker-vllm's volumes share with us.
+"""The Hub's cache layout, which RunPod's cached models and worker-vllm's volumes use too.
 
-Beside a snapshot we keep a record of the repository's files and sizes. It tells a later start that
-nothing is missing or cut, without asking the Hub.
+Beside each snapshot that the worker downloads, it keeps a record of the repository's files and
+their sizes. With the record, a later start can tell that no file is missing or truncated without
+asking the Hub.
 """
 
 import contextlib
@@ -18,8 +19,8 @@ from worker.host import disks
 from worker.settings import Settings
 from worker.storage import cache, files, staging
 
-_MATTERS = re.compile("config|params|model|modules|token|vocab|merges|template")
-_READ_WHOLE_BYTES = 2**20  # Reading more to check a file would slow each start.
+_ESSENTIAL_NAME = re.compile("config|params|model|modules|token|vocab|merges|template")
+_MAX_CHECKED_BYTES = 2**20  # Reading more to check a file would slow each start.
 
 
 def folder_name(name: str) -> str:
@@ -27,7 +28,7 @@ def folder_name(name: str) -> str:
 
 
 def repositories(settings: Settings, name: str) -> Iterator[Path]:
-    """This repository's folder in each cache, in any letter case; the image's own first."""
+    """Yield the repository's folder in each cache, ignoring letter case, the image's first."""
     roots = [settings.baked_dir / "hub", *disks.hub_caches(settings)]
     # worker-vllm points HF_HOME at the cache itself, and older TGI images keep theirs in /data.
     roots += [*(root / "hub" for root in roots), *filter(None, [settings.hf_home])]
@@ -38,16 +39,20 @@ def repositories(settings: Settings, name: str) -> Iterator[Path]:
 
 
 def snapshot_of(repo: Path, revision: str) -> Path | None:
+    """Return the cached snapshot for a branch, a tag or the start of a commit hash, or None."""
     ref = repo / "refs" / revision
-    commit = _text(ref) if ref.is_file() else revision
+    commit = _read_ref(ref) if ref.is_file() else revision
     if not re.fullmatch(r"[0-9a-f]{7,64}", commit):
         return None
     return next((repo / "snapshots").glob(f"{commit}*"), None)
 
 
 def unnamed_snapshots(repo: Path) -> list[Path]:
-    """Those that may be the main branch's: RunPod's cached models can come without `refs`."""
-    named = {_text(ref) for ref in (repo / "refs").rglob("*") if ref.is_file()}
+    """Return the snapshots that no ref points to and that may belong to the main branch.
+
+    RunPod's cached models can come without a `refs` folder.
+    """
+    named = {_read_ref(ref) for ref in (repo / "refs").rglob("*") if ref.is_file()}
     return [
         snapshot
         for snapshot in (repo / "snapshots").glob("*/")
@@ -56,7 +61,7 @@ def unnamed_snapshots(repo: Path) -> list[Path]:
     ]
 
 
-def _text(ref: Path) -> str:
+def _read_ref(ref: Path) -> str:
     return ref.read_text(errors="replace").strip()
 
 
@@ -65,7 +70,7 @@ def record_path(snapshot: Path) -> Path:
 
 
 def read_record(snapshot: Path) -> dict[str, Any] | None:
-    """None also for a damaged one."""
+    """Return the record of a snapshot's files, or None if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         record: dict[str, Any] = json.loads(record_path(snapshot).read_bytes())
         if record["files"] and all(isinstance(size, int) for size in record["files"].values()):
@@ -83,37 +88,37 @@ def blob(snapshot: Path, etag: str) -> Path:
 
 
 def link(snapshot: Path, name: str, etag: str) -> None:
-    """Make a blob appear in the snapshot."""
+    """Link `name` in the snapshot to its blob. On a volume without links, move the blob there."""
     path, partial = snapshot / name, staging.private_name(record_path(snapshot))
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         partial.symlink_to(os.path.relpath(blob(snapshot, etag), path.parent))
-    except OSError:  # A volume without links.
+    except OSError:
         partial = blob(snapshot, etag)
     partial.replace(path)
 
 
 def sweep(repo: Path) -> None:
-    """Remove what killed downloads left, ours and huggingface_hub's own."""
+    """Remove what killed downloads left in a repository, ours and huggingface_hub's."""
     staging.sweep(repo / "llm-worker")
     staging.sweep(repo / "refs")
     staging.remove_stale_files((repo / "blobs").glob("*.incomplete"))
 
 
 def seems_damaged(path: Path) -> bool:
-    """For a snapshot without a record: whether a file shows by itself that it has been cut."""
+    """Whether a file's own content shows that it is damaged. For snapshots without a record."""
     try:
         size = path.stat().st_size
         if path.suffix == ".safetensors":
             files.safetensors_header(path)
-        if not _MATTERS.search(path.name):
+        if not _ESSENTIAL_NAME.search(path.name):
             return False
-        if size > _READ_WHOLE_BYTES:
+        if size > _MAX_CHECKED_BYTES:
             return path.suffix == ".json" and not _tail(path).endswith((b"}", b"]"))
         if path.suffix == ".json":
             json.loads(path.read_bytes())
         elif path.is_symlink() and re.fullmatch("[0-9a-f]{40}", name := path.readlink().name):
-            # The Hub names a small file's blob as git does.
+            # The Hub names the blob of a small file after its git hash.
             return name != hashlib.sha1(b"blob %d\0%b" % (size, path.read_bytes())).hexdigest()
     except (OSError, ValueError, ModelError):
         return True

@@ -1,4 +1,4 @@
-"""Requests to the Hugging Face Hub, and whose fault each way of failing is."""
+"""Send requests to the Hugging Face Hub, and turn its failures into the worker's errors."""
 
 import contextlib
 import functools
@@ -30,11 +30,12 @@ TIMEOUT_SECONDS = 10
 _KEEP_A_COPY = (
     "Try again, or put the model on the volume or in the image with `llm-worker prepare`."
 )
-_BAD_TOKEN = "Invalid credentials in Authorization header"  # The Hub has no code for this.
+# The Hub sends no error code for a bad token, only this message.
+_BAD_TOKEN = "Invalid credentials in Authorization header"
 
 
 class NoSuchRevision(ModelError):
-    pass
+    """The repository has no such branch, tag or commit."""
 
 
 class Client:
@@ -44,12 +45,12 @@ class Client:
         self.what = f"{name} ({variable})"
 
     def describe(self, revision: str, timeout: float) -> tuple[Any, dict[str, int]]:
-        """The Hub's `ModelInfo`, and the size of each file."""
+        """Return the Hub's `ModelInfo` for a revision, and the size of each file."""
         from huggingface_hub import HfApi
         from huggingface_hub.hf_api import RepoFile
 
         api = HfApi(token=self.settings.token)
-        with self._explained(revision):
+        with self._translating_errors(revision):
             info = api.model_info(
                 self.name, revision=revision, timeout=timeout, files_metadata=True
             )
@@ -58,27 +59,28 @@ class Client:
                 tree = api.list_repo_tree(self.name, revision=info.sha, recursive=True)
                 sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
         if not re.fullmatch(r"[0-9a-f]{7,64}", str(info.sha)):
-            raise self._explain(ValueError("no commit"), revision)
+            raise self._translate(ValueError("no commit"), revision)
         return info, sizes
 
     def metadata(self, commit: str, name: str) -> Any:
+        """Return a file's `HfFileMetadata`: its ETag, size and download address."""
         from huggingface_hub import constants, get_hf_file_metadata
 
         timeout, token = constants.HF_HUB_ETAG_TIMEOUT, self.settings.token
-        with self._explained(commit):
+        with self._translating_errors(commit):
             found = get_hf_file_metadata(self._url(commit, name), token=token, timeout=timeout)
         if not re.fullmatch(r"\w[\w.-]*", found.etag or ""):  # The ETag becomes a file name.
-            raise self._explain(ValueError("no ETag"), commit)
+            raise self._translate(ValueError("no ETag"), commit)
         return found
 
     def download(
         self, commit: str, name: str, metadata: Any, size: int, transfer: Transfer, retries: Retries
     ) -> Path:
-        """Returns the whole file, in the transfer's folder."""
+        """Download a file into the transfer's temporary folder, and return its path."""
         if metadata.xet_file_data and (path := self._through_xet(commit, name, transfer)):
             return path
         in_parts = size > UNSPLIT_BYTES and retries.call(
-            lambda: self._serves_parts(commit, name, metadata.location)
+            lambda: self._supports_ranges(commit, name, metadata.location)
         )
         reader = functools.partial(self.read, commit, name, size, location=metadata.location)
         return transfer.fetch(reader, size, f"{name} of {self.what}", retries, in_parts=in_parts)
@@ -86,30 +88,35 @@ class Client:
     def read(
         self, commit: str, name: str, size: int, start: int, end: int, location: str = ""
     ) -> Blocks:
+        """Yield the bytes from `start` up to `end` of a file that is `size` bytes long."""
         part = (start, end) if end - start < size else None
-        with self._get(commit, name, part, location) as answer:
-            if not part or answer.status_code == 206:
-                yield from answer.iter_bytes()
+        with self._get(commit, name, part, location) as response:
+            if not part or response.status_code == 206:
+                yield from response.iter_bytes()
                 return
-            position = 0  # A mirror that sends the whole file instead.
-            for block in answer.iter_bytes():
+            position = 0  # A mirror ignored the range and is sending the entire file.
+            for block in response.iter_bytes():
                 yield block[max(start - position, 0) : end - position]
                 if (position := position + len(block)) >= end:
                     return
 
-    def _serves_parts(self, commit: str, name: str, location: str) -> bool:
-        with self._get(commit, name, (0, 1), location) as answer:
-            return bool(answer.status_code == 206)
+    def _supports_ranges(self, commit: str, name: str, location: str) -> bool:
+        with self._get(commit, name, (0, 1), location) as response:
+            return bool(response.status_code == 206)
 
     @contextlib.contextmanager
     def _get(
         self, commit: str, name: str, part: tuple[int, int] | None, location: str
     ) -> Iterator[Any]:
-        """`location` is where the Hub sent us for this file. Using it spares the rate limit."""
+        """Yield the streamed response for a file, or for the byte range `part` of it.
+
+        `location` is the address to which the Hub redirected us for this file. It is tried first
+        because requests to it do not count against the Hub's rate limit.
+        """
         from huggingface_hub import constants, get_session, hf_raise_for_status, utils
 
         url = self._url(commit, name)
-        with self._explained(commit):
+        with self._translating_errors(commit):
             for address in dict.fromkeys([location or url, url]):
                 headers = utils.build_hf_headers(token=self.settings.token)  # type: ignore[attr-defined]
                 if urlsplit(address).netloc not in (urlsplit(url).netloc, "huggingface.co"):
@@ -118,15 +125,18 @@ class Client:
                     headers["range"] = f"bytes={part[0]}-{part[1] - 1}"
                     headers["accept-encoding"] = "identity"
                 options: dict[str, Any] = {"timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-                with get_session().stream("GET", address, headers=headers, **options) as answer:
-                    expired = address != url and answer.status_code in (400, 403, 410)
-                    if not expired:  # Else the Hub signs a new address.
-                        hf_raise_for_status(answer)
-                        yield answer
+                with get_session().stream("GET", address, headers=headers, **options) as response:
+                    expired = address != url and response.status_code in (400, 403, 410)
+                    if not expired:  # If it has expired, the Hub's URL redirects to a new one.
+                        hf_raise_for_status(response)
+                        yield response
                         return
 
     def _through_xet(self, commit: str, name: str, transfer: Transfer) -> Path | None:
-        """The Hub's own client for large files. Its lock and its partial file stay private."""
+        """Download a file with Xet, the Hub's client for large files. Return None if that fails.
+
+        Xet works in a temporary folder, so that no other worker meets its lock or partial file.
+        """
         from huggingface_hub import constants, hf_hub_download
         from tqdm import tqdm
 
@@ -140,7 +150,7 @@ class Client:
             def update(self, n: float | None = 1) -> None:
                 transfer.advance(int(n or 0))
 
-            # With these, Xet does not make a second bar that counts the same bytes.
+            # huggingface_hub adds a second bar for the same bytes unless these methods exist.
             def update_transfer(self, *args: Any, **kwargs: Any) -> None:
                 pass
 
@@ -166,42 +176,44 @@ class Client:
         return hf_hub_url(self.name, name, revision=commit)
 
     @contextlib.contextmanager
-    def _explained(self, revision: str) -> Iterator[None]:
+    def _translating_errors(self, revision: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             errors.reraise_if_ours(error)
-            raise self._explain(error, revision) from None
+            raise self._translate(error, revision) from None
 
-    def _explain(self, error: Exception, revision: str) -> StartupError:
-        # By name, because the library has changed its HTTP package and adds types over time.
-        kinds = {kind.__name__ for cause in log.causes(error) for kind in type(cause).__mro__}
-        answers = (getattr(cause, "response", None) for cause in log.causes(error))
-        answer = next((answer for answer in answers if answer is not None), None)
-        if "OfflineModeIsEnabled" in kinds:
+    def _translate(self, error: Exception, revision: str) -> StartupError:
+        # Types are compared by name, because huggingface_hub has changed its HTTP package and adds
+        # exception types over time.
+        types = {kind.__name__ for cause in log.causes(error) for kind in type(cause).__mro__}
+        responses = (getattr(cause, "response", None) for cause in log.causes(error))
+        response = next((response for response in responses if response is not None), None)
+        if "OfflineModeIsEnabled" in types:
             return ModelError(
                 f"{self.what} is not in the cache, and HF_HUB_OFFLINE is set.",
                 "Run `llm-worker prepare` first, or unset HF_HUB_OFFLINE.",
             )
-        if "RevisionNotFoundError" in kinds:
+        if "RevisionNotFoundError" in types:
             return NoSuchRevision(
                 f"{self.what} has no revision {revision!r}.",
                 "Set its revision (MODEL_REVISION for the model) to a branch, tag or commit.",
             )
-        if answer is not None:
-            return self._refusal(answer.status_code, answer.headers)
-        if "HFValidationError" in kinds:
-            return self._refusal(404, {})
-        if kinds & {"UnsupportedProtocol", "InvalidURL"}:
+        if response is not None:
+            return self._error_for_status(response.status_code, response.headers)
+        if "HFValidationError" in types:
+            return self._error_for_status(404, {})
+        if types & {"UnsupportedProtocol", "InvalidURL"}:
             return SettingsError("HF_ENDPOINT is not a web address.", "Begin it with https://.")
-        if kinds & {"UnicodeEncodeError", "LocalProtocolError"}:
+        if types & {"UnicodeEncodeError", "LocalProtocolError"}:
             return SettingsError("HF_TOKEN has characters that no token has.", "Copy it again.")
-        if ssl.SSLCertVerificationError.__name__ in kinds:
+        if ssl.SSLCertVerificationError.__name__ in types:
             return SettingsError(
                 f"The certificate of the server that offers {self.what} is not trusted.",
                 "Behind a proxy, set SSL_CERT_FILE to its certificate; else check HF_ENDPOINT.",
             )
-        if kinds & {"HTTPError", "OSError", "JSONDecodeError"}:  # A proxy's page, for the last.
+        # A JSONDecodeError means that a proxy answered with its own page.
+        if types & {"HTTPError", "OSError", "JSONDecodeError"}:
             reason = type(error).__name__
             return Outage(f"The Hub did not deliver {self.what}: {reason}.", _KEEP_A_COPY)
         return HostError(
@@ -209,10 +221,10 @@ class Client:
             "Check HF_ENDPOINT and any proxy.",
         )
 
-    def _refusal(self, status: int, headers: Any) -> StartupError:
+    def _error_for_status(self, status: int, headers: Any) -> StartupError:
         what, code, message = self.what, headers.get("x-error-code"), headers.get("x-error-message")
         token = "HF_TOKEN has no access" if self.settings.token else "HF_TOKEN is not set"
-        said = f"HTTP {status}" + (f", {excerpt(message, 300)}" if message else "")
+        detail = f"HTTP {status}" + (f", {excerpt(message, 300)}" if message else "")
         if code == "GatedRepo":
             return ModelError(
                 f"{what} is gated, and {token}.",
@@ -221,10 +233,10 @@ class Client:
             )
         if code == "EgressLimitReached":
             return ModelError(
-                f"The Hub refused {what}: {said}.", "Raise the account's download allowance."
+                f"The Hub refused {what}: {detail}.", "Raise the account's download allowance."
             )
         if is_transient_status(status):
-            cause = f"The Hub did not deliver {what}: {said}."
+            cause = f"The Hub did not deliver {what}: {detail}."
             return Outage(cause, _KEEP_A_COPY, backoff.retry_after(headers))
         if status == 401 and (message == _BAD_TOKEN or "expired" in str(message)):
             return ModelError(
@@ -237,7 +249,7 @@ class Client:
                 "Check the spelling (owner/name), or set HF_TOKEN.",
             )
         return ModelError(
-            f"The Hub refused {what}: {said}.",
+            f"The Hub refused {what}: {detail}.",
             "Set HF_TOKEN to a token whose permissions include reading this repository."
             if status == 403
             else "Check the model's page, and HF_ENDPOINT if it is set.",

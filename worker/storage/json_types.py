@@ -1,4 +1,4 @@
-"""The types that keys in a model's JSON files must have, so that a wrong one is named at once."""
+"""Check the types of values in a model's JSON files, so that an error can name a wrong one."""
 
 from pathlib import Path
 from types import NoneType
@@ -48,6 +48,7 @@ _TYPES: dict[str, dict[str, tuple[type, ...]]] = {
 
 
 def check(path: Path, content: dict[str, Any]) -> None:
+    """Raise `ModelError` if a known key in the JSON file at `path` has the wrong type."""
     kind = ".index.json" if path.name.endswith(".index.json") else path.name
     for pattern, types in _TYPES.get(kind, {}).items():
         key, _, inner = pattern.partition(".")

@@ -11,11 +11,16 @@ from worker.storage.source import Source
 def locate(
     settings: Settings, name: str, revision: str | None, variable: str, **hub_options: bool
 ) -> Source:
-    """Classify a name and make its small files local."""
+    """Return the `Source` that `name` refers to, with its small files local.
+
+    `variable` is the setting that gave the name, for messages. `hub_options` go to
+    `hub.Repository.open`.
+    """
     path = Path(name).expanduser()
     if name.startswith("s3://"):
         return s3.Location(settings, name, variable).open()
-    if not path.exists() and settings.model_dir.is_dir():  # As LMI reads `model_id`.
+    # A relative path may lie in the model directory, as it may for LMI's `model_id`.
+    if not path.exists() and settings.model_dir.is_dir():
         folders = files.unwrapped(settings.model_dir), settings.model_dir
         path = next(filter(Path.exists, (folder / path for folder in folders)), path)
     if path.is_dir():

@@ -1,7 +1,7 @@
-"""A model under an `s3://` prefix, or in a `.tar.gz` there.
+"""Open a model under an `s3://` prefix, or in a `.tar.gz` in S3.
 
-Each version of the objects has a folder of its own. `objects.json` lists the newest version that
-is whole here, which serves when S3 is down.
+Each version of the objects has its own folder in the cache. `objects.json` lists the objects of the
+newest version that is complete in the cache. That version is served when S3 is down.
 """
 
 import contextlib
@@ -23,7 +23,9 @@ from worker.storage.s3_client import Objects as Objects
 from worker.storage.source import Source, download_all, lacking, require_inside
 from worker.storage.transfer import Blocks, Retries, Transfer
 
-_BRIEF_WINDOW_SECONDS = 1  # The copy may be outdated, so one fault is too little reason for it.
+# How long to retry when a complete copy is cached. The copy may be outdated, so a single failed
+# request is not enough reason to use it.
+_BRIEF_WINDOW_SECONDS = 1
 _BOTO3_PARTIAL = re.compile(r"\.(safetensors|bin|json|pt)\.[0-9a-fA-F]{8}$")
 
 
@@ -40,34 +42,38 @@ class Location:
         self._retries = Retries(settings.download_retry_window)
 
     def open(self) -> Source:
-        """Objects can be replaced, so S3 is asked first, unless the copy is the image's own."""
+        """Return the model as a `Source` whose small files are local.
+
+        Objects can be replaced, so S3 is asked first, unless the model is baked into the image.
+        """
         baked, *others = cache.places(self.settings, f"{self.entry}/objects.json")
         if objects := _read_record(baked):
             return self._source(objects)
         for record in others:
             _sweep(record.parent)
-        known = next(filter(None, map(_read_record, others)), None)
+        cached = next(filter(None, map(_read_record, others)), None)
         try:
-            return self._open_newest(known)
+            return self._open_newest(cached)
         except Replaced as error:
             logger.warning("%s Listing it again.", error.cause)
-            return self._open_newest(known)
+            return self._open_newest(cached)
 
-    def _open_newest(self, known: Objects | None) -> Source:
+    def _open_newest(self, cached: Objects | None) -> Source:
+        """Open the version that S3 has now, or the `cached` version if S3 is unavailable."""
         window = self.settings.download_retry_window
-        if known and self._is_whole(known):
+        if cached and self._is_complete(cached):
             window = min(window, _BRIEF_WINDOW_SECONDS)
         try:
             objects = Retries(window).call(self._list)
         except (HostError, TokenRefused) as error:
-            if not (known and self._is_whole(known, weights=False)):
+            if not (cached and self._is_complete(cached, weights=False)):
                 raise
             logger.warning("%s Using the cached copy.", error.cause)
-            return self._source(known)
-        if known and known != objects and not self.is_archive:
-            self._link_unchanged(known, objects)
+            return self._source(cached)
+        if cached and cached != objects and not self.is_archive:
+            self._link_unchanged(cached, objects)
         source = self._source(objects)
-        self._record(objects)
+        self._write_record(objects)
         return source
 
     def _list(self) -> Objects:
@@ -77,10 +83,11 @@ class Location:
         require_inside(self.name, objects)
         return objects
 
-    def _record(self, objects: Objects) -> None:
+    def _write_record(self, objects: Objects) -> None:
+        """Record `objects` as the version to fall back on, unless only the old one is complete."""
         path = cache.writable_place(self.settings, f"{self.entry}/objects.json")
         old = _read_record(path)
-        if old != objects and (self._is_whole(objects) or not (old and self._is_whole(old))):
+        if old != objects and (self._is_complete(objects) or not (old and self._is_complete(old))):
             with disks.disk_errors(path.parent):
                 cache.write_atomically(path, json.dumps(objects))
 
@@ -88,7 +95,7 @@ class Location:
         places = cache.places(self.settings, f"{self.entry}/{cache.digest(objects)}")
         return list(filter(Path.is_dir, places))
 
-    def _is_whole(self, objects: Objects, *, weights: bool = True) -> bool:
+    def _is_complete(self, objects: Objects, *, weights: bool = True) -> bool:
         if self.is_archive:
             return bool(cache.find(self.settings, archive.entry(self.name, cache.digest(objects))))
         load_format = self.settings.engine.get("load_format", "auto") if weights else None
@@ -96,12 +103,12 @@ class Location:
         return any(copy.is_complete(load_format) for copy in copies)
 
     def _link_unchanged(self, old: Objects, new: Objects) -> None:
-        """So that a new README costs no second copy of the weights."""
+        """Hard-link unchanged files into the new version, so that they are not stored twice."""
         folder = cache.writable_place(self.settings, f"{self.entry}/{cache.digest(new)}")
         for source in self._folders(old):
             for name in new:
                 if old.get(name) == new[name] and files.size_of(source / name) == new[name][0]:
-                    with contextlib.suppress(OSError):  # It is there, or will be downloaded.
+                    with contextlib.suppress(OSError):  # The file exists, or it will be downloaded.
                         (folder / name).parent.mkdir(parents=True, exist_ok=True)
                         (folder / name).hardlink_to(source / name)
 
@@ -142,12 +149,12 @@ class Location:
         cache.sweep(self.settings)
         self._client.connect()
         download_all(self.name, folder, sizes, download, names=names)
-        self._record(objects)
+        self._write_record(objects)
         return folder
 
 
 class _Stream(io.RawIOBase):
-    """Blocks of bytes as a file to read."""
+    """A readable file over an iterator of byte blocks."""
 
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
@@ -172,7 +179,7 @@ def _sizes(objects: Objects) -> dict[str, int]:
 
 
 def _read_record(path: Path) -> Objects | None:
-    """None also for a damaged one."""
+    """Return the objects that an `objects.json` lists, or None if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
         objects: Objects = json.loads(path.read_bytes())
         return objects if _sizes(objects) else None
@@ -180,6 +187,6 @@ def _read_record(path: Path) -> Objects | None:
 
 
 def _sweep(folder: Path) -> None:
-    """Remove what killed downloads left: ours, and those of the release that used boto3's."""
+    """Remove what killed downloads left, including boto3's files from an earlier release."""
     staging.sweep(folder)
     staging.remove_stale_files(p for p in folder.glob("*/*") if _BOTO3_PARTIAL.search(p.name))

@@ -1,4 +1,4 @@
-"""Requests to S3, and whose fault each way of failing is."""
+"""Send requests to S3, and turn its failures into the worker's errors."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from worker import backoff
 from worker.errors import HostError, ModelError, SettingsError, StartupError
 from worker.storage.transfer import CONNECTIONS, Blocks, Outage, is_transient_status
 
-Objects = dict[str, list[Any]]  # Relative key to [size, ETag].
+Objects = dict[str, list[Any]]  # Maps a key, without the prefix, to [size, ETag].
 
 _SILENCE_SECONDS = 15
 _ACCESS = "Give the role s3:ListBucket and s3:GetObject, or set AWS_ACCESS_KEY_ID."
@@ -26,15 +26,15 @@ _REMEDIES = {
 
 
 class Replaced(HostError):
-    """An object is no longer what it was when it was listed."""
+    """An object has changed or disappeared since it was listed."""
 
 
 class Missing(ModelError):
-    pass
+    """The bucket or the key does not exist."""
 
 
 class TokenRefused(ModelError):
-    """Permanent, yet it says nothing against a copy that the token fetched while it was good."""
+    """S3 refused the session token. Retrying will not help, but a cached copy may be served."""
 
 
 class Client:
@@ -50,7 +50,7 @@ class Client:
         config = Config(
             connect_timeout=5,
             read_timeout=_SILENCE_SECONDS,
-            retries={"total_max_attempts": 1},  # Ours also resume.
+            retries={"total_max_attempts": 1},  # `Retries` retries instead, and can resume.
             max_pool_connections=CONNECTIONS,
         )
         try:
@@ -59,46 +59,51 @@ class Client:
             raise SettingsError(f"{error}.", _CORRECT_VARIABLES) from None
 
     def connect(self) -> None:
-        """Making the client is not safe on several threads at once."""
-        with self._explained():
+        """Create the boto3 client now, because several threads cannot safely do so at once."""
+        with self._translating_errors():
             _ = self._s3
 
     def list(self, prefix: str) -> Objects:
-        with self._explained():
+        with self._translating_errors():
             pages = self._s3.get_paginator("list_objects_v2")
             return {
                 item["Key"].removeprefix(prefix): [item["Size"], item["ETag"]]
                 for page in pages.paginate(Bucket=self.bucket, Prefix=prefix)
                 for item in page.get("Contents", ())
-                if not item["Key"].endswith("/")  # The console's "folders".
+                if not item["Key"].endswith("/")  # The AWS console stores folders as such keys.
             }
 
     def head(self, key: str) -> Objects:
+        """Return the size and ETag of one object, as a listing whose only key is ""."""
         from botocore.exceptions import ClientError
 
-        with self._explained():
+        with self._translating_errors():
             try:
                 head = self._s3.head_object(Bucket=self.bucket, Key=key)
             except ClientError as error:
-                if _status(error) in (400, 403):  # The answer to a HEAD has no body to say why.
+                # The response to a HEAD has no body to give the reason, so a GET raises it instead.
+                if _status(error) in (400, 403):
                     self._s3.get_object(Bucket=self.bucket, Key=key, Range="bytes=0-0")
                 raise
         return {"": [head["ContentLength"], head["ETag"]]}
 
     def read(self, key: str, etag: str, start: int, end: int) -> Blocks:
         part = {"Key": key, "IfMatch": etag, "Range": f"bytes={start}-{end - 1}"}
-        with self._explained(listed=key):
+        with self._translating_errors(listed=key):
             body = self._s3.get_object(Bucket=self.bucket, **part)["Body"]
-            with contextlib.closing(body):  # `with body` gives the stream without its checks.
+            # `with body` would give the raw stream, without botocore's checks of length and
+            # checksum.
+            with contextlib.closing(body):
                 yield from body.iter_chunks(2**18)
 
     def put(self, key: str, path: Path) -> None:
-        """In one request, so that a kill leaves no parts to pay for."""
-        with path.open("rb") as file, self._explained():
+        """Upload a file in one request, so that a killed worker leaves no parts to pay for."""
+        with path.open("rb") as file, self._translating_errors():
             self._s3.put_object(Bucket=self.bucket, Key=key, Body=file)
 
     @contextlib.contextmanager
-    def _explained(self, listed: str | None = None) -> Iterator[None]:
+    def _translating_errors(self, listed: str | None = None) -> Iterator[None]:
+        """Turn boto3's errors into ours. `listed` is a key that a listing has shown to exist."""
         import urllib3
         from botocore import exceptions, parsers
 
@@ -106,7 +111,7 @@ class Client:
         try:
             yield
         except exceptions.ClientError as error:
-            raise self._refusal(error, listed) from None
+            raise self._error_for_response(error, listed) from None
         except exceptions.NoCredentialsError:
             raise ModelError(f"There are no AWS credentials to read {what}.", _ACCESS) from None
         except exceptions.ParamValidationError:
@@ -125,7 +130,7 @@ class Client:
         except exceptions.BotoCoreError as error:
             raise SettingsError(f"Cannot read {what}: {error}.", _CORRECT_VARIABLES) from None
 
-    def _refusal(self, error: Any, listed: str | None) -> StartupError:
+    def _error_for_response(self, error: Any, listed: str | None) -> StartupError:
         status, code = _status(error), error.response.get("Error", {}).get("Code")
         refused = f"S3 refused {self.what}: {code}."
         if listed and status in (404, 412, 416):

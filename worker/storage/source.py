@@ -1,4 +1,4 @@
-"""A model's files from any origin: the small ones are local, the weights fetched on request."""
+"""A model's files from any origin. Small files are local, and weights are fetched on request."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,26 +17,30 @@ from worker.storage.transfer import Transfer
 @dataclass
 class Source:
     name: str
-    variable: str  # The setting that named it, for messages.
+    variable: str  # The setting that gave the name, for messages.
     folder: Path
-    listing: files.Listing  # All that the origin has, whether it is in `folder` yet or not.
+    listing: files.Listing  # Every file at the origin, whether it is in `folder` yet or not.
     revision: str | None = None  # Identifies the content; a local folder has none.
     pipeline_tag: str | None = None
-    download: Callable[[Sequence[str]], Path] | None = None
-    read_range: Callable[[str, int, int], bytes] | None = None  # By name, start and length.
+    download: Callable[[Sequence[str]], Path] | None = None  # Returns the folder with these files.
+    read_range: Callable[[str, int, int], bytes] | None = None  # Takes a name, start and length.
     repair_key: str | None = None  # Identifies the content once a repair has changed it.
-    read_headers: Callable[[Sequence[str]], Mapping[str, Any]] | None = None  # After a repair.
+    # Returns the tensor headers of weight files, for use before those files are local.
+    read_headers: Callable[[Sequence[str]], Mapping[str, Any]] | None = None
 
     def json(self, name: str) -> dict[str, Any]:
         return files.read_json(self.folder / name)
 
     def fetch(self, names: Sequence[str]) -> None:
-        """Make these files local. The folder moves if the present one is read-only."""
+        """Make these files local. `folder` changes if they cannot be written to the current one."""
         if self.download and lacking(self.folder, self.listing, names):
             self.folder = self.download([*files.small(self.listing), *names])
 
     def is_complete(self, load_format: str | None) -> bool:
-        """Whether the small files are here in their listed sizes, and this format's weights."""
+        """Whether the small files and the weights for `load_format` are local, at full size.
+
+        If `load_format` is None, only the small files count.
+        """
         if lacking(self.folder, self.listing, files.small(self.listing)):
             return False
         if load_format is None:
@@ -58,14 +62,18 @@ class Source:
 
 
 def lacking(folder: Path, sizes: files.Listing, names: Iterable[str]) -> list[str]:
-    """Those of `names` that `folder` does not have, and any file there that is not its size."""
-    present = files.listing(folder)
-    cut = [name for name, size in present.items() if sizes.get(name, size) != size]
-    others = (name for name in names if name not in present)
-    return cut + [name for name in others if files.size_of(folder / name) != sizes.get(name, -1)]
+    """Return the files that have to be downloaded into `folder`.
+
+    These are the missing files among `names`, and every file whose size differs from `sizes`.
+    """
+    existing = files.listing(folder)
+    wrong_size = [name for name, size in existing.items() if sizes.get(name, size) != size]
+    others = [name for name in names if name not in existing]  # The listing has only two levels.
+    return wrong_size + [n for n in others if files.size_of(folder / n) != sizes.get(n, -1)]
 
 
 def require_inside(what: str, names: Iterable[str]) -> None:
+    """Refuse file names that would lead out of the download folder."""
     for name in names:
         if name.startswith("/") or ".." in PurePosixPath(name).parts:
             raise ModelError(f"The name {name!r} in {what} lies outside its folder.", "Remove it.")
@@ -80,9 +88,9 @@ def download_all(
     names: Sequence[str] | None = None,
     beside: Path | None = None,
 ) -> None:
-    """Download the files that `folder` lacks, or those of them in `names`, several at once.
+    """Download the files that `folder` lacks, several at once. `names` limits which ones.
 
-    The lock and the unfinished files are kept next to `folder`, or next to `beside`.
+    The lock and the unfinished files are kept next to `folder`, or next to `beside` if given.
     """
     wanted, target = dict.fromkeys(sizes if names is None else names), beside or folder
 
@@ -93,7 +101,7 @@ def download_all(
         folder.mkdir(parents=True, exist_ok=True)
         if is_done():
             return
-        with staging.build_lock(target, is_done), staging.private_folder(target) as private:
+        with staging.build_lock(target, is_done), staging.private_folder(target) as temporary:
             for path in (folder / name for name in lacking(folder, sizes, ())):
                 logger.warning("%s is not the size that is on record; fetching it again.", path)
                 path.unlink(missing_ok=True)
@@ -103,6 +111,6 @@ def download_all(
             disks.require_space(folder, total, what)
             logger.info("Downloading %d files of %s (%s).", len(missing), what, gib(total))
             with terminal.progress(f"Downloading {what}", total) as advance:
-                transfer = Transfer(private, total, advance)
+                transfer = Transfer(temporary, total, advance)
                 transfer.run(lambda name: download(name, transfer), missing)
     logger.info("Downloaded %s in %.1f s.", what, time.monotonic() - started)

@@ -1,8 +1,9 @@
-"""Work in progress on a disk that workers share: whose turn it is, and what the dead left.
+"""Locks and temporary folders on a shared disk, and cleaning up after workers that were killed.
 
-Each builder works under a private name and renames the result, so a lock only saves work. Beside
-its folder it keeps a pulse, a file that it rewrites every second. Others wait while that changes,
-and remove the folder once it has stopped for long.
+A worker builds in a temporary `.partial-*` folder and renames the result, so the lock is not needed
+for safety and only avoids duplicate work. Beside the folder is a heartbeat, an `.alive` file that
+the worker rewrites every second. Other workers wait for the lock while the heartbeat changes, and
+remove the folder once the heartbeat has stopped for `ABANDONED_SECONDS`.
 """
 
 import contextlib
@@ -25,24 +26,30 @@ from worker.errors import HostError
 from worker.log import logger
 
 ABANDONED_SECONDS = 120
-_ABANDONED_WITHOUT_PULSE_SECONDS = 3600
+_ABANDONED_WITHOUT_HEARTBEAT_SECONDS = 3600
 _STALLED_SECONDS = 10
-_PULSE_SECONDS = 1
-_NAME = re.compile(r"\.partial-(?P<host>\w+)-(?P<pid>\d{1,9})-\w+")
+_HEARTBEAT_SECONDS = 1
+_TEMPORARY_NAME = re.compile(r"\.partial-(?P<host>\w+)-(?P<pid>\d{1,9})-\w+")
 
 
 def digest(*parts: object) -> str:
+    """Return a short hash of these values, for use in cache keys and file names."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
 def private_name(target: Path) -> Path:
-    owner = f"{_host()}-{os.getpid()}-{digest(target.name)}{uuid.uuid4().hex[:8]}"
+    """Return a unique temporary path beside `target` that names this host and process."""
+    owner = f"{_host_id()}-{os.getpid()}-{digest(target.name)}{uuid.uuid4().hex[:8]}"
     return target.with_name(f".partial-{owner}")
 
 
 @contextlib.contextmanager
 def build_lock(target: Path, is_done: Callable[[], object]) -> Iterator[None]:
-    """Wait while another process makes `target`, for as long as it shows signs of life."""
+    """Hold the lock for building `target`, waiting while another process holds it.
+
+    The body runs without the lock if `is_done()` becomes true, if the holder's heartbeat stops, or
+    if the volume has no locks.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):  # A volume without locks.
@@ -53,42 +60,45 @@ def build_lock(target: Path, is_done: Callable[[], object]) -> Iterator[None]:
 
 
 def _acquire(lock: filelock.BaseFileLock, target: Path, is_done: Callable[[], object]) -> bool:
-    seen, since = None, time.monotonic()
+    """Wait for the lock. Return False if `target` is done or the lock's holder has stalled."""
+    last_seen, since = None, time.monotonic()
     while True:
         with contextlib.suppress(filelock.Timeout):
-            lock.acquire(timeout=_PULSE_SECONDS)
+            lock.acquire(timeout=_HEARTBEAT_SECONDS)
             return True
-        if seen is None:
+        if last_seen is None:
             logger.info("Waiting for another process, which is making %s.", target)
         if is_done():
             return False
-        if (pulses := _pulses(target)) != seen:
-            seen, since = pulses, time.monotonic()
+        if (heartbeats := _read_heartbeats(target)) != last_seen:
+            last_seen, since = heartbeats, time.monotonic()
         elif time.monotonic() - since >= _STALLED_SECONDS:
             logger.warning("The process that holds the lock on %s has stalled; going on.", target)
             return False
 
 
-def _pulses(target: Path) -> set[bytes]:
+def _read_heartbeats(target: Path) -> set[bytes]:
+    """Return the current heartbeat of each process that is building `target`."""
     found = set()
-    for pulse in target.parent.glob(f".partial-*-{digest(target.name)}*.alive"):
+    for heartbeat in target.parent.glob(f".partial-*-{digest(target.name)}*.alive"):
         with contextlib.suppress(OSError):
-            found.add(pulse.read_bytes())  # Not its time, which NFS caches for a minute.
+            # The content is compared because NFS caches modification times for a minute.
+            found.add(heartbeat.read_bytes())
     return found
 
 
 @contextlib.contextmanager
 def private_folder(target: Path) -> Iterator[Path]:
-    """An empty folder beside `target`. Whatever is still in it at the end is removed."""
+    """Yield an empty temporary folder beside `target`, with a heartbeat, and remove it after."""
     folder, ended = private_name(target), threading.Event()
 
     def beat() -> None:
-        while not ended.wait(_PULSE_SECONDS):
-            with contextlib.suppress(OSError), _pulse(folder).open("r+") as file:
+        while not ended.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError), _heartbeat_file(folder).open("r+") as file:
                 file.write(str(time.time_ns()))
 
-    _pulse(folder).touch()
-    (heart := threading.Thread(target=beat, name="pulse", daemon=True)).start()
+    _heartbeat_file(folder).touch()
+    (thread := threading.Thread(target=beat, name="heartbeat", daemon=True)).start()
     try:
         folder.mkdir()
         sweep(target.parent)
@@ -99,13 +109,16 @@ def private_folder(target: Path) -> Iterator[Path]:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         ended.set()
-        heart.join()
-        _pulse(folder).unlink(missing_ok=True)
+        thread.join()
+        _heartbeat_file(folder).unlink(missing_ok=True)
 
 
 def require_not_removed(folder: Path) -> None:
-    """A builder that was frozen may wake to find that part of its work has been swept."""
-    if not _pulse(folder).exists():
+    """Raise `HostError` if another worker has cleaned up this temporary folder.
+
+    That happens when this process was frozen for so long that its heartbeat looked abandoned.
+    """
+    if not _heartbeat_file(folder).exists():
         raise HostError(
             f"This worker stood still for so long that its work in {folder.parent} was removed.",
             "Start it again.",
@@ -113,11 +126,12 @@ def require_not_removed(folder: Path) -> None:
 
 
 def sweep(parent: Path) -> None:
-    """Remove what killed builders left in this folder."""
+    """Remove the temporary files and folders that killed workers left in `parent`."""
     for path in list(parent.glob(".partial-*")):
         with contextlib.suppress(OSError):
-            if (name := _NAME.match(path.name)) and _is_abandoned(path, name):
-                _pulse(parent / name[0]).unlink(missing_ok=True)  # First: `require_kept` asks it.
+            if (name := _TEMPORARY_NAME.match(path.name)) and _is_abandoned(path, name):
+                # The heartbeat goes first, because `require_not_removed` looks for it.
+                _heartbeat_file(parent / name[0]).unlink(missing_ok=True)
                 remove(parent / name[0])
 
 
@@ -130,7 +144,7 @@ def remove_stale_files(paths: Iterable[Path]) -> None:
 
 
 def remove(path: Path) -> None:
-    """A folder vanishes at once, so that nobody can use or rename half of it."""
+    """Remove a file or folder. A folder is renamed first, so that nobody sees half of it."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path.rename(private_name(path)), ignore_errors=True)
     else:
@@ -138,30 +152,35 @@ def remove(path: Path) -> None:
 
 
 def seconds_unchanged(path: Path) -> float:
+    """Return the seconds since `path`, or anything inside it, was last modified."""
     return time.time() - max(inner.lstat().st_mtime for inner in (path, *path.rglob("*")))
 
 
 def _is_abandoned(path: Path, name: re.Match[str]) -> bool:
-    # The release before the pulse named the host alone.
-    if name["host"] in (_host(), digest(socket.gethostname())) and _has_ended(int(name["pid"])):
+    """Whether the process that made this temporary path has ended or has long been silent."""
+    # Releases without heartbeats identified the host by its host name alone.
+    if name["host"] in (_host_id(), digest(socket.gethostname())) and _has_ended(int(name["pid"])):
         return True
-    if (pulse := _pulse(path.with_name(name[0]))).exists():
-        return seconds_unchanged(pulse) > ABANDONED_SECONDS
-    return seconds_unchanged(path) > _ABANDONED_WITHOUT_PULSE_SECONDS
+    if (heartbeat := _heartbeat_file(path.with_name(name[0]))).exists():
+        return seconds_unchanged(heartbeat) > ABANDONED_SECONDS
+    return seconds_unchanged(path) > _ABANDONED_WITHOUT_HEARTBEAT_SECONDS
 
 
 def _has_ended(pid: int) -> bool:
-    try:  # In a container often nobody collects a killed orphan.
+    try:  # A killed process often stays a zombie in a container, where nothing reaps orphans.
         return psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
     except psutil.Error as error:
         return isinstance(error, psutil.NoSuchProcess)
 
 
-def _pulse(folder: Path) -> Path:
+def _heartbeat_file(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.alive")
 
 
-def _host() -> str:
-    """Containers can share a host name, yet not see each other's processes."""
+def _host_id() -> str:
+    """Identify this host and its PID namespace.
+
+    Containers can share a host name without seeing each other's processes.
+    """
     namespace = Path("/proc/self/ns/pid")
     return digest(socket.gethostname(), namespace.is_symlink() and namespace.readlink())

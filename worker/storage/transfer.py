@@ -1,4 +1,4 @@
-"""Download files in parallel parts, and carry on where a passing fault interrupted one."""
+"""Download files in parallel parts, and resume a download after a transient failure."""
 
 import contextlib
 import os
@@ -16,10 +16,10 @@ from worker.log import logger
 
 T = TypeVar("T")
 Blocks = Generator[bytes, None, None]
-Reader = Callable[[int, int], Blocks]  # Gives a file's bytes from one offset up to another.
+Reader = Callable[[int, int], Blocks]  # Yields a file's bytes from one offset up to another.
 
 CONNECTIONS = 32
-UNSPLIT_BYTES = 8 * 2**20  # A file up to this size is asked for whole.
+UNSPLIT_BYTES = 8 * 2**20  # A file up to this size is downloaded in one request.
 _FILES_AT_ONCE = 8
 _SMALLEST_PART = 2**20
 _LARGEST_PART = 64 * 2**20
@@ -29,7 +29,7 @@ _LONGEST_ASKED_WAIT_SECONDS = 120
 
 
 class Outage(HostError):
-    """A fault that the same request may not meet again."""
+    """A transient failure. `retry_after` is how many seconds the server asked us to wait."""
 
     def __init__(self, cause: str, remedy: str = "", retry_after: float = 0) -> None:
         super().__init__(cause, remedy)
@@ -41,7 +41,10 @@ def is_transient_status(status: int) -> bool:
 
 
 class Retries:
-    """Tries again for `window` seconds from the first fault after any progress."""
+    """Retries after an `Outage`, until `window` seconds have passed without progress.
+
+    Setting `stopped` cancels a wait.
+    """
 
     def __init__(self, window: float, stopped: threading.Event | None = None) -> None:
         self._window = window
@@ -56,7 +59,7 @@ class Retries:
                 pauses = self._wait(outage, pauses)
 
     def read(self, reader: Reader, start: int, end: int, what: str) -> Blocks:
-        """Exactly these bytes, over as many requests as it takes."""
+        """Yield exactly the bytes from `start` up to `end`, resuming after each `Outage`."""
         pauses = None
         while start < end:
             try:
@@ -88,34 +91,35 @@ class Retries:
 
 
 class Transfer:
-    """Several files on their way. The first failure stops all, and no thread outlives `run`."""
+    """A parallel download of files. The first failure stops all, and no thread outlives `run`."""
 
     def __init__(self, folder: Path, total: int, advance: Callable[[int], None]) -> None:
-        self.folder = folder  # Private to this transfer.
+        self.folder = folder  # A temporary folder that only this transfer uses.
         self.stopped = threading.Event()
-        # Many parts for each connection, so that all of them end at about the same time.
+        # Each connection gets many parts, so that all connections finish at about the same time.
         self._part_bytes = min(max(total // (8 * CONNECTIONS), _SMALLEST_PART), _LARGEST_PART)
         self.advance = advance
         self._failures: list[BaseException] = []
         self._connections = ThreadPoolExecutor(CONNECTIONS, "download")
 
     def __call__(self, count: int) -> None:
-        """Count so many more bytes as done."""
+        """Report `count` more bytes as downloaded. Raises if the transfer has been stopped."""
         if self.stopped.is_set():
             raise CancelledError
         self.advance(count)
 
     def run(self, download: Callable[[str], object], names: Iterable[str]) -> None:
+        """Call `download` for each name, several at once, and raise the first failure."""
         with self._connections, ThreadPoolExecutor(_FILES_AT_ONCE, "download") as pool:
             try:
-                self._each(pool, download, names)
+                self._run_each(pool, download, names)
             finally:
                 self.stopped.set()
 
     def fetch(
         self, reader: Reader, size: int, what: str, retries: Retries, *, in_parts: bool = True
     ) -> Path:
-        """Returns a whole file in `folder`, for the caller to rename."""
+        """Download one file into `folder` and return its path, for the caller to rename."""
         path = self.folder / uuid.uuid4().hex
         step = self._part_bytes if in_parts and size > UNSPLIT_BYTES else max(size, 1)
 
@@ -128,11 +132,11 @@ class Transfer:
                     self(len(block))
 
         path.touch()
-        self._each(self._connections, fetch_part, range(0, size, step))
-        flush_to_disk(path)  # Or a crash could leave a file of the right size with holes in it.
+        self._run_each(self._connections, fetch_part, range(0, size, step))
+        flush_to_disk(path)  # Otherwise a crash could leave a file of the right size with holes.
         return path
 
-    def _each(
+    def _run_each(
         self, pool: ThreadPoolExecutor, action: Callable[[T], object], items: Iterable[T]
     ) -> None:
         def attempt(item: T) -> None:

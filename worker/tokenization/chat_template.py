@@ -1,4 +1,4 @@
-"""Find the chat template, and undo what escaping or an editor did to it."""
+"""Find the chat template, and undo damage from JSON or HTML escaping or from an editor."""
 
 import html
 import json
@@ -25,9 +25,9 @@ class Template:
 
 
 def find(folder: Path, given: str | None = None) -> Template | None:
-    """The template that a setting gives as text or as a path, else the one in this folder.
+    """Return the template that a setting gives as text or as a path, else the one in `folder`.
 
-    None too for the name of a template that vLLM ships.
+    Returns None if there is no template, or if `given` names one of the templates that vLLM ships.
     """
     if given and "{" in given:
         return Template(given)
@@ -45,35 +45,43 @@ def find(folder: Path, given: str | None = None) -> Template | None:
 
 
 def sign_of_escaping(rendered: str) -> str | None:
-    """Text that no prompt for plain messages holds, unless its template was escaped."""
+    """Return an escape sequence found in a prompt for plain messages, or None.
+
+    Such a prompt holds one only if its template was escaped.
+    """
     return found[0] if (found := _SIGNS_OF_ESCAPING.search(rendered)) else None
 
 
 def without_blank_lines(text: str) -> str:
-    """A newline after text may be part of the prompt; one before the first tag or after the last
-    statement is an editor's."""
+    """Remove the blank lines that an editor adds before the first tag or after the last statement.
+
+    A newline after plain text is kept, because it may be part of the prompt.
+    """
     return re.sub(r"\A\s*\n(?=\{)|(?<=%\})\s+\Z", "", text)
 
 
 def repaired(text: str, render: Callable[[str], str]) -> tuple[str, str]:
-    """The template as it was written, and what had happened to it, if anything.
+    """Return the template as its author wrote it, and a description of the damage ("" if none).
 
-    `render` gives a template's prompt for plain messages, or nothing if it fails.
+    `render` returns a template's prompt for plain messages, or "" if the template fails.
     """
     damage = "began with a byte order mark" if text.startswith("\ufeff") else ""
     text = text.lstrip("\ufeff")
     quoted = text.strip()[:1] == text.strip()[-1:] == '"'
     if quoted or not (prompt := render(text)) or sign_of_escaping(prompt):
-        for other, escaping in _unescaped(text.strip()[1:-1] if quoted else text):
-            if (prompt := render(other)) and not sign_of_escaping(prompt):
-                return other, f"was escaped for {escaping}"
+        for candidate, escaping in _unescaped(text.strip()[1:-1] if quoted else text):
+            if (prompt := render(candidate)) and not sign_of_escaping(prompt):
+                return candidate, f"was escaped for {escaping}"
     return text, damage
 
 
 def _unescaped(text: str) -> Iterator[tuple[str, str]]:
-    once = text
+    """Yield each way to unescape the text, with the name of the format that escaped it."""
+    unescaped = text
     for _ in range(2):  # A template that passed through two JSON files is escaped twice.
-        if "\n" not in once.strip():  # Escaping leaves no real line break.
-            once = _ESCAPE.sub(lambda m: "'" if m[1] == "'" else json.loads(f'"{m[0]}"'), once)
-            yield once, "JSON"
+        if "\n" not in unescaped.strip():  # Escaping leaves no real line break.
+            unescaped = _ESCAPE.sub(
+                lambda m: "'" if m[1] == "'" else json.loads(f'"{m[0]}"'), unescaped
+            )
+            yield unescaped, "JSON"
     yield html.unescape(text), "HTML"

@@ -1,6 +1,7 @@
-"""A chat template for a model that has none but names the tokens of its roles, as Baichuan does.
+"""Make a chat template for a model that has none but names its role tokens, as Baichuan does.
 
-Such a model was trained on the system text, then each message behind its role's token.
+Such a model was trained on the system text followed by the messages, each preceded by the token of
+its role.
 """
 
 import json
@@ -23,7 +24,7 @@ _TEMPLATE = (
 
 
 def find(model: Path, loaded: Any) -> list[int]:
-    """The ids of the user's and the assistant's token, or nothing."""
+    """Return the ids of the user's and the assistant's token, or [] if the model names none."""
     config = files.read_json(model / "generation_config.json")
     ids: list[Any] = [config.get("user_token_id"), config.get("assistant_token_id")]
     return ids if all(type(n) is int and 0 <= n < len(loaded) for n in ids) else []
@@ -35,7 +36,7 @@ def template(loaded: Any, ids: list[int]) -> str:
 
 
 def prompt_ids(loaded: Any, ids: list[int], messages: Sequence[Mapping[str, Any]]) -> list[int]:
-    """As in training, where each message was encoded by itself."""
+    """Return a chat's token ids as in training, where each message was encoded by itself."""
     prompt: list[int] = []
     for message in messages:
         prompt += {"user": ids[:1], "assistant": ids[1:]}.get(message["role"], [])
@@ -44,13 +45,13 @@ def prompt_ids(loaded: Any, ids: list[int], messages: Sequence[Mapping[str, Any]
 
 
 def survive_as_text(loaded: Any, ids: list[int]) -> bool:
-    """Whether the template's text gives the ids that the model was trained on."""
+    """Whether encoding the rendered template gives the ids that the model was trained on."""
     prompt = turns.render(loaded, template(loaded, ids), [turns.QUESTION], prompt=True)
-    right = prompt_ids(loaded, ids, [{"role": "user", "content": turns.QUESTION}])
-    return bool(loaded.encode(prompt, add_special_tokens=False) == right)
+    expected = prompt_ids(loaded, ids, [{"role": "user", "content": turns.QUESTION}])
+    return bool(loaded.encode(prompt, add_special_tokens=False) == expected)
 
 
 def as_special_tokens(loaded: Any, ids: list[int]) -> list[Any]:
-    """The value for `extra_special_tokens` in tokenizer_config.json that keeps them whole."""
+    """Return a value for `extra_special_tokens` that keeps the role tokens from being split."""
     names = [*loaded.extra_special_tokens, *loaded.convert_ids_to_tokens(ids)]
     return [{"__type": "AddedToken", "content": name, "special": True} for name in names]

@@ -1,4 +1,4 @@
-"""Checks on a loaded tokenizer. A fault gives wrong answers; a doubt only gets a warning."""
+"""Check that a loaded tokenizer fits its files, its chat template and the model."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +9,7 @@ from worker.storage import files
 from worker.tokenization import chat_template, model_code, streaming_checks, tokenizer_files, turns
 
 _PROBE = "the quick brown fox jumps over 12 lazy dogs"
-_SPARE_TOKENS = 8  # Real models declare a pad or image token that has no row.
+_SPARE_TOKENS = 8  # Real models declare a few pad or image tokens that have no embedding row.
 
 
 @dataclass
@@ -17,8 +17,8 @@ class Report:
     name: str
     size: int
     template: str = "none"
-    faults: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # Problems that give wrong answers.
+    doubts: list[str] = field(default_factory=list)  # Warnings, which never stop a start.
 
 
 def class_name(loaded: Any) -> str:
@@ -31,7 +31,7 @@ def special_ids(loaded: Any) -> frozenset[int]:
 
 
 def is_mislabelled(loaded: Any, folder: Path) -> bool:
-    """Whether a built-in class garbles text that the folder's own tokenizer.json keeps."""
+    """Whether the declared built-in class garbles text that tokenizer.json alone preserves."""
     if not _is_built_in(loaded) or _round_trips(loaded) or not (own := _from_file(folder)):
         return False
     return _words(own.decode(own.encode(_PROBE, add_special_tokens=False).ids)) == _words(_PROBE)
@@ -40,17 +40,20 @@ def is_mislabelled(loaded: Any, folder: Path) -> bool:
 def run(
     loaded: Any, folder: Path, template: str | None, rows: int | None, *, generates: bool
 ) -> Report:
+    """Run every check except streaming. `rows` is the size of the embedding matrix, if known."""
     report = Report(class_name(loaded), len(loaded))
-    if not is_transformers(loaded):  # Mistral's format: one file, and its template is code.
+    if not is_transformers(loaded):  # Mistral's tokenizer is one file, and its template is code.
         report.template = "built into the tokenizer"
         return report
     _check_class(loaded, folder, report)
     _check_files(loaded, folder, report)
     if generates and not _round_trips(loaded):
-        # A vocabulary without English words, such as a protein model's, proves nothing.
+        # The test proves nothing if the vocabulary has no English, like a protein model's.
         unknown = loaded.unk_token_id in _encode(loaded, _PROBE) and len(loaded) > 16
-        back = loaded.decode(_encode(loaded, _PROBE))
-        (report.doubts if unknown else report.faults).append(f"it turns {_PROBE!r} into {back!r}")
+        decoded = loaded.decode(_encode(loaded, _PROBE))
+        (report.doubts if unknown else report.faults).append(
+            f"it turns {_PROBE!r} into {decoded!r}"
+        )
     rendered = _check_template(loaded, folder, template, report) if generates else ""
     if rows:
         _check_ids(loaded, rows, {*loaded.encode(_PROBE), *_encode(loaded, rendered)}, report)
@@ -60,8 +63,10 @@ def run(
 def check_streaming(
     loaded: Any, rows: int, stream: streaming_checks.Stream, report: Report
 ) -> None:
+    """Add to `report` any problem that the tokenizer has in vLLM's incremental detokenizer."""
     if is_transformers(loaded) and (problem := streaming_checks.problem(loaded, rows, stream)):
-        is_known = _is_built_in(loaded) or loaded.is_fast  # These differ only in spacing.
+        # With a built-in or fast tokenizer, streamed text differs only in its spacing.
+        is_known = _is_built_in(loaded) or loaded.is_fast
         (report.doubts if is_known and not problem.is_fatal else report.faults).append(problem.text)
 
 
@@ -91,6 +96,7 @@ def _check_files(loaded: Any, folder: Path, report: Report) -> None:
 
 
 def _check_ids(loaded: Any, rows: int, always_used: set[int], report: Report) -> None:
+    """Report token ids without an embedding row. A few unused added tokens are only a warning."""
     beyond = {number for number in loaded.get_vocab().values() if number >= rows}
     if beyond:
         spare = beyond <= loaded.added_tokens_decoder.keys() and len(beyond) <= _SPARE_TOKENS
@@ -101,7 +107,7 @@ def _check_ids(loaded: Any, rows: int, always_used: set[int], report: Report) ->
 
 
 def _check_template(loaded: Any, folder: Path, given: str | None, report: Report) -> str:
-    """Returns the prompt that the template makes of one question."""
+    """Check the chat template, and return its prompt for one user message ("" if none)."""
     import jinja2
 
     found = chat_template.find(folder, given)
@@ -145,11 +151,12 @@ def _words(text: str) -> list[str]:
 
 
 def _round_trips(loaded: Any) -> bool:
-    """Case and the width of spaces may be lost, as uncased models intend; words may not."""
+    """Whether encoding and decoding keeps every word. Case and spacing may change by design."""
     return _words(loaded.decode(_encode(loaded, _PROBE))) == _words(_PROBE)
 
 
 def _from_file(folder: Path) -> Any:
+    """Load tokenizer.json with the tokenizers library alone. Return None if there is none."""
     from tokenizers import Tokenizer
 
     if not (path := folder / "tokenizer.json").is_file():

@@ -1,4 +1,4 @@
-"""What a tokenizer's JSON files declare, read without loading the tokenizer."""
+"""Read what a tokenizer's JSON files declare, without loading the tokenizer."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def custom_tokenizer(folder: Path) -> str | None:
 
 
 def declared_tokens(folder: Path) -> dict[str, int]:
-    """The added tokens that a tokenizer's config files list, with their ids."""
+    """Return the added tokens that a tokenizer's config files list, with their ids."""
     decoder = files.read_json(folder / "tokenizer_config.json").get("added_tokens_decoder", {})
     listed = {token["content"]: int(number) for number, token in decoder.items()}
     return listed or files.read_json(folder / "added_tokens.json")

@@ -1,4 +1,4 @@
-"""The tokens with which a loaded tokenizer starts a prompt, and its template ends a turn."""
+"""Find the tokens that a tokenizer adds around a prompt, and the token that ends a chat turn."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,11 @@ _MARKER = re.compile(r"<[^<>\s]{2,40}>")
 
 
 def render(loaded: Any, template: str | None, texts: Sequence[str], *, prompt: bool) -> str:
-    """Turns of the user and the assistant. Raises what the template raises."""
+    """Render `texts` as alternating user and assistant messages. Raises what the template raises.
+
+    The content is passed as a string first, then as a list of parts. Returns "" if the template
+    leaves the first text out either way. `prompt` adds the generation prompt.
+    """
     problem = None
     for as_parts in (False, True):
         messages = [
@@ -34,6 +38,7 @@ def render(loaded: Any, template: str | None, texts: Sequence[str], *, prompt: b
 
 
 def try_render(loaded: Any, template: str | None, *texts: str, prompt: bool = True) -> str:
+    """Like `render`, but return "" if the template fails."""
     try:
         return render(loaded, template, texts, prompt=prompt)
     except Exception as error:  # A template can raise any type.
@@ -42,10 +47,12 @@ def try_render(loaded: Any, template: str | None, *texts: str, prompt: bool = Tr
 
 
 def turn_end(loaded: Any, template: str | None) -> int | str | None:
-    """The token after an assistant's answer, or its text if the vocabulary has no such token.
+    """Return the id of the token that follows an assistant's answer in the template.
 
-    The last turn counts, because some templates close earlier turns with a token that also stands
-    in mid-answer. Where nothing closes it, the token that opens the next turn does.
+    Returns the marker's text if the vocabulary has no such token, and None if there is no marker.
+    The last turn is examined, because some templates close earlier turns with a token that also
+    occurs within answers. If nothing closes the last turn, the token that opens the next one is
+    used.
     """
     added = loaded.get_added_vocab() | dict(
         zip(loaded.all_special_tokens, loaded.all_special_ids, strict=False)
@@ -60,22 +67,25 @@ def turn_end(loaded: Any, template: str | None) -> int | str | None:
 
 
 def added_around(loaded: Any) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before and after a text."""
-    whole, bare = (list(loaded.encode(QUESTION, add_special_tokens=add)) for add in (True, False))
-    for start in range(len(whole) - len(bare) + 1):
-        if whole[start : start + len(bare)] == bare:
-            return whole[:start], whole[start + len(bare) :]
+    """Return the ids that the tokenizer puts before a text, and those that it puts after."""
+    full, bare = (list(loaded.encode(QUESTION, add_special_tokens=add)) for add in (True, False))
+    for start in range(len(full) - len(bare) + 1):
+        if full[start : start + len(bare)] == bare:
+            return full[:start], full[start + len(bare) :]
     return [], []
 
 
 def ends_prompts(loaded: Any) -> bool:
-    """Whether it closes every text, as set up for training, so that the model starts a new one."""
+    """Whether the tokenizer appends an end token to every text, as it may for training.
+
+    The model then starts a new text instead of continuing the prompt.
+    """
     after = added_around(loaded)[1]
     return bool(after) and after[-1] in (loaded.eos_token_id, loaded.sep_token_id)
 
 
 def without_end(post_processor: Any) -> Any:
-    """tokenizer.json's `post_processor`, less the tokens that it adds after the text."""
+    """Remove from tokenizer.json's `post_processor` the tokens that it adds after the text."""
     for step in (post_processor or {}).get("processors", [post_processor or {}]):
         while step.get("single") and "SpecialToken" in step["single"][-1]:
             step["single"].pop()

@@ -1,1 +1,1 @@
-"""Serve tokenizer code that was written for transformers 4.33 or earlier, with the ids of then."""
+"""Serve tokenizer code written for transformers 4.33 or earlier, with its original token ids."""

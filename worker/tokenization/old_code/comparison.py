@@ -1,4 +1,4 @@
-"""Compare a replacement with the model's own tokenizer, on texts that show differences."""
+"""Compare a replacement with the model's own tokenizer, on texts that reveal differences."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,24 +22,24 @@ _TOKENS_IN_A_TEXT = 50
 
 
 def difference(original: Any, replacement: Any, vocabulary: Vocabulary) -> str | None:
-    """The first text that the replacement encodes or decodes otherwise, if there is one."""
+    """Return the first text that the replacement encodes or decodes differently, or None."""
     special = {*vocabulary.added, *(vocabulary.ids[name] for name in vocabulary.special())}
     for number, token in vocabulary.added.items():
         if replacement.decode([number]).strip() != token.content.strip():
             return str(token.content)
     for text in _probe(vocabulary, special):
         try:
-            whole = original(text)["input_ids"]
+            with_special = original(text)["input_ids"]
             ids = original(text, add_special_tokens=False)["input_ids"]
-        except ValueError:  # As tiktoken does for special tokens that it was not told to allow.
+        except ValueError:  # tiktoken refuses special tokens that it was not told to allow.
             continue
-        if replacement.encode(text) != whole:
+        if replacement.encode(text) != with_special:
             return text
         if replacement.encode(text, add_special_tokens=False) != ids:
             return text
-        # Old code puts spaces of its own around special tokens.
-        back = replacement.decode(ids)
-        if back != text and special.isdisjoint(ids) and back != original.decode(ids):
+        # Old code adds spaces around special tokens, so texts with those are not compared.
+        decoded = replacement.decode(ids)
+        if decoded != text and special.isdisjoint(ids) and decoded != original.decode(ids):
             return text
     return None
 
@@ -51,13 +51,16 @@ def _probe(vocabulary: Vocabulary, special: set[int]) -> Iterator[str]:
             yield from (run, f"a{run}b\n{run}c{run}")
     numbers = sorted(vocabulary.names)
     texts = [vocabulary.names[n] if n in special else vocabulary.decode([n]) for n in numbers]
-    marks = [vocabulary.names[n] for n in sorted(special)]
-    # Reserved tokens stand at either end of a vocabulary.
-    for text in _spread(marks) + _spread(texts) + texts[:_TRIED_ALONE] + texts[-_TRIED_ALONE:]:
+    special_texts = [vocabulary.names[n] for n in sorted(special)]
+    # Reserved tokens are at either end of a vocabulary, so both ends are tried in full.
+    for text in (
+        _sample(special_texts) + _sample(texts) + texts[:_TRIED_ALONE] + texts[-_TRIED_ALONE:]
+    ):
         yield from (text, f"a{text}b {text} c\n{text}{text}\n你{text}")
     for start in range(0, len(texts), _TOKENS_IN_A_TEXT):
         yield from (gap.join(texts[start : start + _TOKENS_IN_A_TEXT]) for gap in ("", " "))
 
 
-def _spread(texts: list[str]) -> list[str]:
+def _sample(texts: list[str]) -> list[str]:
+    """Return at most `_TRIED_ALONE` of the texts, evenly spaced."""
     return texts[:: len(texts) // _TRIED_ALONE + 1]

@@ -1,6 +1,7 @@
-"""Express a tokenizer over SentencePiece or tiktoken as a tokenizer.json.
+"""Convert a tokenizer that is built on SentencePiece or tiktoken to a tokenizer.json.
 
-The model's code may do anything on top of those two, so the result is a guess until it is compared.
+The model's code may do anything on top of those libraries, so the result is only a guess until
+`comparison` has checked it.
 """
 
 import re
@@ -25,7 +26,7 @@ _SPACE = "▁"
 
 
 def convert(original: Any, vocabulary: Vocabulary) -> Any:
-    """None unless the vocabulary is one of byte pairs."""
+    """Return an equivalent `tokenizers.Tokenizer`, or None if the vocabulary is not BPE."""
     if vocabulary.tiktoken:
         converted, reserved = _from_tiktoken(original, vocabulary)
     elif vocabulary.sentencepiece:
@@ -41,34 +42,33 @@ def convert(original: Any, vocabulary: Vocabulary) -> Any:
             edges = {"lstrip": added.lstrip, "rstrip": added.rstrip} if added else {}
             token = AddedToken(name, normalized=False, special=name in special, **edges)
             converted.add_tokens([token])
-    converted.post_processor = _surrounding(original, vocabulary)
+    converted.post_processor = _post_processor(original, vocabulary)
     return converted
 
 
 def _from_tiktoken(original: Any, vocabulary: Vocabulary) -> tuple[Any, Iterable[int]]:
+    """Return the converted tokenizer, and the ids of its reserved tokens."""
     ranks = vocabulary.tiktoken._mergeable_ranks
     merges = _merges([spelled(token) for token in sorted(ranks, key=ranks.get)])
     converted = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=True))
     if original.encode("e\N{COMBINING ACUTE ACCENT}") == original.encode("é"):
         converted.normalizer = normalizers.NFC()
-    # To tiktoken `{1,3}+` means "without going back", and to tokenizers "repeatedly".
+    # In tiktoken's regexes `{1,3}+` is possessive, but in tokenizers' the `+` means repetition.
     pattern = re.sub(r"(\{\d+,\d+\})\+", r"\1", vocabulary.tiktoken._pat_str)
-    converted.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(pattern), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    converted.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     converted.decoder = decoders.ByteLevel()
     return converted, vocabulary.tiktoken._special_tokens.values()
 
 
 def _from_sentencepiece(vocabulary: Vocabulary) -> tuple[Any, Iterable[int]]:
+    """Return the converted tokenizer (None unless it is BPE), and the ids of reserved tokens."""
     from sentencepiece import sentencepiece_model_pb2
 
     proto = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     proto.ParseFromString(vocabulary.sentencepiece.serialized_model_proto())
-    training, cleaning, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
+    training, normalization, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
     if training.model_type != training.BPE:
         return None, ()
 
@@ -77,9 +77,10 @@ def _from_sentencepiece(vocabulary: Vocabulary) -> tuple[Any, Iterable[int]]:
         return [one.piece for one in sorted(found, key=lambda one: -one.score)]
 
     normal, symbols = pieces(kinds.NORMAL), pieces(kinds.USER_DEFINED)
-    # SentencePiece never splits its user-defined symbols. As added tokens they would each be
-    # followed by a dummy prefix, so with one they are cut out after it has been put in.
-    cut_out = bool(symbols and cleaning.add_dummy_prefix)
+    # SentencePiece never splits its user-defined symbols. If they were added tokens, a dummy prefix
+    # would follow each of them. So with a dummy prefix, the pre-tokenizer isolates them instead,
+    # which runs after the prefix has been added.
+    split_symbols = bool(symbols and normalization.add_dummy_prefix)
     converted = Tokenizer(
         models.BPE(
             vocabulary.ids,
@@ -87,15 +88,15 @@ def _from_sentencepiece(vocabulary: Vocabulary) -> tuple[Any, Iterable[int]]:
             unk_token=next(iter(pieces(kinds.UNKNOWN)), None),
             fuse_unk=True,
             byte_fallback=training.byte_fallback,
-            ignore_merges=cut_out,
+            ignore_merges=split_symbols,
         )
     )
-    converted.normalizer = _normalizer(cleaning)
+    converted.normalizer = _normalizer(normalization)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    converted.decoder = decoders.Sequence(
-        steps + [decoders.Strip(" ", left=1)] * cleaning.add_dummy_prefix
-    )
-    if cut_out:
+    if normalization.add_dummy_prefix:
+        steps.append(decoders.Strip(" ", left=1))
+    converted.decoder = decoders.Sequence(steps)
+    if split_symbols:
         longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
         converted.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), "isolated")
     else:
@@ -104,36 +105,40 @@ def _from_sentencepiece(vocabulary: Vocabulary) -> tuple[Any, Iterable[int]]:
     return converted, [number for name, number in vocabulary.ids.items() if name not in ordinary]
 
 
-def _normalizer(cleaning: Any) -> Any:
+def _normalizer(normalization: Any) -> Any:
     steps = []
-    if cleaning.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(cleaning.precompiled_charsmap))
-    if cleaning.remove_extra_whitespaces:
+    if normalization.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(normalization.precompiled_charsmap))
+    if normalization.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
-    if cleaning.add_dummy_prefix:
+    if normalization.add_dummy_prefix:
         steps.append(normalizers.Prepend(_SPACE))
     return normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
 
 
 def _merges(best_first: list[str]) -> list[tuple[str, str]]:
-    """Both libraries join any two neighbours that make a token, the best token first."""
+    """Return BPE merges for these tokens.
+
+    SentencePiece and tiktoken both join any two neighbours that make a token, best token first.
+    """
     known = set(best_first)
     return [
-        (token[:cut], token[cut:])
+        (token[:split], token[split:])
         for token in best_first
-        for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in known and token[cut:] in known
+        for split in range(len(token) - 1, 0, -1)
+        if token[:split] in known and token[split:] in known
     ]
 
 
 def _finds_in_text(original: Any, name: str, number: int) -> bool:
+    """Whether the original tokenizer encodes the token's name as that token."""
     try:
         return number in original.encode(name, add_special_tokens=False)
     except ValueError:  # tiktoken refuses special tokens that it was not told to allow.
         return True
 
 
-def _surrounding(original: Any, vocabulary: Vocabulary) -> Any:
+def _post_processor(original: Any, vocabulary: Vocabulary) -> Any:
     start, end = ([vocabulary.names[n] for n in ids] for ids in turns.added_around(original))
     return processors.TemplateProcessing(
         single=[*start, "$A", *end],

@@ -18,20 +18,21 @@ Mixin: Any = object
 
 
 class _OldBase(Mixin):  # type: ignore[misc]
-    """Goes between the model's class and transformers' own."""
+    """Restores the old base class's behaviour. It sits between the model's class and its base."""
 
     _starting = False
 
     def __init__(self, **options: Any) -> None:
-        # transformers now refuses an option that is named like a method, and reads the vocabulary
-        # here, which old classes load only afterwards.
+        # transformers 5 refuses an option that is named like a method. It also reads the vocabulary
+        # in `__init__`, but old classes load theirs only afterwards.
         accepted = {k: v for k, v in options.items() if not callable(getattr(type(self), k, None))}
         self._starting = True
         super().__init__(**accepted)
         self._starting = False
 
     def __getattr__(self, name: str) -> Any:
-        # Reached when the model's own property of this name needs the vocabulary.
+        # Python calls this when the model's own `all_special_tokens` property fails because the
+        # vocabulary is not loaded yet.
         return [] if self._starting and name == "all_special_tokens" else super().__getattr__(name)
 
     def __len__(self) -> int:
@@ -46,7 +47,8 @@ class _OldBase(Mixin):  # type: ignore[misc]
         self.extra_special_tokens = tokens
 
     def _encode_plus(self, *texts: Any, **options: Any) -> Any:
-        for name in ("return_offsets_mapping", "split_special_tokens"):  # `tokenize` got neither.
+        # Old versions passed neither of these options on to `tokenize`.
+        for name in ("return_offsets_mapping", "split_special_tokens"):
             options.pop(name, None)
         return super()._encode_plus(*texts, **options)
 
@@ -63,11 +65,11 @@ class _OldBase(Mixin):  # type: ignore[misc]
         for token in new_tokens:
             known = self._id_of(str(token))
             if known is None or special_tokens:
-                self.keep_whole(_as_then(token, special_tokens), known)
+                self.keep_unsplit(_old_style_token(token, special_tokens), known)
         return len(self) - size
 
-    def keep_whole(self, token: Any, number: int | None) -> None:
-        """Never split this token. Without a number, it gets the next free one."""
+    def keep_unsplit(self, token: Any, number: int | None) -> None:
+        """Register an added token, which is never split. With no `number` it gets the next id."""
         number = len(self) if number is None else number
         self._added_tokens_decoder[number] = token
         self._added_tokens_encoder[token.content] = number
@@ -81,17 +83,21 @@ class _OldBase(Mixin):  # type: ignore[misc]
         return number if token == self.unk_token or number != self.unk_token_id else None
 
 
-def _as_then(token: Any, special: bool) -> Any:
-    """A token swallowed the spaces around it, unless it was special and said otherwise.
-    `single_word` had no effect."""
+def _old_style_token(token: Any, special: bool) -> Any:
+    """Return an `AddedToken` that behaves as the token did in transformers 4.33.
+
+    There a token absorbed the spaces around it, unless it was special and had its own `lstrip` and
+    `rstrip` flags. `single_word` had no effect.
+    """
     from transformers import AddedToken
 
-    says = special and isinstance(token, AddedToken)
-    left, right = (token.lstrip, token.rstrip) if says else (True, True)
+    has_own_flags = special and isinstance(token, AddedToken)
+    left, right = (token.lstrip, token.rstrip) if has_own_flags else (True, True)
     return AddedToken(str(token), lstrip=left, rstrip=right, normalized=False, special=special)
 
 
 def find_class(folder: Path, reference: str) -> type:
+    """Import the model's tokenizer class, which `reference` gives as `module.Class`."""
     from transformers import PythonBackend
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -102,45 +108,50 @@ def find_class(folder: Path, reference: str) -> type:
 
 
 def load(own_class: Any, folder: Path) -> Any:
-    """Not `from_pretrained`, which now drops some options and reads special tokens differently."""
+    """Return an instance of the model's tokenizer class, made from the files in `folder`.
+
+    `from_pretrained` is not used, because it now drops some options and reads special tokens
+    differently.
+    """
     from transformers import PythonBackend
 
     config = files.read_json(folder / "tokenizer_config.json")
-    options = {key: _tokens(value) for key, value in config.items()}
+    options = {key: _with_token_objects(value) for key, value in config.items()}
     options = {key: value for key, value in options.items() if key not in _NOT_FOR_THE_CLASS}
     for option, name in own_class.vocab_files_names.items():
         options[option] = str(folder / name) if (folder / name).is_file() else None
     base = type("OldBase", (_OldBase, PythonBackend), {})
-    # An old `_pad` lacks an argument that it is now given. Nothing is padded here.
+    # An old `_pad` lacks an argument that transformers now passes. The worker never pads.
     adapted = type(own_class.__name__, (own_class, base), {"_pad": PythonBackend._pad})
     loaded = adapted(**options | {"name_or_path": str(folder)})
-    loaded.clean_up_tokenization_spaces = False  # A stream cannot take a space back.
+    # The clean-up removes spaces, which is impossible once they have been streamed.
+    loaded.clean_up_tokenization_spaces = False
 
     for role, value in files.read_json(folder / "special_tokens_map.json").items():
-        setattr(loaded, role, _tokens(value))
+        setattr(loaded, role, _with_token_objects(value))
     for text, number in declared_tokens(folder).items():
-        loaded.keep_whole(_as_then(text, special=False), number)
+        loaded.keep_unsplit(_old_style_token(text, special=False), number)
     special = [*filter(None, loaded._special_tokens_map.values()), *loaded._extra_special_tokens]
     loaded._add_tokens(special, special_tokens=True)
-    # Later versions of transformers wrote down how each token behaves, and kept to that.
+    # Later versions of transformers saved each token's flags in the config and obeyed them.
     for number, token in config.get("added_tokens_decoder", {}).items():
-        loaded.keep_whole(_tokens(token), int(number))
+        loaded.keep_unsplit(_with_token_objects(token), int(number))
     return loaded
 
 
 def renders_chats(loaded: Any) -> bool:
-    """Whether its own code makes a prompt of messages."""
+    """Whether the tokenizer overrides `apply_chat_template` with its own code."""
     from transformers import PythonBackend
 
     return type(loaded).apply_chat_template is not PythonBackend.apply_chat_template
 
 
-def _tokens(value: Any) -> Any:
-    """A value from a config file, with the tokens in it as objects."""
+def _with_token_objects(value: Any) -> Any:
+    """Return a value from a config file, with each token in it as an `AddedToken`."""
     from transformers import AddedToken
 
     if isinstance(value, list):
-        return [_tokens(item) for item in value]
+        return [_with_token_objects(item) for item in value]
     if isinstance(value, dict) and "content" in value:
         return AddedToken(**{key: item for key, item in value.items() if key != "__type"})
     return value

@@ -1,6 +1,7 @@
-"""Keep a folder in the cache that any loader can use in place of old tokenizer code.
+"""Build a cached copy of an old tokenizer that any loader can use in place of the original.
 
-It holds a tokenizer.json if that agrees with the code, and else the code behind a `Wrapper`.
+The copy holds a tokenizer.json if one gives the same ids as the model's code. Otherwise it holds
+that code behind a `Wrapper`.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from worker.tokenization.old_code.vocabulary import Vocabulary
 
 _FORMAT = 1
 _CONFIG = "tokenizer_config.json"
-_OF_THE_MODEL = ("config.json", "generation_config.json", "adapter_config.json")
+_MODEL_CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 _WRAPPER_MODULE = "llm_worker_wrapper"
 # The cached code imports `Wrapper` by its released path, which workers of every release can import.
 _WRAPPER_CODE = """from transformers import PythonBackend
@@ -34,6 +35,11 @@ class {name}(Wrapper, PythonBackend):
 
 
 class Replacement:
+    """The cached replacement for the tokenizer in `folder`.
+
+    Only the tokenizer of a model that `generates` text is converted. Others are always wrapped.
+    """
+
     def __init__(self, settings: Settings, folder: Path, *, generates: bool) -> None:
         self._settings, self._folder, self._generates = settings, folder, generates
         self._key = functools.cache(self._hash_files)  # The files are hashed once, on first use.
@@ -41,7 +47,7 @@ class Replacement:
     def _files(self) -> dict[str, Path]:
         """Return the paths of the tokenizer's files by relative name."""
         small = files.small(files.listing(self._folder))
-        names = [n for n in small if n not in _OF_THE_MODEL and not n.endswith(".index.json")]
+        names = [n for n in small if n not in _MODEL_CONFIGS and not n.endswith(".index.json")]
         return {name: self._folder / name for name in names}
 
     def _hash_files(self) -> str:
@@ -51,9 +57,9 @@ class Replacement:
         return f"tokenizers/{cache.digest(self._key(), self._generates, _FORMAT)}"
 
     def keep_downloads(self) -> None:
-        """Have tiktoken store what it fetches in our cache, and find what any of its places holds.
+        """Point tiktoken's cache at a folder in ours, with links to what our other caches hold.
 
-        Each tokenizer has a folder of its own, because tiktoken also caches local files by path.
+        Each tokenizer has its own folder, because tiktoken also caches local files by their path.
         """
         if {"TIKTOKEN_CACHE_DIR", "DATA_GYM_CACHE_DIR"} & self._settings.environ.keys():
             return
@@ -67,18 +73,25 @@ class Replacement:
         environment.use_tiktoken_cache(folder)
 
     def find(self) -> Path | None:
+        """Return the replacement's folder if it has been built, else None."""
         return cache.find(self._settings, self._entry())
 
     def files_are_old(self) -> bool:
-        """Whether the files date from before transformers 4.34, which changed how text is split
-        around added tokens and began to list them in the config."""
+        """Whether the tokenizer's files were saved before transformers 4.34.
+
+        That version changed how text is split around added tokens, and began to list them in the
+        config.
+        """
         if "added_tokens_decoder" in files.read_json(self._folder / _CONFIG):
             return False
         version = files.read_json(self._folder / "config.json").get("transformers_version") or "0"
         return [int(part) for part in str(version).split(".")[:2] if part.isdigit()] < [4, 34]
 
     def build(self) -> Path:
-        """Runs the model's code, and raises whatever that does."""
+        """Return the replacement's folder, building it if needed.
+
+        Building runs the model's code, and raises whatever that code raises.
+        """
         return cache.build_once(self._settings, self._entry(), self._write)
 
     def _write(self, target: Path) -> None:
@@ -89,8 +102,8 @@ class Replacement:
         loaded = original.load(own_class, self._folder)
         vocabulary = Vocabulary(loaded)
         name = own_class.__name__
-        # Where there is no model config, vLLM logs an error and waits two seconds for one.
-        # Without a version in it, transformers takes a large vocabulary for a faulty Mistral's.
+        # Without a model config, vLLM logs an error and waits two seconds for one. Without a
+        # version in that config, transformers mistakes a large vocabulary for Mistral's faulty one.
         neutral = {"model_type": "llama", "transformers_version": "5.0.0"}
         cache.write_files(target, {"config.json": json.dumps(neutral).encode()})
 
@@ -117,9 +130,9 @@ class Replacement:
         logger.info("Adapted %s, which was written for an older transformers.", name)
 
     def _write_converted(self, target: Path, loaded: Any, vocabulary: Vocabulary) -> bool:
-        if original.renders_chats(loaded) or not (
-            converted := conversion.convert(loaded, vocabulary)
-        ):
+        """Write the tokenizer as a tokenizer.json. Return False if it cannot be converted."""
+        converted = not original.renders_chats(loaded) and conversion.convert(loaded, vocabulary)
+        if not converted:
             return False
         converted.save(str(target / "tokenizer.json"), pretty=False)
         templates = {name: path for name, path in self._files().items() if "chat_template" in name}
@@ -146,8 +159,9 @@ class Replacement:
 
 
 def code_failure(name: str, error: Exception) -> StartupError:
+    """Return the error to report when the tokenizer code of the model `name` raised `error`."""
     cause = f"The tokenizer code of {name} fails: {type(error).__name__}: {error}"
-    if type(error).__module__.startswith("requests."):  # With which tiktoken downloads.
+    if type(error).__module__.startswith("requests."):  # tiktoken downloads with requests.
         return HostError(
             cause,
             "It downloads its vocabulary: run `llm-worker prepare` with the same CACHE_DIR where "
@@ -159,10 +173,13 @@ def code_failure(name: str, error: Exception) -> StartupError:
 
 
 def own_code(settings: Settings, folder: Path) -> Path | None:
-    """If a start has replaced this tokenizer, a folder in which its own code still encodes."""
+    """Return a folder in which the model's own code does the encoding, behind a `Wrapper`.
+
+    Returns None unless a start has replaced the tokenizer in `folder`.
+    """
     if not (settings.trust_remote_code and tokenizer_files.custom_tokenizer(folder)):
         return None
-    wrapped = Replacement(settings, folder, generates=False)  # Which is never converted.
+    wrapped = Replacement(settings, folder, generates=False)  # This one is never converted.
     if not (wrapped.find() or Replacement(settings, folder, generates=True).find()):
         return None
     wrapped.keep_downloads()

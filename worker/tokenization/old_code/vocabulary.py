@@ -1,4 +1,4 @@
-"""What is inside a model's own tokenizer: its SentencePiece or tiktoken, and a name for each id."""
+"""The inside of a model's own tokenizer: its SentencePiece or tiktoken object, and token names."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ class Vocabulary:
         self.tiktoken = _attribute_of_type(original, tiktoken.Encoding)
         self.added = dict(original._added_tokens_decoder)
         self._original = original
-        # Each name is text and is used once. An id that stands for nothing has none.
+        # Every token gets a unique name that is a string. An unused id gets no name.
         self.ids = {token.content: number for number, token in self.added.items()}
         for number in range(len(original)):
             if number not in self.added:
@@ -33,13 +33,13 @@ class Vocabulary:
         return spelled(token) if isinstance(token, bytes) else str(token or "")
 
     def roles(self) -> dict[str, str]:
-        """The names of the tokens that start, end and pad a text, and stand for the unknown."""
+        """Return the names of the start, end, padding and similar tokens, by their config key."""
         roles = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token")
         ids = {role: getattr(self._original, f"{role}_id") for role in roles}
         return {role: self.names[number] for role, number in ids.items() if number in self.names}
 
     def special(self) -> list[str]:
-        """The tokens that an answer leaves out."""
+        """Return the names of the special tokens, which are left out of an answer's text."""
         ids = {*self._original.all_special_ids, *(n for n, t in self.added.items() if t.special)}
         for number in self.tiktoken._special_tokens.values() if self.tiktoken else ():
             if not self._original.decode([number], skip_special_tokens=True):
@@ -47,12 +47,12 @@ class Vocabulary:
         return sorted({*self.roles().values(), *(self.names[n] for n in ids if n in self.names)})
 
     def decode(self, ids: list[int]) -> str:
-        """For ids other than added ones. Part of a character gives U+FFFD."""
+        """Decode ids that are not added tokens. An incomplete character becomes U+FFFD."""
         return str((self.tiktoken or self._original).decode(ids))
 
 
 def spelled(token: bytes) -> str:
-    """Bytes in the alphabet of byte-level vocabularies, which has a letter for each."""
+    """Return bytes as text in the alphabet of byte-level BPE, which has a letter for each byte."""
     return token.decode("latin-1").translate(_letters())
 
 
@@ -64,7 +64,7 @@ def _letters() -> Any:
 
 
 def _attribute_of_type(owner: Any, kind: type) -> Any:
-    """It may be held by a helper object of the tokenizer's."""
+    """Return an attribute of this type that `owner` or one of its attributes has, or None."""
     own = list(vars(owner).values())
     inner = [value for one in own for value in getattr(one, "__dict__", {}).values()]
     return next((value for value in own + inner if isinstance(value, kind)), None)

@@ -1,6 +1,7 @@
 """A tokenizer that leaves encoding to the model's own code, and is safe to stream from.
 
-The cache names this module and class, so a move needs a new `_FORMAT` in `replacement`.
+Code in users' caches imports `Wrapper` from `worker.model.old_tokenizers.wrapper`, so that path has
+to keep working.
 """
 
 import itertools
@@ -13,7 +14,7 @@ from worker.tokenization.old_code.vocabulary import Vocabulary
 
 
 class Wrapper(Mixin):  # type: ignore[misc]
-    own_class: str  # As `module.Class`. The subclass in the cache sets it.
+    own_class: str  # The model's class, as `module.Class`. The subclass in the cache sets it.
 
     def __init__(self, name_or_path: str, **options: Any) -> None:
         folder = Path(name_or_path)
@@ -21,7 +22,7 @@ class Wrapper(Mixin):  # type: ignore[misc]
         self._original.chat_template = options.get("chat_template") or self._original.chat_template
         self._vocabulary = vocabulary = Vocabulary(self._original)
         self._size = len(self._original)
-        # Structured outputs tell the kind of vocabulary by these two names.
+        # vLLM's structured outputs detect the kind of vocabulary from these two attributes.
         self.sp_model, self.tokenizer = vocabulary.sentencepiece, vocabulary.tiktoken
         super().__init__(
             name_or_path=name_or_path,
@@ -44,10 +45,10 @@ class Wrapper(Mixin):  # type: ignore[misc]
         return self._vocabulary.ids
 
     def get_added_vocab(self) -> dict[str, int]:
-        return {}  # vLLM would stream these with spaces around them.
+        return {}  # vLLM would stream added tokens with spaces around them.
 
     def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
-        return 0  # The vocabulary has them all.
+        return 0  # The vocabulary already holds every token.
 
     def tokenize(self, text: str, **options: Any) -> list[str]:
         ids = self._original(text, add_special_tokens=False, verbose=False)["input_ids"]
