@@ -1,6 +1,7 @@
 """`llm-worker plan`, on sparse copies of well-known models."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ from tests.harness.hub import Hub
 from tests.harness.processes import ROOT, Process
 from worker.errors import ModelError, SettingsError
 from worker.settings import Settings
-from worker.sizing import cards, rentals
+from worker.sizing import cards, checkpoint, rentals
 
 GIB = 2**30
 BASE_INSTALL = """import sys
@@ -151,6 +152,51 @@ def test_an_adapter_is_sized_by_its_base_and_its_slot(llama, tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     (tmp_path / "adapter_model.safetensors").touch()
     assert 1 < weights(tmp_path) - weights(llama) < 2  # Such an adapter has 1.25 GiB.
+
+
+@pytest.fixture
+def lora(llama, tmp_path):
+    """An adapter of rank 256 on `llama`."""
+    (folder := tmp_path / "lora").mkdir()
+    config = {"peft_type": "LORA", "r": 256, "base_model_name_or_path": str(llama)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    (folder / "adapter_model.bin").touch()
+    return folder
+
+
+def test_an_adapter_with_a_copy_of_its_bases_config_is_still_an_adapter(llama, lora):
+    expected = weights(lora)
+    shutil.copy(llama / "config.json", lora)
+    assert weights(lora) == expected > weights(llama)
+    assert command({"MODEL_NAME": lora})[0] == 0
+
+
+def test_a_model_beside_an_adapter_is_sized_as_the_worker_serves_it(llama, lora, tmp_path):
+    small = weights(checkpoints.write(tmp_path / "small", "qwen3-1.7b"))
+    shutil.copytree(lora, tmp_path / "small", dirs_exist_ok=True)
+    assert weights(tmp_path / "small") == small
+    assert weights(tmp_path / "small", MERGE_ADAPTER=1) == weights(llama)
+
+
+def test_a_missing_model_gets_the_same_error_as_in_a_start(plan):
+    with pytest.raises(SettingsError) as in_a_start:
+        plan()
+    with pytest.raises(SettingsError) as in_plan:
+        rentals.options(Settings(environ={}))
+    assert str(in_plan.value) == str(in_a_start.value)
+
+
+def test_rope_scaling_is_applied_after_hf_overrides_as_in_a_start(llama):
+    overrides = json.dumps({"rope_parameters": {"rope_type": "linear", "factor": 2.0}})
+    env = {"HF_OVERRIDES": overrides, "ROPE_SCALING": "linear", "ROPE_FACTOR": 4}
+    assert options(llama, "B300", 1, **env)[0].longest_context == 4 * 131072
+
+
+def test_an_override_replaces_the_quantization_config(tmp_path):
+    folder = checkpoints.write(tmp_path, "llama-3.3-70b", "bitsandbytes")
+    overrides = json.dumps({"quantization_config": {"bits": 4}})
+    settings = Settings(environ={"MODEL_NAME": str(folder), "HF_OVERRIDES": overrides})
+    assert checkpoint.read(settings).shape.quantization == {"bits": 4}
 
 
 def test_a_draft_model_counts(llama, tmp_path):

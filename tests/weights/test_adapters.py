@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -92,15 +93,21 @@ def test_a_merge_is_reused_until_the_adapter_changes(plan, base, tmp_path, caplo
     assert caplog.text.count("Merging") == 2
 
 
-def test_pickled_adapter_weights_are_looked_into(plan, base, tmp_path):
+@pytest.mark.parametrize("as_zip", [True, False])
+def test_pickled_adapter_weights_are_looked_into(plan, base, tmp_path, monkeypatch, as_zip):
     import safetensors.torch
     import torch
 
     models.adapter(tmp_path, base=base, target_modules=["embed_tokens"])
     tensors = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
-    torch.save(tensors, tmp_path / "adapter_model.bin")
+    path = tmp_path / "adapter_model.bin"
+    torch.save(tensors, path, _use_new_zipfile_serialization=as_zip)
     (tmp_path / "adapter_model.safetensors").unlink()
+    monkeypatch.setitem(sys.modules, "torch", None)  # As in the base install.
     assert "embed_tokens" in plan(MODEL_NAME=tmp_path).model.merged_for[0]
+    path.write_bytes(path.read_bytes()[:300])
+    with pytest.raises(ModelError, match=r"is damaged\. Save the adapter again"):
+        plan(MODEL_NAME=tmp_path)
 
 
 def test_vision_layers_which_vllm_would_skip_are_merged(plan, base, tmp_path):

@@ -14,7 +14,7 @@ from worker.settings import Settings
 from worker.storage import files
 from worker.storage.source import Source
 from worker.tokenization.tokenizer_files import custom_tokenizer
-from worker.weights.model_json import overridden, quantization_of
+from worker.weights import model_json
 from worker.weights.weight_files import not_a_model
 
 TRUST_REMEDY = "Set TRUST_REMOTE_CODE=1 if you trust this model's authors."
@@ -25,13 +25,11 @@ def model_config(source: Source, settings: Settings) -> dict[str, Any]:
     """Check that vLLM can build this model, and return its config as vLLM will see it."""
     for name in files.small(source.listing):
         files.refuse_lfs_pointer(source.folder / name)
-    config = source.json("config.json") or source.json("params.json")
+    config = model_json.read(source, settings.engine)
     if settings.engine.get("hf_config_path"):
         return config  # vLLM takes the config from elsewhere.
     if not config:
         raise not_a_model(source)
-    if isinstance(overrides := settings.engine.get("hf_overrides"), dict):
-        config = overridden(config, overrides)
 
     known = table.load()
     model_type = config.get("model_type")
@@ -49,7 +47,7 @@ def model_config(source: Source, settings: Settings) -> dict[str, Any]:
                 f"which vLLM {table.vllm_version()} does not know.",
                 "Build the image with a newer VLLM_VERSION, or choose another model.",
             )
-    quantization = settings.engine.get("quantization") or quantization_of(config)
+    quantization = settings.engine.get("quantization") or model_json.quantization_of(config)
     wants_bnb = "bitsandbytes" in (quantization, settings.engine.get("load_format"))
     if wants_bnb and "bitsandbytes" not in known.quantizations and _BNB_PLUGIN not in _plugins():
         raise MissingPackageError(

@@ -58,15 +58,9 @@ def find_model(settings: Settings, *, refresh: bool = False, must_merge: str = "
 
     `refresh` asks the Hub for a newer commit. `must_merge` is a reason to merge the adapter.
     """
-    if not settings.model:
-        raise SettingsError(
-            "No model is set.",
-            "Set MODEL_NAME (or HF_MODEL_ID) to a Hub id, a folder or an s3:// address.",
-        )
+    served_adapter, base = adapter.locate_model(settings, refresh=refresh)
+    named = served_adapter or base
     find = functools.partial(locate, settings, refresh=refresh)
-    named = find(settings.model, settings.revision, settings.variable("model"))
-    base = adapter.locate_base(settings, named, find) or named
-    served_adapter = None if base is named else named
     beside = [
         (module, find(module.path, module.revision, settings.variable("lora_modules")))
         for module in settings.lora_modules

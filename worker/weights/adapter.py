@@ -1,21 +1,21 @@
 """Read a PEFT adapter's files and say whether vLLM's LoRA can express it."""
 
-import pickletools
+import functools
 import re
-import zipfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from worker.config import table
-from worker.errors import ModelError
+from worker.errors import ModelError, SettingsError
 from worker.log import logger
 from worker.settings import Settings
 from worker.storage import files
+from worker.storage.locations import locate
 from worker.storage.source import Source
 from worker.tokenization import chat_template
 from worker.tokenization.tokenizer_files import declared_tokens
+from worker.weights import headers
 from worker.weights.model_check import TOWER
 
 _UNMERGEABLE = """PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT
@@ -42,17 +42,23 @@ def is_adapter(source: Source) -> bool:
     return "adapter_config.json" in source.listing
 
 
-def locate_base(
-    settings: Settings, named: Source, find: Callable[[str, str | None, str], Source]
-) -> Source | None:
-    """The base model if `named` is to be served as an adapter, else None.
+def locate_model(settings: Settings, **hub_options: bool) -> tuple[Source | None, Source]:
+    """Locate what MODEL_NAME names, and return the adapter (or None) and the base model.
 
-    `find` takes a name, a revision and the setting to blame, and gives that model's source.
+    A folder that holds both an adapter and a complete model counts as the complete model, unless
+    BASE_MODEL or MERGE_ADAPTER is set. `hub_options` go to `locate`.
     """
+    if not settings.model:
+        raise SettingsError(
+            "No model is set.",
+            "Set MODEL_NAME (or HF_MODEL_ID) to a Hub id, a folder or an s3:// address.",
+        )
+    find = functools.partial(locate, settings, **hub_options)
+    named = find(settings.model, settings.revision, settings.variable("model"))
     if not is_adapter(named):
         if settings.base_model:
             logger.warning("BASE_MODEL has no effect: %s is not an adapter.", named.name)
-        return None
+        return None, named
     has_model = "config.json" in named.listing and files.weights(named.folder, named.listing)
     if has_model and not (settings.base_model or settings.merge_adapter):
         logger.warning(
@@ -60,16 +66,16 @@ def locate_base(
             "to serve the adapter.",
             named.name,
         )
-        return None
+        return None, named
     config = config_of(named)
     if settings.base_model:
-        return find(settings.base_model, settings.base_model_revision, "BASE_MODEL")
+        return named, find(settings.base_model, settings.base_model_revision, "BASE_MODEL")
     remedy = "Set BASE_MODEL to a copy of the model that the adapter was trained on."
     if not (name := config.get("base_model_name_or_path")):
         raise ModelError(f"The adapter {named.name} does not name its base.", remedy)
     revision = settings.base_model_revision or config.get("revision")
     try:
-        return find(name, revision, f"the base of {named.name}")
+        return named, find(name, revision, f"the base of {named.name}")
     except ModelError as error:
         raise ModelError(error.cause, f"{error.remedy} Or: {remedy}") from None
 
@@ -125,7 +131,7 @@ def reasons_to_merge(source: Source, base: Path, *, alone: bool, towers: bool = 
         reasons.append("target_parameters")
     whole = [
         name
-        for name in _tensor_names(source)
+        for name in headers.adapter_names(source)
         if not _LORA_TENSOR.search(name)
         or (alone and _EMBEDDING.search(name))
         or (not towers and TOWER.search(name))
@@ -189,19 +195,3 @@ def _token_ids(folder: Path) -> tuple[set[int], bool]:
     ids.update(token["id"] for token in whole.get("added_tokens", ()))
     ids.update(declared_tokens(folder).values())
     return ids, bool(whole)
-
-
-def _tensor_names(source: Source) -> list[str]:
-    path = source.folder / files.adapter_weights(source.listing)[0]
-    if not path.is_file():
-        return list(source.read_headers([path.name])) if source.read_headers else []
-    if path.suffix == ".safetensors":
-        return list(files.safetensors_header(path))
-    files.refuse_lfs_pointer(path)
-    try:  # Disassembling the pickle shows its keys without running it.
-        with zipfile.ZipFile(path) as archive:
-            data = archive.read(next(n for n in archive.namelist() if n.endswith("data.pkl")))
-        strings = [value for _, value, _ in pickletools.genops(data) if isinstance(value, str)]
-    except (zipfile.BadZipFile, StopIteration, ValueError):
-        raise ModelError(f"{path} is damaged.", "Save the adapter again.") from None
-    return [name for name in strings if name.startswith("base_model.")]

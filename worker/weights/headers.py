@@ -1,13 +1,13 @@
-"""The names, shapes and types of the tensors in weight files, without their data.
+"""Read the names, shapes and dtypes of the tensors in weight files, without loading the data.
 
-A file that has not been downloaded is read in parts from its origin. Only pickles need torch.
+A file that has not been downloaded is read with range requests. torch is imported only for the
+shapes in a pickle (.bin or .pt), and to make tensors on the meta device.
 """
 
-import contextlib
 import functools
 import io
-import json
 import pickle
+import pickletools
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +18,7 @@ from worker.errors import HostError, ModelError
 from worker.storage import files
 from worker.storage.source import Source
 
-_FIRST_BYTES = 2**17  # Most headers fit, which saves a second request.
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_BUFFER_BYTES = 2**17  # The size of one range request for a remote pickle.
 _TORCH_DTYPES = {
     "F64": "float64",
     "F32": "float32",
@@ -37,14 +36,18 @@ _TORCH_DTYPES = {
 class Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # As torch names it, such as "bfloat16".
-    data: object = None  # In a pickle, equal for tensors that share their data.
+    # Set for pickles only. Tensors that share their storage have equal values here.
+    data: object = None
 
 
 Headers = Mapping[str, Header]
 
 
 def read(source: Source, names: Sequence[str]) -> dict[str, Header]:
-    """The tensors in these files. Raises `HostError` if only a download would show them."""
+    """Return the header of each tensor in the files `names`, by the tensor's name.
+
+    Raises `HostError` if a file would have to be downloaded to read its headers.
+    """
     if source.read_headers and not all((source.folder / name).is_file() for name in names):
         return dict(source.read_headers(names))
     with ThreadPoolExecutor(8) as pool:
@@ -52,8 +55,38 @@ def read(source: Source, names: Sequence[str]) -> dict[str, Header]:
     return {name: header for one in found for name, header in one.items()}
 
 
+def adapter_names(source: Source) -> list[str]:
+    """Return the names of an adapter's tensors, without importing torch or downloading anything.
+
+    The list is empty if the file is not on disk and its headers have not been read before.
+    """
+    path = source.folder / files.adapter_weights(source.listing)[0]
+    if not path.is_file():
+        return list(source.read_headers([path.name])) if source.read_headers else []
+    if path.suffix == ".safetensors":
+        return list(_read_file(source, path.name))
+    files.refuse_lfs_pointer(path)
+    try:
+        return [text for text in _pickled_strings(path) if text.startswith("base_model.")]
+    except (zipfile.BadZipFile, StopIteration, ValueError):
+        raise ModelError(f"{path} is damaged.", "Save the adapter again.") from None
+
+
+def _pickled_strings(path: Path) -> list[str]:
+    """Return the strings in a file from `torch.save`, without running any code in it."""
+    with path.open("rb") as file:
+        if file.peek(1).startswith(pickle.PROTO):
+            # The format of torch before 1.6 is a series of pickles. The fourth has the tensors.
+            operations = [step for _ in range(4) for step in pickletools.genops(file)]
+        else:
+            archive = zipfile.ZipFile(file)
+            data = archive.read(next(n for n in archive.namelist() if n.endswith("data.pkl")))
+            operations = list(pickletools.genops(data))
+    return [value for _, value, _ in operations if isinstance(value, str)]
+
+
 def on_meta(headers: Headers) -> dict[str, Any]:
-    """Tensors of these shapes that hold no data."""
+    """Return tensors with these shapes and dtypes on torch's meta device, which holds no data."""
     import torch
 
     return {
@@ -63,6 +96,7 @@ def on_meta(headers: Headers) -> dict[str, Any]:
 
 
 def describe(tensors: Mapping[str, Any]) -> dict[str, Header]:
+    """Return the header of each of these tensors. This is the reverse of `on_meta`."""
     return {
         name: Header(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
         for name, tensor in tensors.items()
@@ -70,7 +104,10 @@ def describe(tensors: Mapping[str, Any]) -> dict[str, Header]:
 
 
 def load_pickle(file: Any, label: str, **options: Any) -> dict[str, Any]:
-    """The tensors in a pickle, none of whose code runs."""
+    """Load the tensors in a pickle with `weights_only=True`, so that no code in the file runs.
+
+    `label` names the file in errors, and `options` go to `torch.load`.
+    """
     import torch
 
     try:
@@ -92,55 +129,49 @@ def _read_file(source: Source, name: str) -> dict[str, Header]:
     if path.is_file():
         files.refuse_lfs_pointer(path)
         if path.suffix == ".safetensors":
-            return _from_json(files.safetensors_header(path))
+            return _from_safetensors(files.safetensors_header(path))
         return _from_pickle(path, label)
     if not source.read_range:
         raise HostError(f"{label} has not been downloaded.")
-    part = functools.partial(source.read_range, name)
+    read_range, size = functools.partial(source.read_range, name), source.listing[name]
     if path.suffix == ".safetensors":
-        return _from_json(_remote_header(part, source.listing[name], label))
-    remote = io.BufferedReader(_RemoteFile(part, source.listing[name]), _FIRST_BYTES)
+        header = files.parse_safetensors_header(read_range, size, label, "Upload it again.")
+        return _from_safetensors(header)
+    remote = io.BufferedReader(_RemoteFile(read_range, size), _BUFFER_BYTES)
     if not zipfile.is_zipfile(remote):
         raise HostError(f"{label} is in torch's old format, which cannot be read in parts.")
     remote.seek(0)
     return _from_pickle(remote, label)
 
 
-def _remote_header(part: Callable[[int, int], bytes], size: int, label: str) -> dict[str, Any]:
-    start = part(0, min(_FIRST_BYTES, size)) if size else b""
-    end = 8 + int.from_bytes(start[:8], "little")
-    if end <= min(size, _MAX_HEADER_BYTES):
-        rest = part(len(start), end - len(start)) if end > len(start) else b""
-        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-            header: dict[str, Any] = json.loads((start + rest)[8:end])
-            header.pop("__metadata__", None)
-            if end + max((one["data_offsets"][1] for one in header.values()), default=0) <= size:
-                return header
-    raise ModelError(f"{label} is cut short or damaged.", "Upload it again.")
-
-
-def _from_json(header: Mapping[str, Any]) -> dict[str, Header]:
+def _from_safetensors(header: Mapping[str, Any]) -> dict[str, Header]:
     return {
-        name: Header(tuple(one["shape"]), _TORCH_DTYPES.get(one["dtype"], one["dtype"]))
-        for name, one in header.items()
+        name: Header(tuple(entry["shape"]), _TORCH_DTYPES.get(entry["dtype"], entry["dtype"]))
+        for name, entry in header.items()
     }
 
 
 def _from_pickle(file: Any, label: str) -> dict[str, Header]:
-    old_format = isinstance(file, Path) and not zipfile.is_zipfile(file)  # It has no header.
+    # torch's old format has no index of its tensors, so the data has to be loaded too.
+    old_format = isinstance(file, Path) and not zipfile.is_zipfile(file)
     tensors = load_pickle(file, label, map_location="cpu" if old_format else "meta")
 
-    def data(tensor: Any) -> object:
+    def storage_id(tensor: Any) -> object:
         storage = tensor.untyped_storage()
         place = getattr(storage, "_checkpoint_offset", None) or storage.data_ptr()
         return label, place, tensor.storage_offset()
 
-    return {name: one._replace(data=data(tensors[name])) for name, one in describe(tensors).items()}
+    return {
+        name: one._replace(data=storage_id(tensors[name]))
+        for name, one in describe(tensors).items()
+    }
 
 
 class _RemoteFile(io.RawIOBase):
-    def __init__(self, part: Callable[[int, int], bytes], size: int) -> None:
-        self._part, self._size, self._position = part, size, 0
+    """A seekable, read-only file whose bytes come from `read_range(start, length)`."""
+
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range, self._size, self._position = read_range, size, 0
 
     def readable(self) -> bool:
         return True
@@ -154,7 +185,7 @@ class _RemoteFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         length = min(len(buffer), self._size - self._position)
-        data = self._part(self._position, length) if length > 0 else b""
+        data = self._read_range(self._position, length) if length > 0 else b""
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -6,7 +6,6 @@ This imports torch, so it runs only in the preparing child process.
 import filecmp
 import hashlib
 import re
-import shutil
 import time
 import warnings
 from collections.abc import Callable
@@ -67,7 +66,7 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
         disks.require_space(folder, size, f"merging {adapter.name}")
         logger.info("Merging %s into %s; later starts reuse the result.", adapter.name, base.name)
         started = time.monotonic()
-        _copy_small_files(adapter, base, folder)
+        cache.write_files(folder, _small_files(adapter, base))
         try:
             progress = terminal.progress(f"Merging {adapter.name}", _STEPS, "steps")
             with disks.disk_errors(folder), progress as advance:
@@ -130,12 +129,6 @@ def _has_present_small_files(adapter: Source, base: Source, folder: Path) -> boo
 
 def _is_derived(generation_config: Path) -> bool:
     return bool(files.read_json(generation_config).get("_from_model_config"))
-
-
-def _copy_small_files(adapter: Source, base: Source, folder: Path) -> None:
-    for name, path in _small_files(adapter, base).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, folder / name)
 
 
 def _small_files(adapter: Source, base: Source) -> dict[str, Path]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from worker.errors import reraise_if_ours
 from worker.weights import headers
 from worker.weights.headers import Header, Headers
 
@@ -53,23 +54,25 @@ def build(config: Mapping[str, Any], auto_class: str | None = None) -> Any:
     import torch
     import transformers
 
-    with _explained():
-        loader, parsed = _class_and_config(config)
-        with torch.device("meta"):
-            if auto_class:
-                return getattr(transformers, auto_class).from_config(parsed)
-            return loader(parsed)
+    loader, parsed = _class_and_config(config)
+    if auto_class:
+        loader = getattr(transformers, auto_class).from_config
+    # A few of transformers' classes need more arguments than a config, which is a TypeError.
+    with _library_call(TypeError), torch.device("meta"):
+        return loader(parsed)
 
 
 def compare(config: Mapping[str, Any], found: Headers, *, quantized: bool) -> Comparison:
     """Of a quantized model only the layers' names are compared, since each method has a layout."""
     given = _as_plain_layers(found) if quantized else found
-    with _explained():
-        loader, parsed = _class_and_config(config)
+    loader, parsed = _class_and_config(config)
+    with _library_call(RuntimeError, TypeError):  # torch refuses an invalid shape or dtype.
+        tensors = headers.on_meta(given)
+    with _library_call():
         model, info = loader.from_pretrained(
             None,
             config=parsed,
-            state_dict=headers.on_meta(given),
+            state_dict=tensors,
             dtype="float32",
             device_map="meta",
             use_kernels=False,
@@ -144,19 +147,26 @@ def _class_and_config(config: Mapping[str, Any]) -> tuple[Any, Any]:
     import transformers
 
     architecture = (config.get("architectures") or ["no architecture"])[0]
-    loader: Any = getattr(transformers, architecture, None)
-    if transformers.PreTrainedModel not in getattr(loader, "__mro__", ()):
+    with _library_call():  # transformers imports a model's module when its class is first used.
+        loader: Any = getattr(transformers, architecture, None)
+    if transformers.PreTrainedModel not in getattr(loader, "__mro__", ())[1:]:
         raise CannotTellError(f"transformers has no class for {architecture}")
     values = copy.deepcopy(dict(config))
     for part in (values, values.get("text_config") or {}):
         for key in ("quantization_config", "compression_config", "attn_implementation"):
             part.pop(key, None)
-    return loader, loader.config_class.from_dict(values, attn_implementation="eager")
+    with _library_call(AttributeError):  # An abstract class has no config class.
+        return loader, loader.config_class.from_dict(values, attn_implementation="eager")
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    """Keep transformers' own report out of the log, and turn its failures into our doubt."""
+def _library_call(*raised_directly: type[Exception]) -> Iterator[None]:
+    """Wrap a call of transformers or torch: keep it quiet, and raise `CannotTellError` if it fails.
+
+    An error that comes from the worker's own code is a bug, and is raised unchanged. A C function
+    has no Python frame, so its errors also seem to come from the calling code. `raised_directly`
+    lists the types that the call is expected to raise in that way.
+    """
     from transformers.utils import logging
 
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -165,9 +175,9 @@ def _explained() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except CannotTellError:
-        raise
     except Exception as error:
+        if not isinstance(error, raised_directly):
+            reraise_if_ours(error)
         reason = " ".join(str(error).split())[:200]
         raise CannotTellError(f"transformers cannot load it without data ({reason})") from None
     finally:

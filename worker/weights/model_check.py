@@ -42,7 +42,7 @@ class ModelTensors:
         self._name, self._config, self._found = name, config, found
         self._options, self._pools = options, pools
         self._quantized = bool(
-            model_json.quantization_of(self._seen(config))
+            model_json.quantization_of(model_json.with_overrides(config, options))
             or model_json.quantization_of(config.get("text_config") or {})
             or any(map(meta_model.is_packed, found.values()))  # Some say so in another file.
         )
@@ -83,12 +83,9 @@ class ModelTensors:
         )
         return verdict
 
-    def _seen(self, config: dict[str, Any]) -> dict[str, Any]:
-        return with_overrides(config, self._options)
-
     def _account(self, verdict: CheckResult) -> Comparison:
         """Less what neither transformers nor vLLM needs."""
-        config = self._seen(verdict.config or self._config)
+        config = model_json.with_overrides(verdict.config or self._config, self._options)
         found = verdict.convert(dict(self._found))
         account = meta_model.compare(config, found, quantized=self._quantized)
         model = account.model
@@ -267,16 +264,6 @@ _INCOMPLETE = "The save was cut short or a shard is missing. Save or copy the mo
 def has_own_code(config: Mapping[str, Any]) -> bool:
     """Its layers may then differ from those of transformers' class of the same name."""
     return any(name.startswith("AutoModel") for name in config.get("auto_map") or ())
-
-
-def with_overrides(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """As vLLM applies HF_OVERRIDES: a nested config is updated, and any other value replaced."""
-    overrides = options.get("hf_overrides")
-    result = dict(config)
-    for key, value in overrides.items() if isinstance(overrides, dict) else ():
-        nested = key.endswith("_config") and isinstance(value, dict) and result.get(key)
-        result[key] = result[key] | value if nested else value
-    return result
 
 
 def _remedy(account: Comparison) -> str:

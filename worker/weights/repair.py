@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -51,18 +50,11 @@ def apply(
     main = main_files(source, weights)
     new_names = {name: name for name in weights} | (_converted_names(main) if convert else {})
     written = {name: data for name, data in changed.items() if data is not None}
-    copied = [
-        name for name in files.small(source.listing) if name not in changed and not _is_index(name)
-    ]
+    copied = [n for n in files.small(source.listing) if n not in changed and not _is_index(n)]
     entry = cache.digest(identity(source, weights), key, changed)
 
     def write_small(folder: Path) -> None:
-        for name in (*copied, *written):
-            (folder / name).parent.mkdir(exist_ok=True)
-            if name in written:
-                (folder / name).write_bytes(written[name])
-            else:
-                shutil.copyfile(original.folder / name, folder / name)
+        cache.write_files(folder, {name: original.folder / name for name in copied} | written)
 
     def write_all(folder: Path) -> None:
         original.fetch(weights)
@@ -84,7 +76,7 @@ def apply(
             (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": holder}))
         for index in () if convert else filter(_is_index, original.listing):
             if files.indexed(original.folder, index) == sorted(main):
-                shutil.copyfile(original.folder / index, folder / index)
+                cache.write_files(folder, {index: original.folder / index})
 
     def read_headers(names: Sequence[str]) -> headers.Headers:
         old = [name for name, new in new_names.items() if new in names]

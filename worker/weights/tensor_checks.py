@@ -10,16 +10,11 @@ from worker.log import logger
 from worker.settings import Settings
 from worker.storage import files
 from worker.storage.source import Source
-from worker.weights import (
-    adapter_check,
-    check_result,
-    headers,
-    model_check,
-    repair,
-    sentence_modules,
-)
+from worker.weights import check_result, headers, model_json, repair, sentence_modules
+from worker.weights.adapter_check import AdapterTensors
 from worker.weights.check_result import CheckResult, TensorMismatchError, list_a_few
 from worker.weights.headers import Headers
+from worker.weights.model_check import ModelTensors, has_own_code
 
 _PLAIN_FORMATS = """auto hf safetensors pt npcache mistral fastsafetensors instanttensor
     runai_streamer bitsandbytes""".split()
@@ -70,16 +65,14 @@ class TensorChecker:
         settings, base, weights = self._settings, self._base, files.adapter_weights(source.listing)
 
         def judge() -> CheckResult:
-            config = model_check.with_overrides(base.json("config.json"), settings.engine)
+            config = model_json.with_overrides(base.json("config.json"), settings.engine)
             own = source.json("adapter_config.json")
-            adapter = adapter_check.AdapterTensors(
-                source.name, own, self.read(source, weights), base.name
-            )
+            adapter = AdapterTensors(source.name, own, self.read(source, weights), base.name)
             needs_files = self.applies and (
                 "text_config" in config or own.get("task_type") != "CAUSAL_LM"
             )
             stored = self.read(base, self._main()) if needs_files else {}
-            own_code = self.applies and model_check.has_own_code(config)
+            own_code = self.applies and has_own_code(config)
             doubt = self._judge_model(lambda: None).doubt if own_code else ""
             return adapter.check(config, stored, doubt, alone=alone, repair=settings.repair_model)
 
@@ -136,7 +129,7 @@ class TensorChecker:
     def _only_encoder(self) -> bool:
         """Whether the model is to embed texts, which vLLM's class for it does not."""
         base, options = self._base, self._settings.engine
-        config = model_check.with_overrides(base.json("config.json"), options)
+        config = model_json.with_overrides(base.json("config.json"), options)
         masked = config.get("architectures") == [sentence_modules.MASKED_BERT]
         return masked and sentence_modules.wants_vectors(base.folder, options)
 
@@ -181,9 +174,7 @@ class TensorChecker:
             return CheckResult(doubt="its config is in HF_CONFIG_PATH")
         pools = "modules.json" in base.listing or options.get("runner") == "pooling"
         pools |= options.get("convert") in ("embed", "classify")
-        model = model_check.ModelTensors(
-            base.name, base.json("config.json"), found, options, pools=pools
-        )
+        model = ModelTensors(base.name, base.json("config.json"), found, options, pools=pools)
         result = model.check(repair=self._settings.repair_model, only_encoder=self._only_encoder())
         # A model in doubt may need the small files beside its own.
         wanted = self.weights if result.doubt else main
