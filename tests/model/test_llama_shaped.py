@@ -10,19 +10,12 @@ from tests.harness import old_models, old_tokenizers
 from tests.harness.hub import Hub
 from tests.harness.models import answer_of, edit_json, greedy_job
 from tests.harness.old_tokenizers import VocabularyHost
-from tests.harness.preloaded import Preloaded
 from worker.errors import ModelError
 from worker.vllm_glue import diagnosis
 
 pytestmark = pytest.mark.engine
 
 PROMPT = "Hello 你好, the object"
-
-
-@pytest.fixture(scope="module")
-def commands():
-    with Preloaded() as preloaded:
-        yield preloaded
 
 
 @pytest.fixture
@@ -66,27 +59,27 @@ def test_a_merged_adapter_keeps_its_logits(lora, base, trusting, tmp_path):
 
 
 @pytest.mark.parametrize("merged", [False, True])
-def test_vllm_answers_as_the_adapter_on_w_pack(merged, base, commands, tmp_path):
+def test_vllm_answers_as_the_adapter_on_w_pack(merged, base, workers, tmp_path):
     expected = old_models.adapter(tmp_path / "lora", base, tmp_path / "base", pickles=True)
     env = {"MODEL_NAME": tmp_path / "lora", "TRUST_REMOTE_CODE": 1, "MERGE_ADAPTER": merged}
-    _, stdout, log = commands.run(env, "--test_input", json.dumps({"input": greedy_job(PROMPT)}))
+    _, stdout, log = workers.run(env, "--test_input", json.dumps({"input": greedy_job(PROMPT)}))
     result = json.loads(stdout)
     assert answer_of(result["output"])[:2] == expected.greedy(PROMPT) != base.greedy(PROMPT)
     assert ("Merging" in log) == merged
 
 
-def verified(commands, env):
+def verified(workers, env):
     """The probes that failed, those that ran, and the notes."""
-    _, stdout, log = commands.run(env | {"TRUST_REMOTE_CODE": 1}, "verify", "--json")
+    _, stdout, log = workers.run(env | {"TRUST_REMOTE_CODE": 1}, "verify", "--json")
     report = json.loads(stdout)
     assert "error" not in report, log[-3000:]
     failed = [one for one in report["probes"] if not one["ok"]]
     return failed, [one["probe"] for one in report["probes"]], " ".join(report["notes"])
 
 
-def test_verify_passes_baichuan_and_says_what_it_cannot_tell(base, commands, tmp_path):
+def test_verify_passes_baichuan_and_says_what_it_cannot_tell(base, workers, tmp_path):
     old_models.adapter(tmp_path / "lora", base, tmp_path / "base")
-    failed, probes, notes = verified(commands, {"MODEL_NAME": tmp_path / "lora"})
+    failed, probes, notes = verified(workers, {"MODEL_NAME": tmp_path / "lora"})
     assert failed == []
     assert "differs from the base" in probes
     assert any("chat" in probe for probe in probes)
@@ -94,12 +87,12 @@ def test_verify_passes_baichuan_and_says_what_it_cannot_tell(base, commands, tmp
     assert "repaired" not in notes
 
 
-def test_verify_holds_a_converted_tokenizer_to_the_models_own_code(commands, tmp_path):
+def test_verify_holds_a_converted_tokenizer_to_the_models_own_code(workers, tmp_path):
     with VocabularyHost() as host:
         old_models.xgen(tmp_path / "model", tmp_path / "code", host)
         old_tokenizers.xgen(tmp_path / "model", host)  # With the code in its own folder.
         env = {"MODEL_NAME": tmp_path / "model", "CACHE_DIR": tmp_path / "cache"}
-        failed, _, notes = verified(commands, env)
+        failed, _, notes = verified(workers, env)
     assert (failed, "as transformers 4.33 did" in notes) == ([], True)
     (converted,) = tmp_path.glob("cache/*/tokenizers/*/tokenizer.json")
     size, content = converted.stat().st_size, json.loads(converted.read_text())
@@ -108,7 +101,7 @@ def test_verify_holds_a_converted_tokenizer_to_the_models_own_code(commands, tmp
     converted.write_bytes(
         json.dumps(content, ensure_ascii=False, separators=(",", ":")).encode().ljust(size)
     )
-    assert verified(commands, env)[0]
+    assert verified(workers, env)[0]
 
 
 def test_the_check_needs_no_weights_and_a_later_start_no_download(base, trusting, tmp_path):

@@ -1,4 +1,4 @@
-"""Our KV cache arithmetic against vLLM's: its real model, built without data, and its planner."""
+"""Our KV cache sizes equal those that vLLM plans for its real model, built without data."""
 
 import contextlib
 import importlib

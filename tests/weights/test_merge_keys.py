@@ -1,4 +1,4 @@
-"""A cached merge is used only for the very files that it was made from. peft is stood in for."""
+"""A cached merge is used only for the exact files that it was made from. peft is faked here."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Every tensor is accounted for. A repaired model has the logits of the one that was trained."""
+"""Tensors that do not match are repaired or refused, and a repair keeps the trained logits."""
 
 import functools
 import json
@@ -105,7 +105,7 @@ REPAIRABLE = {
 
 
 @pytest.mark.parametrize("case", REPAIRABLE)
-def test_what_has_one_reading_is_repaired_in_the_cache(plan, saved, tmp_path, caplog, case):
+def test_an_unambiguous_mismatch_is_repaired_in_the_cache(plan, saved, tmp_path, caplog, case):
     config, spoil, said = REPAIRABLE[case]
     folder = spoil(damage.copy(saved(**config), tmp_path / "model"))
     before = damage.contents(folder)
@@ -195,7 +195,7 @@ def _quantized(folder, method, leaves):
         ("nf4", "weight weight.absmax weight.quant_state.bitsandbytes__nf4"),
     ],
 )
-def test_a_quantized_model_is_judged_by_its_layers(
+def test_a_quantized_model_is_checked_by_its_layers(
     plan, saved, tmp_path, architecture, method, leaves
 ):
     folder = _quantized(damage.copy(saved(architecture), tmp_path / "m"), method, leaves.split())
@@ -271,7 +271,7 @@ def test_leftovers_give_way_to_what_transformers_loads(plan, saved, tmp_path, ki
 
 
 @pytest.mark.parametrize("as_pickle", [False, True])
-def test_a_remote_model_is_judged_before_its_download(plan, saved, tmp_path, as_pickle):
+def test_a_remote_model_is_checked_before_its_download(plan, saved, tmp_path, as_pickle):
     folder = damage.remove(damage.copy(saved(), tmp_path / "model"), DOWN)
     with Hub({"org/model": damage.as_pickle(folder) if as_pickle else folder}) as hub:
         with pytest.raises(ModelError, match=DOWN):
@@ -279,7 +279,7 @@ def test_a_remote_model_is_judged_before_its_download(plan, saved, tmp_path, as_
         assert [name for name in hub.downloads if "model" in name] == []
 
 
-def test_a_verdict_is_kept_until_the_model_changes(plan, saved, tmp_path, monkeypatch):
+def test_a_result_is_cached_until_the_model_changes(plan, saved, tmp_path, monkeypatch):
     from worker.weights import headers
 
     folder = _prefixed("_orig_mod.")(damage.copy(saved(), tmp_path / "model"))

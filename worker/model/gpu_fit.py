@@ -1,4 +1,4 @@
-"""The arithmetic of `plan`, applied to the GPUs of the worker that is starting."""
+"""Apply the estimates of `llm-worker plan` to the GPUs of the worker that is starting."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +24,11 @@ _MORE_ROOM = (
 
 
 def options(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> dict[str, int]:
-    """The parallelism, and a limit on sequences where vLLM's own would end the start."""
+    """Return the vLLM options that depend on this worker's GPUs, given those `chosen` so far.
+
+    They are the parallel sizes, and a lower `max_num_seqs` if the start would fail with vLLM's
+    default.
+    """
     if not (gpus := _gpus(settings)):
         return {}
     shape, weights = _sizes(model)
@@ -43,7 +47,7 @@ def options(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> dict
 
 
 def require_fit(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> None:
-    """Refuse what surely cannot start, and warn of what may not."""
+    """Raise if the model certainly cannot start on this worker's GPUs, and warn if it might not."""
     gpus = _gpus(settings)
     if not gpus or hardware.is_multi_host(settings):
         parallelism.require_valid(settings, Shape(model.config))
@@ -86,7 +90,7 @@ def _gpus(settings: Settings) -> list[hardware.Gpu]:
 
 
 def _card(gpus: list[hardware.Gpu]) -> Card:
-    """The smallest decides."""
+    """Describe the GPU with the least memory, since that one limits them all."""
     gpu = min(gpus, key=lambda gpu: gpu.memory)
     return Card(gpu.name, gpu.memory - gpu.reserved, gpu.capability)
 
@@ -102,6 +106,9 @@ def _lacks_shared_memory(settings: Settings) -> bool:
 
 
 def _default_utilization() -> float:
-    """From 0.35 on, vLLM grows its cache into all that is free."""
+    """Return the share of a GPU's memory that vLLM may use by default.
+
+    vLLM 0.32 uses 92%. From 0.35 on, vLLM grows its cache into all free memory.
+    """
     version = table.vllm_version() or ""
     return 0.92 if version.startswith("0.32.") else 1

@@ -1,6 +1,7 @@
-"""Rewrite a Llama under another name, and its adapters, as a plain Llama in the cache.
+"""Convert architectures that are Llama under another name, and their adapters, to plain Llama.
 
-None of the model's code runs. To add an architecture, give it a row in `ARCHITECTURES`.
+The converted copy is kept in the cache, and none of the model's code runs. To add an architecture,
+give it a row in `ARCHITECTURES`.
 """
 
 import json
@@ -19,25 +20,32 @@ from worker.weights import adapter, model_json, repair, weight_files
 
 Config = Mapping[str, Any]
 
-_FORMAT = 1
+_FORMAT = 1  # Part of the cache key. Increase it when the conversion changes.
 _HEAD = re.compile(r"(.*\.)?lm_head(\.(modules_to_save|original_module)(\.\w+)?)?\.weight")
 _LAYER_LISTS = ("target_modules", "exclude_modules", "modules_to_save")
 _LAYER_PATTERNS = ("rank_pattern", "alpha_pattern")
-# With these peft changes the base's matrix as it loads, and three parts would change otherwise.
+# With these values of `init_lora_weights`, peft changes the base model's matrix when it loads the
+# adapter. It would change the three parts of a split matrix differently than the fused one.
 _CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|loftq", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Differences:
-    """All that sets an architecture apart from Llama."""
+    """How an architecture differs from Llama."""
 
-    fused: Mapping[str, Sequence[str]]  # A layer, and the equal parts that its rows consist of.
+    # Maps a fused layer to the Llama layers that are stacked in its rows, all of the same size.
+    fused: Mapping[str, Sequence[str]]
     normalises_head: Callable[[Config], bool] = lambda _: False
-    obstacle: Callable[[Config], str | None] = lambda _: None  # What makes a member no Llama.
+    # Returns why a model of this architecture cannot be converted, or None if it can.
+    obstacle: Callable[[Config], str | None] = lambda _: None
 
 
 def _alibi(config: Config) -> str | None:
-    """The 13B models share their class with the 7B, and their config does not say how."""
+    """Return why a 13B Baichuan is no Llama, or None for a 7B one.
+
+    The 13B models use ALiBi instead of RoPE. They have the same class name as the 7B models and
+    their config does not mention ALiBi, so other keys have to tell them apart.
+    """
     is_13b = "max_position_embeddings" not in config or config.get("hidden_size") == 5120
     return "uses ALiBi, as every Baichuan of 13B does" if is_13b else None
 
@@ -45,7 +53,8 @@ def _alibi(config: Config) -> str | None:
 _W_PACK = {"W_pack": ("q_proj", "k_proj", "v_proj")}
 ARCHITECTURES = {
     "BaiChuanForCausalLM": Differences(_W_PACK, obstacle=_alibi),
-    # Some copies of the first Baichuan have taken this name, but keep its 64,000 tokens.
+    # This is Baichuan 2, which normalises its head. Some copies of Baichuan 1 use the same name,
+    # and are recognised by their 64,000 tokens.
     "BaichuanForCausalLM": Differences(
         _W_PACK, normalises_head=lambda config: config.get("vocab_size") != 64000, obstacle=_alibi
     ),
@@ -53,7 +62,7 @@ ARCHITECTURES = {
 
 
 def convert(settings: Settings, base: Source, adapters: Sequence[Source]) -> None:
-    """Change the sources in place, if the base is in the table."""
+    """Point `base` and `adapters` at Llama copies if the base's architecture is in the table."""
     config = base.json("config.json")
     name = next((one for one in config.get("architectures") or () if one in ARCHITECTURES), None)
     if not name or settings.engine.get("hf_config_path"):
@@ -91,19 +100,20 @@ def convert(settings: Settings, base: Source, adapters: Sequence[Source]) -> Non
 def _as_llama(
     tensors: dict[str, Any], fused: Mapping[str, Sequence[str]], *, normalises: bool
 ) -> dict[str, Any]:
-    """For a model's tensors and an adapter's alike."""
+    """Split the fused layers and normalise the head, in a model's tensors or an adapter's."""
     import torch
 
     result = {}
     for name, tensor in tensors.items():
         if layer := next((one for one in fused if f".{one}." in name), None):
             parts = fused[layer]
-            # Each of a LoRA's other tensors has a row for each output.
+            # All parts share LoRA's A matrix. Every other tensor has one row per output, and is
+            # split by rows.
             pieces = [tensor] * len(parts) if ".lora_A." in name else tensor.chunk(len(parts))
             for part, piece in zip(parts, pieces, strict=False):
                 result[name.replace(f".{layer}.", f".{part}.")] = piece
         elif normalises and _HEAD.fullmatch(name):
-            # Left in float32, so that it is rounded once, to the type that it is served in.
+            # The result stays in float32, so that it is rounded only once, to the served dtype.
             result[name] = torch.nn.functional.normalize(tensor.detach().float())
         elif not name.endswith("rotary_emb.inv_freq"):
             result[name] = tensor
@@ -111,13 +121,14 @@ def _as_llama(
 
 
 def _adapter_config(source: Source, fused: Mapping[str, Sequence[str]]) -> Config:
+    """Return the adapter's config with each fused layer replaced by its parts."""
     config = adapter.config_of(source)
-    method, start = config.get("peft_type", "LORA"), str(config.get("init_lora_weights"))
+    method, init = config.get("peft_type", "LORA"), str(config.get("init_lora_weights"))
     for layer, parts in fused.items():
-        can_be_split = method == "LORA" and not _CHANGES_THE_BASE.match(start)
+        can_be_split = method == "LORA" and not _CHANGES_THE_BASE.match(init)
         if not can_be_split and layer in json.dumps(config.get("target_modules")):
             raise ModelError(
-                f"The adapter {source.name} ({start if method == 'LORA' else method}) cannot be "
+                f"The adapter {source.name} ({init if method == 'LORA' else method}) cannot be "
                 f"split like the {layer} that it adapts.",
                 "Merge it with peft's merge_and_unload, and serve the merged model.",
             )
@@ -128,10 +139,11 @@ def _adapter_config(source: Source, fused: Mapping[str, Sequence[str]]) -> Confi
 
 
 def _with_parts(names: Any, layer: str, parts: Sequence[str]) -> Any:
-    """Layers as a regular expression, a list or a dict's keys, with the parts for the layer."""
+    """Replace `layer` by its `parts` in `names`: a regular expression, a list or a dict's keys."""
     if isinstance(names, str):
         return names.replace(layer, f"(?:{'|'.join(parts)})")
-    # Training scripts often name Llama's layers too, which then matched nothing.
+    # Training scripts often list Llama's layer names too. Those matched nothing during training, so
+    # they are dropped.
     kept = [name for name in names if name.rpartition(".")[2] not in parts]
     old_names = {name.replace(layer, part): name for name in kept for part in parts}
     if isinstance(names, dict):

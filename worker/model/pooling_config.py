@@ -1,4 +1,4 @@
-"""What a pooling model's files say about its use, and whether vLLM can pool as they say."""
+"""Read how an embedding or classification model pools, and check that vLLM can do the same."""
 
 import re
 from pathlib import Path
@@ -21,8 +21,12 @@ _OTHER_POOLING = (
 
 
 def options(model: Model) -> dict[str, Any]:
-    """RoBERTa's positions start after the padding token's, and a text that overruns them kills the
-    engine. vLLM knows the limit only from a key that transformers 5 no longer saves."""
+    """Return a `max_model_len` for a RoBERTa-like model whose limit vLLM would get wrong.
+
+    RoBERTa's positions start after the padding token's id, so fewer are usable than the config
+    says, and a longer text crashes the engine. vLLM allows for this only if the config has
+    `position_embedding_type`, which transformers 5 no longer saves.
+    """
     config = model.config
     if config.get("model_type") not in _OFFSET_POSITIONS or "position_embedding_type" in config:
         return {}
@@ -33,13 +37,14 @@ def options(model: Model) -> dict[str, Any]:
 
 
 def check(settings: Settings, model: Model, model_config: Any) -> None:
-    """Refuse a model for which vLLM would silently give other vectors than it was trained to."""
+    """Raise or warn if vLLM would silently give other vectors than sentence-transformers does.
+
+    `model_config` is vLLM's `ModelConfig`.
+    """
     if model_config.runner_type != "pooling":
         return
-    modules, asked = (
-        sentence_modules.listed(model.folder),
-        settings.engine.get("pooler_config") or {},
-    )
+    modules = sentence_modules.listed(model.folder)
+    asked = settings.engine.get("pooler_config") or {}
     has_head = _has_head(model.config.get("architectures"))
     if not {"pooling_type", "seq_pooling_type", "task"} & set(asked):
         if "Pooling" in dict(modules):
@@ -76,7 +81,7 @@ def check(settings: Settings, model: Model, model_config: Any) -> None:
 
 
 def describe(settings: Settings, model: Model, model_config: Any) -> dict[str, Any]:
-    """The fields of `api.pooling.Pooling`."""
+    """Return the fields of `api.pooling_requests.Pooling`. `model_config` is vLLM's."""
     config, encoder = model_config.hf_config, model_config.encoder_config or {}
     stated = files.read_json(model.tokenizer / "tokenizer_config.json").get("model_max_length")
     longest = encoder.get("max_seq_length") or stated
@@ -100,6 +105,7 @@ def _pooling_config(model: Model) -> dict[str, Any]:
 
 
 def _require_supported(model: Model, modules: list[tuple[str, Path]]) -> None:
+    """Raise if vLLM lacks the model's pooling mode or one of its modules, or files are missing."""
     config = _pooling_config(model)
     named = config.get("pooling_mode") or [
         key.removeprefix("pooling_mode_")
@@ -138,12 +144,14 @@ def _prompts(model: Model) -> dict[str, str]:
 
 
 def _pools_prompt(model: Model) -> bool:
+    """Whether pooling over the prompt's tokens too, as vLLM does, is right for this model."""
     config = _pooling_config(model)
     last = config.get("pooling_mode") == "lasttoken" or config.get("pooling_mode_lasttoken")
     return bool(config.get("include_prompt", True) or last)
 
 
 def _default_prompt(settings: Settings, model: Model) -> str:
+    """Return the text to put before each input, from DEFAULT_PROMPT or DEFAULT_PROMPT_NAME."""
     name, prompts = settings.default_prompt_name, _prompts(model)
     if name and settings.default_prompt:
         raise SettingsError("DEFAULT_PROMPT and DEFAULT_PROMPT_NAME are both set.", "Unset one.")
@@ -163,7 +171,10 @@ def _default_prompt(settings: Settings, model: Model) -> str:
 
 
 def _as_typed(settings: Settings) -> str:
-    """Values lose the spaces around them, but the one after "query:" is part of the prompt."""
+    """Return DEFAULT_PROMPT with the trailing spaces that the user typed.
+
+    Settings are stripped of surrounding spaces, but the space after "query:" is part of the prompt.
+    """
     prompt, typed = settings.default_prompt or "", settings.environ.get("DEFAULT_PROMPT", "")
     found = re.search(f"{re.escape(prompt)} *", typed)
     return found[0] if prompt and found else prompt

@@ -1,9 +1,12 @@
-"""From settings to a `Model`: first from the small files alone, then with the weights."""
+"""Turn settings into a `Model`, in two steps.
+
+`find_model` uses only the small files, such as configs and the tokenizer.
+`ModelFiles.check_tensors` then checks and fetches the weights.
+"""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,11 +27,13 @@ from worker.weights import adapter, check_result, merge, model_json, tensor_chec
 from worker.weights.adapter import Adapter
 from worker.weights.tensor_checks import DryLoadRequest
 
-NO_LORA_LAYERS = "layers without LoRA in vLLM"
+NO_LORA_LAYERS = "layers without LoRA in vLLM"  # A reason to merge an adapter, for `merged_for`.
 
 
 @dataclass(frozen=True)
 class Model:
+    """The local folders and the facts that are needed to serve a model."""
+
     name: str
     folder: Path
     tokenizer: Path
@@ -36,13 +41,16 @@ class Model:
     weights: files.Listing
     revision: str | None
     pipeline_tag: str | None
-    base_name: str | None = None  # Set when the model is an adapter.
-    merged_for: tuple[str, ...] = ()  # Why that adapter is merged; else it is `adapters[0]`.
+    base_name: str | None = None  # The base model's name, if the served model is an adapter.
+    # The reasons why the served adapter is merged. If there are none, the adapter is `adapters[0]`.
+    merged_for: tuple[str, ...] = ()
     adapters: tuple[Adapter, ...] = ()
-    chat_template: Path | None = None  # The adapter's, when it has no tokenizer to hold it.
+    # The served adapter's template file, if the adapter has no tokenizer of its own.
+    chat_template: Path | None = None
     has_weights: bool = False
     question: DryLoadRequest | None = None  # What the dry load in vLLM still has to check.
-    sizes: Weights | None = None  # From the headers; read only where there is a GPU to fit.
+    # The weights' sizes. They are read only on a worker that has GPUs.
+    sizes: Weights | None = None
 
     @property
     def stored_dtype(self) -> str | None:
@@ -61,14 +69,13 @@ def find_model(settings: Settings, *, refresh: bool = False, must_merge: str = "
     served_adapter, base = adapter.locate_model(settings, refresh=refresh)
     named = served_adapter or base
     find = functools.partial(locate, settings, refresh=refresh)
-    beside = [
-        (module, find(module.path, module.revision, settings.variable("lora_modules")))
-        for module in settings.lora_modules
-    ]
-    llama_shaped.convert(settings, base, _all_adapters(served_adapter, beside))
+    variable = settings.variable("lora_modules")
+    beside = [(one, find(one.path, one.revision, variable)) for one in settings.lora_modules]
+    adapters = [*filter(None, [served_adapter]), *(source for _, source in beside)]
+    llama_shaped.convert(settings, base, adapters)
     config = checks.model_config(base, settings)
     weights = weight_files.weight_names(base, settings)
-    tokenizer = _locate_tokenizer(settings, base, served_adapter, config, find)
+    tokenizer = _locate_tokenizer(settings, base, served_adapter, config, refresh)
     checks.tokenizer_files(tokenizer, settings)
     sizes = Weights.read(base, weights, Shape(config)) if hardware.gpus(settings) else None
     must_merge = must_merge or ("MERGE_ADAPTER set" if settings.merge_adapter else "")
@@ -95,12 +102,13 @@ class ModelFiles:
     weights: list[str]  # The base's weight files.
     _sizes: Weights | None
     _must_merge: str
-    model: Model = dataclasses.field(init=False)  # As far as the small files describe it.
+    model: Model = dataclasses.field(init=False)  # What the small files alone say about the model.
 
     def check_tensors(self, *, fetch: bool = True) -> Model:
-        """Check every tensor, make the repairs, and with `fetch` download and merge the weights.
+        """Check every tensor, apply the repairs, and return the model.
 
-        Without `fetch` no engine will load the weights, so a dry load is always requested.
+        With `fetch`, the weights are also downloaded and, if needed, merged. Without `fetch`, no
+        engine will load the weights, so the returned model always requests a dry load.
         """
         adapters = self.adapters()
         tensors = tensor_checks.TensorChecker(
@@ -109,7 +117,8 @@ class ModelFiles:
         pool, downloads = ThreadPoolExecutor(1), []
 
         def download_meanwhile() -> None:
-            if fetch and not self.model.merged_for:  # A merge may be in the cache already.
+            # The base's weights are not needed if the merged model is already in the cache.
+            if fetch and not self.model.merged_for:
                 downloads.append(pool.submit(dataclasses.replace(self.base).fetch, self.weights))
 
         for source in adapters if fetch else ():
@@ -125,25 +134,26 @@ class ModelFiles:
             self.config = checks.model_config(self.base, self.settings)
 
         key = tensors.key(adapters, bool(self.adapter), self.model.merged_for)
-        answer = check_result.stored(self.settings, key)
-        if answer and answer.needs_merge:
+        dry_load = check_result.stored(self.settings, key)
+        if dry_load and dry_load.needs_merge:
             self._must_merge = self._must_merge or NO_LORA_LAYERS
         for source in () if fetch else adapters:
             with contextlib.suppress(HostError):
                 tensors.adapter_names(source)
         model = self.fetch() if fetch else self._describe()
-        if answer and fetch:
-            tensor_checks.warn_if_inconclusive(model.name, answer)
+        if dry_load and fetch:
+            tensor_checks.warn_if_inconclusive(model.name, dry_load)
             return model
         by_lora = adapters[1:] if model.merged_for else adapters
         loads = not fetch or bool(tensors.verdict.doubt and not model.merged_for)
-        question = tensors.dry_load_request(key, by_lora, model.config, loads=loads)
-        return dataclasses.replace(model, question=question)
+        request = tensors.dry_load_request(key, by_lora, model.config, loads=loads)
+        return dataclasses.replace(model, question=request)
 
     def fetch(self) -> Model:
+        """Download the weights, merge the served adapter if needed, and return the model."""
         for source in self.adapters():
             source.fetch(files.adapter_weights(source.listing))
-        model = self._describe()  # The adapters' tensors can now be seen too.
+        model = self._describe()  # The adapters' tensor names may add a reason to merge.
         if self.adapter and model.merged_for:
             dtype = hardware.dtype(self.settings, self.config)
             folder = merge.merged(self.settings, self.adapter, self.base, dtype)
@@ -161,16 +171,19 @@ class ModelFiles:
         return dataclasses.replace(model, folder=self.base.folder, has_weights=True)
 
     def adapters(self) -> list[Source]:
-        return _all_adapters(self.adapter, self.beside)
+        """Return the served adapter, if there is one, followed by those in LORA_MODULES."""
+        return [*filter(None, [self.adapter]), *(source for _, source in self.beside)]
 
     def _describe(self) -> Model:
+        """Return the `Model` for the current files, and decide whether to merge the adapter."""
         adapters, reasons, template = [], [], None
         names = self.settings.served_model_name or (self.settings.model,)
         if self.adapter:
             reasons = adapter.reasons_to_merge(self.adapter, self.base.folder, alone=True)
-            if self.beside and not reasons:  # The others are meant to apply on top of it.
+            # The adapters in LORA_MODULES are meant to apply on top of the served adapter.
+            if self.beside and not reasons:
                 reasons = ["further adapters in LORA_MODULES"]
-            reasons = reasons or list(filter(None, [self._must_merge]))
+            reasons = reasons or ([self._must_merge] if self._must_merge else [])
             if reasons and (quantization := model_json.quantization_of(self.config)):
                 raise ModelError(
                     f"{self.adapter.name} has {', '.join(reasons)}, so it must be merged, but its "
@@ -207,26 +220,22 @@ class ModelFiles:
         )
 
 
-def _all_adapters(served: Source | None, beside: list[tuple[LoraModule, Source]]) -> list[Source]:
-    return list(filter(None, [served, *(source for _, source in beside)]))
-
-
 def _locate_tokenizer(
-    settings: Settings,
-    base: Source,
-    served_adapter: Source | None,
-    config: dict[str, Any],
-    find: Callable[..., Source],
+    settings: Settings, base: Source, own: Source | None, config: dict[str, Any], refresh: bool
 ) -> Source:
+    """Return the tokenizer's source: TOKENIZER if set, else the adapter's own, else the base's.
+
+    `own` is the served adapter, if there is one.
+    """
+    find = functools.partial(locate, settings, refresh=refresh, tokenizer_only=True)
     name = settings.tokenizer or settings.model
     if name != settings.model or settings.tokenizer_revision not in (None, settings.revision):
-        variable = settings.variable("tokenizer")
-        return find(name, settings.tokenizer_revision, variable, tokenizer_only=True)
+        return find(name, settings.tokenizer_revision, settings.variable("tokenizer"))
     if verifier := (config.get("speculators_config") or {}).get("verifier"):
-        # vLLM serves a speculator by loading the model that it was made for.
-        variable = f"the verifier of {base.name}"
-        return find(verifier["name_or_path"], None, variable, tokenizer_only=True)
-    if not (own := served_adapter):
+        # A speculator is a draft model. vLLM serves one by loading its verifier, the model that it
+        # was made for.
+        return find(verifier["name_or_path"], None, f"the verifier of {base.name}")
+    if not own:
         return base
     if files.has_tokenizer(own.listing) or tokenizer_files.custom_tokenizer(own.folder):
         return own
@@ -239,7 +248,8 @@ def _locate_tokenizer(
         for name in files.small(source.listing)
         if "/" not in name and name != "adapter_config.json"
     }
-    if chat_template.find(own.folder):  # A template file of the base would override the adapter's.
+    # The base model's template file would take precedence over the adapter's template.
+    if chat_template.find(own.folder):
         for name in {chat_template.FILE, chat_template.PROCESSORS_FILE} - own.listing.keys():
             contents.pop(name, None)
     folder = cache.overlay(settings, contents)

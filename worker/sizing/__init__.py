@@ -1,1 +1,1 @@
-"""How much GPU memory a model needs, from its config and tensor headers. Needs no torch or vLLM."""
+"""Estimate a model's GPU memory from its config and tensor headers, without torch or vLLM."""

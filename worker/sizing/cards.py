@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from worker.errors import SettingsError, did_you_mean, excerpt
 
+# Words for a card's form factor or edition, which a name may add without meaning another card.
 _FORMS = set(
     "pcie sxm sxm4 sxm5 sxm6 ac nvl hbm3 blackwell server workstation max q edition".split()
 )
@@ -14,17 +15,18 @@ _FORMS = set(
 @dataclass(frozen=True)
 class Card:
     name: str
-    memory: int  # The total that CUDA reports: NVML's, less what the driver reserves.
-    capability: float  # 0 if it is not known.
-    pool: str | None = None  # RunPod's.
-    gpu_ids: tuple[str, ...] = ()  # RunPod's, which are also the driver's names.
+    memory: int  # In bytes, as CUDA reports it: NVML's total minus what the driver reserves.
+    capability: float  # The CUDA compute capability, or 0 if it is not known.
+    pool: str | None = None  # The RunPod GPU pool that has this card.
+    gpu_ids: tuple[str, ...] = ()  # RunPod's ids for this card, which equal the driver's names.
 
 
 def _card(name: str, gib: float, capability: float, pool: str | None = None, *ids: str) -> Card:
     return Card(name, int(gib * 2**30), capability, pool, tuple(f"NVIDIA {one}" for one in ids))
 
 
-# Memory moves a little with the driver and with ECC; docs/sizing.md says which are from logs.
+# A card's memory varies a little with the driver and with ECC. docs/sizing.md says which of these
+# sizes come from real logs.
 CARDS = (
     _card("T4", 14.56, 7.5),
     _card("RTX 2000 Ada", 15.57, 8.9, "AMPERE_16", "RTX 2000 Ada Generation"),
@@ -63,13 +65,16 @@ CARDS = (
 
 
 class Instance(NamedTuple):
+    """A SageMaker instance type."""
+
     card: Card
     gpus: int
-    memory: int  # The host's.
+    memory: int  # The host's RAM in bytes.
     disk: int
 
 
-# By family and card, each size as `name:GPUs:GiB of memory:GB of disk`, where 2 is `2xlarge`.
+# The sizes of each instance family, written as `size:GPUs:GiB of RAM:GB of disk`. The size 2 stands
+# for `2xlarge`, and an empty size for `xlarge`.
 _FAMILIES = {
     ("g4dn", "T4"): ":1:16:125 2:1:32:225 4:1:64:225 8:1:128:900 16:1:256:900 12:4:192:900",
     ("g5", "A10G"): """:1:16:250 2:1:32:450 4:1:64:600 8:1:128:900 16:1:256:1900
@@ -91,7 +96,7 @@ _FAMILIES = {
     ("p6-b300", "B300"): "48:8:4096:30400",
 }
 _BY_NAME = {card.name: card for card in CARDS}
-# SageMaker's instance types, the smaller sizes first.
+# SageMaker's instance types by name. Within a family, the smaller sizes come first.
 INSTANCES = {
     f"ml.{family}.{size}xlarge": Instance(
         _BY_NAME[card], int(gpus), int(memory) * 2**30, int(disk) * 10**9
@@ -102,13 +107,13 @@ INSTANCES = {
 
 
 def named(name: str) -> list[Card]:
-    """The cards that a name means: a card's, the driver's, or that of one of RunPod's pools."""
+    """Return the cards that `name` refers to: a card's name, its driver's name or a RunPod pool."""
     if pooled := [card for card in CARDS if card.pool == name.strip().upper()]:
         return pooled
     wanted = _words(name)
     if exact := [card for card in CARDS if _words(card.name) == wanted]:
         return exact
-    # A name may add the memory or the form: `A100-SXM4-40GB`, `RTX 4090 24GB`.
+    # A name may also give the memory or the form factor, as in `A100-SXM4-40GB` or `RTX 4090 24GB`.
     size = next((int(word[:-2]) for word in wanted if re.fullmatch(r"\d+gb", word)), None)
     found = [
         card
@@ -126,5 +131,6 @@ def named(name: str) -> list[Card]:
 
 
 def _words(name: str) -> set[str]:
+    """Split a GPU's name into lowercase words without brand names; `80 GiB` becomes `80gb`."""
     plain = re.sub(r"nvidia|geforce|tesla|rtx|generation", " ", name.lower())
     return set(re.findall(r"[a-z0-9]+", re.sub(r"\b(\d+)\s*gi?b?\b", r"\1gb", plain)))

@@ -1,6 +1,7 @@
-"""What sizing needs of a model, read on any computer: its config and its tensors' headers.
+"""Read what sizing needs to know about a model: its config and its tensors' headers.
 
-Unlike a start, this needs no tokenizer, runs no code, and asks nothing of the installed packages.
+This works on any computer. Unlike a start, it needs no tokenizer, runs none of the model's code,
+and does not check which packages are installed.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from worker.storage import files
 from worker.storage.locations import locate
 from worker.weights import adapter, model_json, weight_files
 
-_ASSUMED_RANK = 64  # For adapters beside the model, which are not read.
+_ASSUMED_RANK = 64  # The rank assumed for adapters in LORA_MODULES, whose files are not read.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Checkpoint:
 
 
 def read(settings: Settings, context: int | None = None) -> Checkpoint:
-    """`context` takes the place of MAX_MODEL_LEN."""
+    """Locate the model in `settings` and read its sizes. `context` overrides MAX_MODEL_LEN."""
     served_adapter, source = adapter.locate_model(settings, config_only=True)
     engine = dict(settings.engine) | ({"max_model_len": context} if context else {})
     ranks = [engine.get("max_lora_rank", _ASSUMED_RANK)] * len(settings.lora_modules)
@@ -63,6 +64,7 @@ def read(settings: Settings, context: int | None = None) -> Checkpoint:
 
 
 def _draft_bytes(settings: Settings) -> int:
+    """Return the size of the weight files of a separate draft model for speculative decoding."""
     speculation = settings.engine.get("speculative_config") or {}
     name = speculation.get("model")
     if name in (None, settings.model, "ngram", "[ngram]", "suffix"):

@@ -1,7 +1,7 @@
-"""How vLLM pages the KV cache, and so how many requests of a length fit in some bytes.
+"""Compute how many requests of a given length fit in a KV cache, by vLLM's rules for paging.
 
-Layers of one kind form groups of equal size, padded. All groups draw blocks from one pool, and a
-block holds one page for each layer of a group.
+vLLM puts layers of the same kind into groups, and pads the groups to the same number of layers. All
+groups take blocks from one pool. A block holds one page for each layer of a group.
 """
 
 import bisect
@@ -14,6 +14,8 @@ from worker.sizing.layers import Layer
 
 
 class KvCache:
+    """The layout of the KV cache on one GPU. `room` is always the cache's size in bytes."""
+
     def __init__(
         self, layers: Sequence[Layer], engine: Mapping[str, Any], batched_tokens: int
     ) -> None:
@@ -27,7 +29,9 @@ class KvCache:
         token = max((layer.size for layer in layers if layer.kind != "state"), default=0)
         state = max((layer.size for layer in layers if layer.kind == "state"), default=0)
         self._block = engine.get("block_size") or 16
-        if token and state:  # Attention's blocks grow until their pages can hold a state.
+        # In a hybrid model, vLLM enlarges the attention blocks until one page can hold a recurrent
+        # state.
+        if token and state:
             self._block *= math.ceil(state / (self._block * token))
         self._page = self._block * token or state
 
@@ -41,24 +45,30 @@ class KvCache:
         return max(room, 0) // self.block_bytes if self.block_bytes else 0
 
     def blocks_for(self, length: int) -> int:
-        """The most that one request of this length holds."""
-        return sum(count * self._held(layer, length) for layer, count in self._groups.items())
+        """Return the largest number of blocks that one request of `length` tokens holds at once."""
+        return sum(count * self._pages(layer, length) for layer, count in self._groups.items())
 
     def bytes_for(self, length: int) -> int:
-        """The least room in which vLLM starts with this context. One block is never used."""
+        """Return the smallest cache with which vLLM starts for a context of `length` tokens.
+
+        The size includes one block that vLLM reserves and never uses.
+        """
         return (self.blocks_for(length) + 1) * self.block_bytes
 
     def longest(self, room: int, limit: int) -> int:
+        """Return the longest context that fits in `room`, up to `limit` tokens."""
         return bisect.bisect_right(range(1, limit + 1), room, key=self.bytes_for)
 
     def sequences(self, room: int, length: int) -> float:
-        """What vLLM logs as the maximum concurrency."""
+        """Return how many requests of `length` tokens fit. vLLM calls that maximum concurrency."""
         return self.blocks_in(room) / self.blocks_for(length) if self.block_bytes and length else 0
 
-    def _held(self, layer: Layer, length: int) -> int:
+    def _pages(self, layer: Layer, length: int) -> int:
+        """Return the largest number of pages that a request of `length` tokens holds in `layer`."""
         if layer.kind == "state":
             return layer.span
-        # A layer with smaller tokens gets more of them on a page, if they fill it exactly.
+        # A layer that needs fewer bytes per token fits more tokens on a page, provided that a whole
+        # number of its blocks fills the page exactly.
         ratio, rest = divmod(self._page, self._block * layer.size)
         block = self._block if rest else self._block * ratio
         tokens = {

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from worker.sizing.shape import Shape
 
-# The families whose layers tests/contract compares with vLLM's. Others are estimated alike, but no
-# start is refused on that estimate.
+# The model families whose cache layout a contract test compares with vLLM's. Other families are
+# estimated in the same way, but a start is never refused because of that estimate.
 VERIFIED = frozenset(
     """llama mistral mixtral qwen2 qwen3 qwen3_moe phi3 gemma2 gemma3_text gpt_oss deepseek_v2
     deepseek_v3 qwen3_next qwen3_5_text nemotron_h granitemoehybrid falcon_h1 jamba lfm2""".split()
@@ -20,12 +20,18 @@ _WITHOUT_ATTENTION = ("mamba", "linear_attention", "conv", "mlp", "moe")
 @dataclass(frozen=True)
 class Layer:
     kind: Literal["full", "sliding", "chunked", "cross", "state"]
-    size: int  # Bytes of one token, or of one state.
-    span: int = 0  # The tokens of a window, a chunk or the encoder's output; a request's states.
+    size: int  # The bytes for one token, or for one recurrent state.
+    # The tokens in a sliding window, in a chunk or in the encoder's output. For the kind "state",
+    # the number of states that one request keeps.
+    span: int = 0
 
 
 def of(shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int) -> list[Layer]:
-    """`engine` has vLLM's options, and `width` is the bytes of a number in the running dtype."""
+    """Return the model's layers that use the KV cache, with their sizes on one GPU.
+
+    `engine` has vLLM's options, and `width` is the bytes per value in the dtype that the model runs
+    in.
+    """
     if not shape.generates:
         return []
     kinds = _kinds(shape)
@@ -34,7 +40,8 @@ def of(shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int
     for kind in kinds[: len(kinds) - shape["num_kv_shared_layers"]]:
         if kind in _WITH_STATE:
             size = _state_bytes(shape, engine, width, tensor_parallel)
-            # For the prefix cache a request keeps the state before too, and Mamba 2 one more.
+            # With prefix caching a request also keeps its previous state, and Mamba 2 keeps a
+            # third.
             cached = 3 if _mamba_groups(shape) else 2
             found.append(Layer("state", size, cached if caches_prefixes else 1))
         if kind in _WITHOUT_ATTENTION:
@@ -48,11 +55,16 @@ def of(shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int
             found.append(Layer("full", size))
         if shape.family == "whisper":
             found.append(Layer("cross", size, shape["max_source_positions"]))
-    return [layer for layer in found if layer.size]  # Else the config has other names for it.
+    # A size of 0 means that the config gives the layer's dimensions under names that are unknown
+    # here.
+    return [layer for layer in found if layer.size]
 
 
 def _kinds(shape: Shape) -> list[str]:
-    """transformers' `layer_types`, which older configs leave to each family's own rule."""
+    """Return the kind of each layer, in the terms of transformers' `layer_types`.
+
+    Older configs lack that key, and each model family then has its own rule.
+    """
     text, numbers = shape.text, range(shape.layers)
     window = shape["sliding_window"] if text.get("use_sliding_window", True) else 0
     local = "sliding_attention" if window else "attention"
@@ -87,21 +99,25 @@ def _kinds(shape: Shape) -> list[str]:
 
 
 def _cache_width(shape: Shape, engine: Mapping[str, Any], width: int) -> float:
+    """Return the bytes per value in the KV cache."""
     dtype = engine.get("kv_cache_dtype", "auto")
     if dtype == "auto":  # A checkpoint that was calibrated for an FP8 cache gets one.
         scheme = shape.quantization.get("quantization") or shape.quantization
         return 1 if scheme.get("kv_cache_scheme") or scheme.get("kv_cache_quant_algo") else width
     if "16" in dtype:
         return 2
-    return 1 if "8" in dtype else 9 / 16  # Four bits, and their scales.
+    return 1 if "8" in dtype else 9 / 16  # Four bits per value, plus the scales.
 
 
 def _token_bytes(shape: Shape, kind: str, width: float, tensor_parallel: int) -> int:
-    if shape.family == "minicpm3":  # vLLM expands its MLA before the cache.
+    """Return the bytes that one token takes in one attention layer's cache on one GPU."""
+    if shape.family == "minicpm3":  # vLLM caches this model's latent attention (MLA) uncompressed.
         size = shape["qk_nope_head_dim"] + shape["qk_rope_head_dim"]
         return int(shape.heads // tensor_parallel * 2 * size * width)
-    if rank := shape["kv_lora_rank"]:  # MLA keeps one compressed vector, whole on every GPU.
-        index = shape["index_head_dim"]  # Sparse attention's keys: a byte each, and scales.
+    # Latent attention (MLA) caches one compressed vector, and every GPU holds all of it.
+    if rank := shape["kv_lora_rank"]:
+        # Sparse attention also caches index keys: one byte per value, plus scales.
+        index = shape["index_head_dim"]
         return int((rank + shape["qk_rope_head_dim"]) * width) + index + index // 32
     heads, size = shape.kv_heads, shape.head_size
     if kind != "sliding_attention" and shape["global_head_dim"]:
@@ -110,7 +126,10 @@ def _token_bytes(shape: Shape, kind: str, width: float, tensor_parallel: int) ->
 
 
 def _state_bytes(shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int) -> int:
-    """A layer of Mamba or linear attention keeps its convolution's input, and a recurrent state."""
+    """Return the bytes of one request's state in one Mamba or linear attention layer on one GPU.
+
+    The state consists of the last inputs of the convolution, and the recurrent state.
+    """
     text = shape.text
     asked = engine.get("mamba_ssm_cache_dtype", "auto")
     own = text.get("mamba_ssm_dtype") or text.get("mamba_ssm_cache_dtype")
@@ -133,12 +152,11 @@ def _state_bytes(shape: Shape, engine: Mapping[str, Any], width: int, tensor_par
         channels, state = inner + 2 * groups * size, inner * size
         own = own or ("float32" if shape.family == "nemotron_h" else None)
     width = 4 if engine.get("mamba_cache_dtype") == "float32" else width
-    state_width = {"float32": 4, "float16": 2, "bfloat16": 2}.get(
-        str(own if asked == "auto" else asked), width
-    )
+    state_dtype = str(own if asked == "auto" else asked)
+    state_width = {"float32": 4, "float16": 2, "bfloat16": 2}.get(state_dtype, width)
     return int(channels * max(kernel - 1, 0) * width + state * state_width) // tensor_parallel
 
 
 def _mamba_groups(shape: Shape) -> int:
-    """Only Mamba 2 has any."""
+    """Return the number of groups in a Mamba 2 layer, or 0 for any other model."""
     return shape["mamba_n_groups"] or shape["mamba_ngroups"] or shape["n_groups"]

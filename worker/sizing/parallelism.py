@@ -18,9 +18,10 @@ _RANK = {"fits": 0, "tight": 1, "no": 2}
 def choose(
     shape: Shape, weights: Weights, card: Card, count: int, engine: Mapping[str, Any]
 ) -> dict[str, int]:
-    """The widest tensor parallelism, with a pipeline only if the model needs the other GPUs too.
+    """Choose the tensor and pipeline parallel sizes for `count` GPUs.
 
-    What `engine` sets is kept.
+    The choice is the widest valid tensor parallelism. A pipeline is added only if the model needs
+    the remaining GPUs too. Sizes that are set in `engine`, vLLM's options, are kept.
     """
     available = count // max(engine.get("data_parallel_size", 1), 1)
     sizes = range(available // max(engine.get(PIPELINE, 1), 1), 1, -1)
@@ -39,7 +40,7 @@ def choose(
 
 
 def require_valid(settings: Settings, shape: Shape) -> None:
-    """Refuse sizes that the user set and vLLM is sure to refuse, after the download."""
+    """Raise now for parallel sizes that vLLM would certainly reject after the download."""
     for name in (TENSOR, PIPELINE, "data_parallel_size"):
         if (size := settings.engine.get(name, 1)) < 1:
             raise SettingsError(f"{settings.variable(name)} is {size}.", "Give 1 or more.")
@@ -58,21 +59,21 @@ def require_valid(settings: Settings, shape: Shape) -> None:
 
 
 def obstacle(shape: Shape, size: int) -> str:
-    """Why vLLM cannot split each layer among this many GPUs; else nothing."""
+    """Return why vLLM cannot split each layer among `size` GPUs, or "" if it can."""
     if size == 1:
         return ""
     if _is_bitsandbytes(shape):
         return "a bitsandbytes checkpoint has no tensor parallelism"
     if not shape.heads:
         return "the config names no attention heads"
-    whole = {
+    totals = {
         "attention heads": shape.heads,
         "padded tokens": -(-shape.vocabulary // 64) * 64,
         "linear attention heads": shape["linear_num_key_heads"],
         "Mamba heads": shape["mamba_n_heads"] or shape["mamba_num_heads"],
         "key-value heads": shape.kv_heads if size % shape.kv_heads else 0,
     }
-    for what, total in whole.items():
+    for what, total in totals.items():
         if total % size:
             return f"{size} does not divide the model's {total} {what}"
     group = _group_size(shape.quantization)
@@ -89,7 +90,7 @@ def _is_bitsandbytes(shape: Shape) -> bool:
 
 
 def _group_size(quantization: Mapping[str, Any]) -> int:
-    """A quantized layer splits only between its groups or blocks."""
+    """Return the largest quantization group or block. A layer cannot be split inside one."""
     groups = (quantization.get("config_groups") or {}).values()
     sizes = [1]
     for scheme in (quantization, *(g.get("weights") or {} for g in groups if isinstance(g, dict))):

@@ -1,4 +1,4 @@
-"""On which of RunPod's GPUs and SageMaker's instances a model fits."""
+"""Find the RunPod GPUs and SageMaker instances on which a model fits."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,8 @@ _RUNPOD_COUNTS = (1, 2, 4, 8)
 
 @dataclass(frozen=True)
 class Option:
+    """One machine that can be rented, and how well the model fits on it."""
+
     platform: str | None  # None: neither platform rents these GPUs.
     gpu: str
     count: int
@@ -25,14 +27,14 @@ class Option:
     gpu_ids: tuple[str, ...]
     instance_type: str | None
     gpu_memory_bytes: int  # Of one GPU.
-    fits: bool  # With a margin for the estimate's error.
-    verdict: FitLevel
-    reason: str  # Why it does not fit, or is tight.
+    fits: bool  # Whether the model fits with a margin for the estimate's error.
+    verdict: FitLevel  # As `fits`, but tells "tight" from "no".
+    reason: str  # Why the model does not fit, or is tight.
     max_model_len: int
     longest_context: int
     kv_cache_tokens: int
-    sequences: float  # Of `max_model_len` tokens each, at once.
-    variables: dict[str, str]
+    sequences: float  # How many requests of `max_model_len` tokens fit at once.
+    variables: dict[str, str]  # The environment variables to set on this machine.
     weight_bytes: int  # On all GPUs together.
     disk_bytes: int
     smaller: str = ""  # Why the platform's next smaller option does not fit.
@@ -58,7 +60,7 @@ def options(
     count: int | None = None,
     context: int | None = None,
 ) -> list[Option]:
-    """Every machine within these limits, the smallest first, whether the model fits or not."""
+    """Return an option for every matching machine, smallest first, even if it is too small."""
     machines = _machines(platform, gpu, count)
     model = checkpoint.read(settings, context)
     found = []
@@ -73,6 +75,7 @@ def options(
 
 
 def smallest(found: Sequence[Option]) -> Option:
+    """Return the first option that fits, from a list sorted by size. Raises if none does."""
     for option in found:
         if option.fits:
             return option
@@ -102,6 +105,7 @@ def _machines(platform: str | None, gpu: str | None, count: int | None) -> list[
 
 
 def _offers(card: Card, count: int | None) -> Iterator[_Machine]:
+    """Yield the machines with this card: RunPod's, and SageMaker's smallest for each GPU count."""
     if card.pool:
         yield from (_Machine(card, n, "runpod") for n in ([count] if count else _RUNPOD_COUNTS))
     smallest_size: dict[int, str] = {}

@@ -1,6 +1,7 @@
-"""The sizes in a model's config.json, under one set of names.
+"""Read the sizes in a model's config.json under one set of names.
 
-transformers gives families their own names and defaults; those that change a size are here.
+In transformers each model family has its own key names and defaults. This module lists those that
+affect a size.
 """
 
 from collections.abc import Mapping
@@ -45,12 +46,12 @@ _DEFAULTS: dict[str, Mapping[str, Any]] = {
 }
 _LENGTHS = """max_position_embeddings n_positions max_seq_len seq_length max_target_positions
     max_sequence_length max_seq_length seq_len""".split()
-_MOST_LAYERS, _MOST = 10_000, 2**31
+_MAX_LAYERS, _MAX_SIZE = 10_000, 2**31
 _ROPE_THAT_DOES_NOT_EXTEND = ("su", "longrope", "llama3", "yarn", "deepseek_yarn")
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The language model's part of a config."""
+    """Return the language model's part of a config, with standard key names and defaults."""
     for name in ("thinker_config", "text_config", "llm_config", "language_config"):
         if isinstance(inner := config.get(name), dict):
             return text_config(inner)
@@ -59,7 +60,7 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         for other in others.split():
             if found.get(name) is None and config.get(other) is not None:
                 found[name] = config[other]
-    # Gemma 4, as transformers saves it: the layers with full attention have heads of their own.
+    # transformers saves the head sizes of Gemma 4's full-attention layers in `per_layer_config`.
     for own in _mapping(config.get("per_layer_config")).values():
         found["global_head_dim"] = own.get("head_dim")
         found["num_global_key_value_heads"] = own.get("num_key_value_heads")
@@ -69,7 +70,7 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Shape:
-    """A size that the config does not give, or not as a likely number, is 0."""
+    """A model's sizes. `shape[key]` is 0 if the config lacks the key or has no plausible number."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config
@@ -93,15 +94,15 @@ class Shape:
 
     def __getitem__(self, name: str) -> int:
         value = self.text.get(name)
-        values = value if isinstance(value, list) else [value]  # There may be one for each layer.
-        limit = _MOST_LAYERS if name == "num_hidden_layers" else _MOST
-        return max(
-            (int(n) for n in values if isinstance(n, int | float) and 0 < n < limit), default=0
-        )
+        # Some configs list one value for each layer.
+        values = value if isinstance(value, list) else [value]
+        limit = _MAX_LAYERS if name == "num_hidden_layers" else _MAX_SIZE
+        plausible = (int(n) for n in values if isinstance(n, int | float) and 0 < n < limit)
+        return max(plausible, default=0)
 
     @property
     def max_length(self) -> int:
-        """The context that vLLM gives the model where memory is no limit."""
+        """The context length that vLLM chooses for the model when there is enough memory."""
         if self._rope_type in ("su", "longrope") and self["original_max_position_embeddings"]:
             return self["original_max_position_embeddings"]
         return min(self.length_limit or 2048, 2**31)

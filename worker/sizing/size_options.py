@@ -1,6 +1,6 @@
-"""The vLLM options that we derive and that change a model's size: LoRA limits and RoPE scaling.
+"""Derive the vLLM options that change a model's size: the LoRA limits and RoPE scaling.
 
-`llm-worker plan` and the start both use them, so they size the same model.
+`llm-worker plan` and a start both use these functions, so that they size the same model.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,15 +16,17 @@ _RUNTIME_ADAPTER_RANK = 64
 def lora_limits(
     settings: Settings, ranks: Sequence[int], chosen: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Turn LoRA on and raise its limits to what the adapters need, whatever the console set."""
+    """Return the options that turn on LoRA with limits high enough for adapters of these `ranks`.
+
+    A lower limit in `chosen` is raised, since it may only be a default of RunPod's console.
+    """
     rank = max([*ranks, chosen.get("max_lora_rank", 1)])
     if settings.allow_adapter_routes and "max_lora_rank" not in chosen:
         rank = max(rank, _RUNTIME_ADAPTER_RANK)
     allowed = map(int, table.load().options["max_lora_rank"].choices)
-    # Each slot costs GPU memory; adapters beyond them wait in CPU memory.
-    slots = max(
-        chosen.get("max_loras", 4 if settings.allow_adapter_routes else 1), min(len(ranks), 8)
-    )
+    # Each adapter slot costs GPU memory. Adapters without a slot wait in CPU memory.
+    slots = chosen.get("max_loras", 4 if settings.allow_adapter_routes else 1)
+    slots = max(slots, min(len(ranks), 8))
     return {
         "enable_lora": True,
         "max_lora_rank": min(choice for choice in allowed if choice >= max(rank, 8)),
@@ -34,7 +36,11 @@ def lora_limits(
 
 
 def rope(settings: Settings, model_config: Mapping[str, Any]) -> dict[str, Any]:
-    """An override replaces all RoPE parameters, so the model's base frequency is carried over."""
+    """Return the HF_OVERRIDES that express ROPE_SCALING and ROPE_FACTOR, or {} if neither is set.
+
+    vLLM replaces a top-level `rope_parameters` completely, so the result repeats the model's base
+    frequency (`rope_theta`) and the RoPE parameters in the user's own HF_OVERRIDES.
+    """
     if not (settings.rope_scaling or settings.rope_factor):
         return {}
     config = shape.text_config(model_config)

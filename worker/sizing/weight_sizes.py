@@ -1,4 +1,4 @@
-"""How much of a checkpoint each GPU holds."""
+"""Compute how many bytes of a checkpoint's weights each GPU holds."""
 
 import dataclasses
 import math
@@ -14,7 +14,8 @@ from worker.sizing.shape import Shape
 from worker.storage.source import Source
 from worker.weights import headers, model_json
 
-# The first match names a tensor's part; any other is `linear`, which is split among the GPUs.
+# A tensor belongs to the first part whose pattern matches its name, or else to `linear`, which is
+# split among the GPUs. Every GPU holds a full copy of the part `whole`.
 _PARTS = {
     "unused": r"^(talker|token2wav|code2wav|tts)\.|inv_freq$|\.attn\.(masked_)?bias$",
     "draft": r"(^|\.)mtp[._]",
@@ -29,7 +30,7 @@ _PATTERNS = {part: re.compile(pattern) for part, pattern in _PARTS.items()}
 _LAYER = re.compile(r"^(?:model\.)?(?:language_model\.)?layers\.(\d+)\.")
 _SCALE = re.compile(r"scale|absmax|quant_map|SCB")
 _FLOATS = {"float64", "float32", "float16", "bfloat16"}
-# Bytes for each number, by a word in the name of a quantization that vLLM applies at load.
+# The bytes per value after vLLM quantizes a model while loading it, by a word in the method's name.
 _QUANTIZED_WIDTHS = {"8": 1, "fp4": 17 / 32, "bitsandbytes": 9 / 16}
 
 
@@ -37,16 +38,19 @@ _QUANTIZED_WIDTHS = {"8": 1, "fp4": 17 / 32, "bitsandbytes": 9 / 16}
 class Weights:
     """A checkpoint's tensors, summed by part."""
 
-    numbers: Mapping[str, int]  # How many will be loaded in the running dtype.
-    packed: Mapping[str, int]  # The bytes of the others, which stay as they are stored.
-    certain: bool = True  # False where the files may hold twice what is loaded.
+    numbers: Mapping[str, int]  # The number of values that are converted to the running dtype.
+    packed: Mapping[str, int]  # The bytes of the other tensors, which are loaded as stored.
+    certain: bool = True  # False if the files may be twice as large as the loaded weights.
 
     @classmethod
     def read(cls, source: Source, names: Sequence[str], shape: Shape) -> "Weights":
-        """From the headers of these files, if they are safetensors and their origin sends parts."""
+        """Size the weight files `names` by their tensor headers, or else by the files' sizes.
+
+        Headers are used for safetensors files that are local or can be read with range requests.
+        """
         by_size = cls.of_files({name: source.listing[name] for name in names}, shape)
         if not (readable := [name for name in names if name.endswith(".safetensors")]):
-            return by_size  # Reading a pickle takes torch.
+            return by_size  # Reading the shapes in a pickle needs torch.
         try:
             return cls.of_tensors(headers.read(source, readable), shape)
         except HostError as error:
@@ -69,16 +73,16 @@ class Weights:
 
     @classmethod
     def of_files(cls, files: Mapping[str, int], shape: Shape) -> "Weights":
-        """For files whose headers cannot be read."""
+        """Estimate the weights from the files' sizes, for files whose headers cannot be read."""
         if shape.quantization:
             return cls({}, {"linear": sum(files.values())})
         config = {**shape.text, **shape.config}
         numbers = model_json.weight_bytes(files, config, "float16") // 2
-        told = config.get("dtype") or config.get("torch_dtype")
-        return cls({"linear": numbers}, {}, bool(told) or "safetensors" in "".join(files))
+        stated = config.get("dtype") or config.get("torch_dtype")
+        return cls({"linear": numbers}, {}, bool(stated) or "safetensors" in "".join(files))
 
     def on_each_gpu(self, shape: Shape, engine: Mapping[str, Any], width: int) -> int:
-        """The bytes on the fullest GPU. `width` is that of a number in the running dtype."""
+        """Return the bytes on the fullest GPU. `width` is the running dtype's bytes per value."""
         sizes = self._loaded(shape, engine, width)
         stages = engine.get("pipeline_parallel_size", 1)
         # The first stage of a pipeline has the embedding, and the last the head.
@@ -88,7 +92,7 @@ class Weights:
         return _after_offload(layers, outside / engine.get("tensor_parallel_size", 1), engine)
 
     def least_on_each_gpu(self, shape: Shape, engine: Mapping[str, Any], width: int) -> int:
-        """What the fullest GPU holds at the very least."""
+        """Return a lower bound for `on_each_gpu`, safe enough to refuse a start on."""
         sizes = self._loaded(shape, engine, width, least=True)
         stages = engine.get("pipeline_parallel_size", 1)
         total = sum(size / _shares(part, shape, engine) for part, size in sizes.items()) / stages
@@ -97,6 +101,7 @@ class Weights:
     def _loaded(
         self, shape: Shape, engine: Mapping[str, Any], width: int, least: bool = False
     ) -> dict[str, float]:
+        """Return the bytes that vLLM loads, by part. With `least`, assume the smallest case."""
         method = engine.get("quantization") or engine.get("load_format", "")
         at_load = next((w for word, w in _QUANTIZED_WIDTHS.items() if word in method), None)
         if least and not at_load and {"quantization", "quantization_config"} & engine.keys():
@@ -121,7 +126,7 @@ def _part(name: str, shape: Shape) -> str:
 
 
 def _shares(part: str, shape: Shape, engine: Mapping[str, Any]) -> int:
-    """Among how many GPUs of a pipeline's stage this part is split."""
+    """Return the number of GPUs in one pipeline stage among which this part is split."""
     size: int = engine.get("tensor_parallel_size", 1)
     if part == "expert":
         return size * int(engine.get("data_parallel_size", 1))
@@ -131,6 +136,7 @@ def _shares(part: str, shape: Shape, engine: Mapping[str, Any]) -> int:
 
 
 def _after_offload(layers: float, others: float, engine: Mapping[str, Any]) -> int:
+    """Return the bytes that stay on the GPU. Only `layers` can be offloaded to the CPU."""
     if group := engine.get("offload_group_size"):
         layers *= 1 - min(engine.get("offload_num_in_group", 1) / group, 1)
     return int(max(layers - engine.get("cpu_offload_gb", 0) * 2**30, 0) + others)

@@ -1,6 +1,5 @@
-"""Read a PEFT adapter's files and say whether vLLM's LoRA can express it."""
+"""Find a PEFT adapter's base model, and decide whether vLLM's LoRA can serve the adapter."""
 
-import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +17,14 @@ from worker.tokenization.tokenizer_files import declared_tokens
 from worker.weights import headers
 from worker.weights.model_check import TOWER
 
+# PEFT methods that vLLM cannot serve and peft cannot merge.
 _UNMERGEABLE = """PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT
     POLY XLORA""".split()
+# Keys of adapter_config.json that turn on a feature which vLLM's LoRA lacks.
 _BEYOND_LORA = """use_dora lora_bias layer_replication use_bdlora use_qalora
     trainable_token_indices""".split()
+# These values of `init_lora_weights` need no merge. Others, such as PiSSA, change the weights of
+# the base model when peft loads the adapter.
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
 _HEADS = ("classifier", "score")
 _LORA_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b|\.(classifier|score)\.")
@@ -53,7 +56,10 @@ def locate_model(settings: Settings, **hub_options: bool) -> tuple[Source | None
             "No model is set.",
             "Set MODEL_NAME (or HF_MODEL_ID) to a Hub id, a folder or an s3:// address.",
         )
-    find = functools.partial(locate, settings, **hub_options)
+
+    def find(name: str, revision: str | None, variable: str) -> Source:
+        return locate(settings, name, revision, variable, **hub_options)
+
     named = find(settings.model, settings.revision, settings.variable("model"))
     if not is_adapter(named):
         if settings.base_model:
@@ -81,6 +87,7 @@ def locate_model(settings: Settings, **hub_options: bool) -> tuple[Source | None
 
 
 def config_of(source: Source) -> dict[str, Any]:
+    """Return adapter_config.json. Raises if `source` is not an adapter that can be served."""
     if not is_adapter(source) or not files.adapter_weights(source.listing):
         raise ModelError(
             f"{source.name} ({source.variable}) is not a PEFT adapter: it needs "
@@ -98,14 +105,16 @@ def config_of(source: Source) -> dict[str, Any]:
 
 
 def rank_of(config: dict[str, Any]) -> int:
+    """Return the highest LoRA rank of any layer in this adapter_config.json."""
     return int(max([config.get("r", 8), *(config.get("rank_pattern") or {}).values()]))
 
 
 def reasons_to_merge(source: Source, base: Path, *, alone: bool, towers: bool = False) -> list[str]:
-    """What vLLM's LoRA cannot express. The weights count only if they are here.
+    """List the adapter's features that vLLM's LoRA cannot express. Any one calls for a merge.
 
-    `alone` means that the adapter is the served model. It can then always be merged, so the
-    doubtful cases are merged too. `towers` says that vLLM has been told to adapt the vision
+    The tensors' names are taken into account only if they can be read without a download. `alone`
+    means that the adapter is the served model. A merge is then always possible, so features that
+    vLLM might get wrong are listed too. `towers` means that vLLM has been told to adapt the vision
     and audio layers, which it otherwise skips.
     """
     config = config_of(source)
@@ -118,10 +127,8 @@ def reasons_to_merge(source: Source, base: Path, *, alone: bool, towers: bool = 
         reasons.append(f"saved modules ({', '.join(saved)})")
     if config.get("bias", "none") != "none":
         reasons.append("trained biases")
-    if (
-        isinstance(init := config.get("init_lora_weights"), str)
-        and init.lower() not in _PLAIN_INITS
-    ):
+    init = config.get("init_lora_weights")
+    if isinstance(init, str) and init.lower() not in _PLAIN_INITS:
         reasons.append(f"init_lora_weights={init}")
     if rank_of(config) > max(map(int, table.load().options["max_lora_rank"].choices)):
         reasons.append(f"rank {rank_of(config)}")
@@ -129,18 +136,18 @@ def reasons_to_merge(source: Source, base: Path, *, alone: bool, towers: bool = 
         reasons.append(f"the task {config['task_type']}")
     if alone and config.get("target_parameters"):
         reasons.append("target_parameters")
-    whole = [
+    unsupported = [
         name
         for name in headers.adapter_names(source)
         if not _LORA_TENSOR.search(name)
         or (alone and _EMBEDDING.search(name))
         or (not towers and TOWER.search(name))
     ]
-    return reasons or ([f"the tensor {whole[0]}"] if whole else [])
+    return reasons or ([f"the tensor {unsupported[0]}"] if unsupported else [])
 
 
 def require_plain(source: Source, base: Path, settings: Settings) -> None:
-    """Refuse an adapter that cannot be served beside others."""
+    """Raise if the adapter needs a merge, which is impossible when it shares its base model."""
     towers = bool(settings.engine.get("enable_tower_connector_lora"))
     if reasons := reasons_to_merge(source, base, alone=False, towers=towers):
         raise ModelError(
@@ -151,6 +158,7 @@ def require_plain(source: Source, base: Path, settings: Settings) -> None:
 
 
 def warn_of_own_template(source: Source, base: Path) -> None:
+    """Warn if an adapter in LORA_MODULES has another chat template than the model in `base`."""
     own, shared = chat_template.find(source.folder), chat_template.find(base)
     if own and own.text != (shared and shared.text):
         logger.warning(
@@ -161,7 +169,11 @@ def warn_of_own_template(source: Source, base: Path) -> None:
 
 
 def request_defaults(folder: Path, settings: Settings) -> dict[str, Any]:
-    """An adapter's generation_config.json as request fields. vLLM reads only the base's."""
+    """Return the adapter's generation_config.json as default fields for its requests.
+
+    vLLM reads only the base model's file, so the adapter's values have to be sent with each
+    request.
+    """
     config = files.read_json(folder / "generation_config.json")
     if not config or not settings.repair_model:
         return {}
@@ -170,13 +182,15 @@ def request_defaults(folder: Path, settings: Settings) -> dict[str, Any]:
     if settings.engine.get("generation_config", "auto") != "auto":
         return stops
     config |= settings.engine.get("override_generation_config", {})
-    # It replaces the base's as a whole, as it does in a merge.
+    # The adapter's file replaces the base model's completely, as it does in a merge. A parameter
+    # that the adapter leaves out therefore gets its neutral value and not the base model's.
     neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1}
     sampling = {key: n if config.get(key) is None else config[key] for key, n in neutral.items()}
     return stops | sampling | {"max_tokens": config.get("max_new_tokens")}
 
 
 def _added_tokens(folder: Path, base: Path) -> int:
+    """Count the tokens of the adapter in `folder` whose ids lie beyond the base's vocabulary."""
     ids, _ = _token_ids(folder)
     if not ids:
         return 0
@@ -188,10 +202,10 @@ def _added_tokens(folder: Path, base: Path) -> int:
 
 
 def _token_ids(folder: Path) -> tuple[set[int], bool]:
-    """The ids that a tokenizer's JSON files name, and whether those are all that it has."""
-    whole = files.read_json(folder / "tokenizer.json")
-    vocabulary = whole.get("model", {}).get("vocab", {})
+    """Return the token ids in a tokenizer's JSON files, and whether that set is complete."""
+    tokenizer = files.read_json(folder / "tokenizer.json")
+    vocabulary = tokenizer.get("model", {}).get("vocab", {})
     ids = set(vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary)))
-    ids.update(token["id"] for token in whole.get("added_tokens", ()))
+    ids.update(token["id"] for token in tokenizer.get("added_tokens", ()))
     ids.update(declared_tokens(folder).values())
-    return ids, bool(whole)
+    return ids, bool(tokenizer)

@@ -1,4 +1,4 @@
-"""What a check of tensors found, and its place in the cache."""
+"""The result of a check of tensors, and how results are stored in the cache."""
 
 import contextlib
 import dataclasses
@@ -15,37 +15,45 @@ from worker.log import logger
 from worker.settings import Settings
 from worker.storage import cache, files
 
-_RULES = 1  # Raise it when a check changes, so that stored verdicts are made again.
+_RULES = 1  # Increase this number when a check changes, so that stored results are computed again.
+# The options of vLLM that can change the result of a check, and so are part of its cache key.
 OPTIONS = """hf_overrides hf_config_path runner convert model_impl quantization load_format
     config_format language_model_only limit_mm_per_prompt enable_tower_connector_lora""".split()
 
 
 class TensorMismatchError(ModelError):
-    """Tensors that do not match their config. TENSOR_CHECKS=warn lets these pass."""
+    """Tensors do not match their config. TENSOR_CHECKS=warn turns this error into a warning."""
 
 
 @dataclass
 class CheckResult:
-    repairs: list[str] = field(default_factory=list)  # In words, for the log.
+    """What a check found. The fields' names are also the keys of the stored JSON."""
+
+    repairs: list[str] = field(default_factory=list)  # A description of each repair, for the log.
     config: dict[str, Any] | None = None  # Replaces config.json or adapter_config.json.
-    renamed: dict[str, str | None] = field(default_factory=dict)  # None leaves a tensor out.
+    renamed: dict[str, str | None] = field(default_factory=dict)  # Old name to new; None omits it.
     leftovers: list[str] = field(default_factory=list)  # Files that must not be loaded.
-    doubt: str = ""  # Why this check is not enough.
-    fault: str = ""  # What is wrong by transformers' reading, which vLLM may not share.
-    usually_tied: bool = False  # vLLM's class may then have no head of its own.
-    needs_merge: bool = False
+    doubt: str = ""  # Why the check was inconclusive. Empty if it was conclusive.
+    fault: str = ""  # A mismatch with transformers' class. vLLM's class may still load the model.
+    # Whether the architecture ties its output head to its embeddings by default. vLLM's class may
+    # then have no separate head.
+    usually_tied: bool = False
+    needs_merge: bool = False  # Whether vLLM's LoRA would skip some of the adapter's layers.
 
     def convert(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Return `tensors` under their repaired names, without the ones that are left out."""
         renamed = ((self.renamed.get(name, name), value) for name, value in tensors.items())
         return {name: value for name, value in renamed if name}
 
 
 def key(settings: Settings, *content: object) -> str:
+    """Return the cache key for a check of `content` under these settings and library versions."""
     options = [settings.engine.get(name) for name in OPTIONS]
     return cache.digest(_RULES, _versions(), options, settings.repair_model, content)
 
 
 def stored(settings: Settings, key: str) -> CheckResult | None:
+    """Return the result that is stored under `key`, or None if there is no readable one."""
     for path in cache.places(settings, f"verdicts/{key}.json"):
         with contextlib.suppress(StartupError, OSError, TypeError):
             if content := files.read_json(path):
@@ -54,19 +62,21 @@ def stored(settings: Settings, key: str) -> CheckResult | None:
 
 
 def store(settings: Settings, key: str, verdict: CheckResult) -> None:
-    with contextlib.suppress(StartupError, OSError):  # It can be made again.
+    """Store the result `verdict` under `key`. A failure is ignored, as the check can run again."""
+    with contextlib.suppress(StartupError, OSError):
         path = cache.writable_place(settings, f"verdicts/{key}.json")
         cache.write_atomically(path, json.dumps(dataclasses.asdict(verdict)))
 
 
 def refuse(settings: Settings, cause: str, remedy: str = "") -> None:
+    """Raise `ModelError` for a failed check, or only log the cause with TENSOR_CHECKS=warn."""
     if settings.tensor_checks == "error":
         raise ModelError(cause, f"{remedy} TENSOR_CHECKS=warn serves it anyway.".strip())
     logger.warning("%s", cause)
 
 
 def list_a_few(names: Iterable[str]) -> str:
-    """A few of these names, for a message."""
+    """Join the first three names for a message, and say how many more there are."""
     names = [name[:150] for name in names]
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 

@@ -1,6 +1,6 @@
-"""Merge an adapter into its base with peft, once, into the cache.
+"""Merge an adapter into its base model with peft, and keep the result in the cache.
 
-This imports torch, so it runs only in the preparing child process.
+Merging imports torch, so a start does it only in the child process that prepares the model.
 """
 
 import filecmp
@@ -22,11 +22,12 @@ from worker.storage.source import Source
 from worker.weights import check_result, model_json, weight_files
 
 _STEPS = 4  # Load the base, load the adapter, merge, save.
-_INDEX = ".index.json"
+_INDEX, _GENERATION = ".index.json", "generation_config.json"
 _DTYPES = {"half": "float16", "float": "float32"}
-_TOKENIZER_CONFIG = re.compile(
-    r"tokenizer_config\.json|added_tokens\.json|special_tokens_map\.json"
+_TOKENIZER = re.compile(
+    rf"{files.VOCABULARY.pattern}|(tokenizer_config|added_tokens|special_tokens_map)\.json"
 )
+_NOT_COPIED = re.compile(r"(adapter_config|params|.*\.index)\.json")
 _AUTO_CLASSES = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "TOKEN_CLS": "AutoModelForTokenClassification",
@@ -35,23 +36,30 @@ _AUTO_CLASSES = {
 
 
 def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Path:
-    """The merged model's folder. The base's weights are fetched only if it has to be made."""
+    """Return the folder of the merged model, merging first if the cache does not have it.
+
+    The base model's weights are downloaded only for a merge.
+    """
     dtype = _DTYPES.get(dtype, dtype)
     base_weights = files.weights(base.folder, base.listing, "hf")
-    inputs = _local_files(adapter, files.adapter_weights(adapter.listing))
-    inputs += _local_files(base, base_weights)
-    versions = _versions(inputs)
-    content = _content(adapter, files.adapter_weights(adapter.listing))
+    adapter_weights = files.adapter_weights(adapter.listing)
+    inputs = _local_files(adapter, adapter_weights) + _local_files(base, base_weights)
+    stamps = _file_stamps(inputs)
+    content = _file_hashes(adapter, adapter_weights)
     key = cache.digest(_base_identity(base, base_weights), content, dtype)
-    if not base.revision:  # A folder's small files can change, and they are copied.
-        earlier = cache.find(settings, f"merged/{key}")  # The first release's key lacks them.
-        if earlier and _has_present_small_files(adapter, base, earlier):
+    # A local base model has no revision, and its small files, which are copied into the result, can
+    # change. They are therefore part of the key.
+    if not base.revision:
+        # The first release left the small files out of the key. Its result is reused if they still
+        # match.
+        earlier = cache.find(settings, f"merged/{key}")
+        if earlier and _has_current_small_files(adapter, base, earlier):
             logger.info("Serving the merged model in %s.", earlier)
             return earlier
-        key = cache.digest(key, _content(base, []))
+        key = cache.digest(key, _file_hashes(base, []))
 
     def require_unchanged() -> None:
-        if _versions(inputs) != versions:
+        if _file_stamps(inputs) != stamps:
             raise HostError(
                 f"{adapter.name} or its base was saved again during the merge.",
                 "Start again once it is saved.",
@@ -97,7 +105,7 @@ def _base_identity(base: Source, weights: list[str]) -> object:
     return base.folder.resolve(), sizes
 
 
-def _content(source: Source, weights: list[str]) -> dict[str, str]:
+def _file_hashes(source: Source, weights: list[str]) -> dict[str, str]:
     hashes = {}
     for name in [*files.small(source.listing), *weights]:
         with (source.folder / name).open("rb") as file:
@@ -106,46 +114,40 @@ def _content(source: Source, weights: list[str]) -> dict[str, str]:
 
 
 def _local_files(source: Source, weights: list[str]) -> list[Path]:
-    """The files of a folder that its owner may write to at any time."""
+    """Return the input files that can change during a merge: those of a source with no revision."""
     paths = [source.folder / name for name in (*files.small(source.listing), *weights)]
     return [] if source.revision else list(filter(Path.is_file, paths))
 
 
-def _versions(paths: list[Path]) -> list[object]:
+def _file_stamps(paths: list[Path]) -> list[object]:
     stats = (path.stat() for path in paths if path.exists())
     return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
 
 
-def _has_present_small_files(adapter: Source, base: Source, folder: Path) -> bool:
+def _has_current_small_files(adapter: Source, base: Source, folder: Path) -> bool:
+    """Whether the merged model in `folder` has the small files that a merge would copy today."""
     paths = _small_files(adapter, base)
     copies = {name for name in files.small(files.listing(folder)) if not name.endswith(_INDEX)}
-    if "generation_config.json" not in paths and _is_derived(folder / "generation_config.json"):
-        copies.discard("generation_config.json")
-    written_anew = {"config.json"}
-    return copies - written_anew == paths.keys() - written_anew and all(
-        filecmp.cmp(paths[name], folder / name, shallow=False) for name in copies - written_anew
+    # `save_pretrained` writes config.json, and derives a generation config if there was none.
+    generated = {"config.json"}
+    if _GENERATION not in paths and files.read_json(folder / _GENERATION).get("_from_model_config"):
+        generated.add(_GENERATION)
+    return copies - generated == paths.keys() - generated and all(
+        filecmp.cmp(paths[name], folder / name, shallow=False) for name in copies - generated
     )
 
 
-def _is_derived(generation_config: Path) -> bool:
-    return bool(files.read_json(generation_config).get("_from_model_config"))
-
-
 def _small_files(adapter: Source, base: Source) -> dict[str, Path]:
-    """Processor configs and code come from the base; the adapter's own files replace its."""
+    """Return the small files to copy into the merged model, by name.
+
+    They are the base model's, such as processor configs and code, overlaid with the adapter's. An
+    adapter with a tokenizer replaces all of the base model's tokenizer files.
+    """
     paths = {name: base.folder / name for name in files.small(base.listing)}
     if files.has_tokenizer(adapter.listing):
-        paths = {
-            name: path
-            for name, path in paths.items()
-            if not files.VOCABULARY.fullmatch(name) and not _TOKENIZER_CONFIG.fullmatch(name)
-        }
+        paths = {name: path for name, path in paths.items() if not _TOKENIZER.fullmatch(name)}
     paths |= {name: adapter.folder / name for name in files.small(adapter.listing)}
-    return {
-        name: path
-        for name, path in paths.items()
-        if name not in ("adapter_config.json", "params.json") and not name.endswith(_INDEX)
-    }
+    return {name: path for name, path in paths.items() if not _NOT_COPIED.fullmatch(name)}
 
 
 def _merge(
@@ -156,11 +158,13 @@ def _merge(
     folder: Path,
     advance: Callable[[int], None],
 ) -> None:
+    """Merge the adapter with peft and save the model in `folder`. `advance` reports each step."""
     import peft
     import torch
     import transformers
 
-    transformers.logging.disable_progress_bar()  # Its bars would be drawn into ours, and in logs.
+    # transformers' progress bars would be drawn over ours, and into logs.
+    transformers.logging.disable_progress_bar()
     trust.forbid_prompts(settings.trust_remote_code)
     saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
     shapes = {name: tuple(tensor.shape) for name, tensor in saved.items()}
@@ -171,7 +175,7 @@ def _merge(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         adapted = peft.PeftModel.from_pretrained(model, str(adapter.folder), torch_device="cpu")
-    # peft only warns when tensors do not match, and would give back the base model.
+    # When tensors do not match, peft only warns, and the merge would yield the base model.
     loaded = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
     unmatched = sum(".lora_" in name for name in shapes) - sum(".lora_" in name for name in loaded)
     if unmatched > 0 or any("missing adapter keys" in str(w.message) for w in caught):
@@ -182,7 +186,8 @@ def _merge(
     tied = getattr(model.config, "tie_word_embeddings", False)
     _untie(model)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*no longer tied")  # Decided below.
+        # The code below decides whether the head is tied again.
+        warnings.filterwarnings("ignore", ".*no longer tied")
         model = adapted.merge_and_unload(safe_merge=True)
     if (head := model.get_output_embeddings()) is not None:
         embedding = model.get_input_embeddings()
@@ -190,72 +195,73 @@ def _merge(
             head.weight = embedding.weight
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
     advance(1)
-    generation_config = folder / "generation_config.json"
-    kept = generation_config.read_bytes() if generation_config.is_file() else None
-    if model.can_generate():  # transformers refuses to save many that it loads without complaint.
+    generation_config = folder / _GENERATION
+    original_config = generation_config.read_bytes() if generation_config.is_file() else None
+    # transformers refuses to save many generation configs that it loads without complaint. So a
+    # default one is saved, and then overwritten with the original file.
+    if model.can_generate():
         model.generation_config = type(model.generation_config).from_model_config(model.config)
     model.save_pretrained(folder, max_shard_size="500MB")
-    if kept:
-        generation_config.write_bytes(kept)
+    if original_config:
+        generation_config.write_bytes(original_config)
     advance(1)
 
 
 def auto_class(adapter_config: dict[str, Any]) -> str | None:
-    """The class of transformers that an adapter's task calls for, if not the base's own."""
+    """Return the name of the auto class for an adapter's task; None means the base's own class."""
     return _AUTO_CLASSES.get(adapter_config.get("task_type") or "")
 
 
 def _load_base(
     settings: Settings, adapter: Source, base: Source, dtype: str, shapes: dict[str, Any]
 ) -> Any:
+    """Load the base model in the class for the adapter's task. `shapes` are the adapter's."""
     import transformers
 
     task = adapter.json("adapter_config.json").get("task_type")
     architecture = (base.json("config.json").get("architectures") or [""])[0]
+    # Newer releases of transformers would fetch kernels from the Hub and run them.
+    options: dict[str, Any] = {"use_kernels": False}
+    options |= {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     if task in _AUTO_CLASSES:
         loader = getattr(transformers, _AUTO_CLASSES[task])
+        options |= head_options(shapes)
     else:
         loader = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
-    options |= head_options(shapes) if task in _AUTO_CLASSES else {}
-    options["use_kernels"] = False  # Newer releases would fetch them from the Hub and run them.
     model, info = loader.from_pretrained(base.folder, output_loading_info=True, **options)
-    # Only here can a model with its own code show that a parameter would stay random.
+    # The earlier checks cannot build a model that has its own code, so this is the first place that
+    # notices a parameter which is missing from the files and would stay random.
     parameters = dict(model.named_parameters()).keys() & info["missing_keys"]
-    lacking = sorted(
-        name
-        for name in parameters
-        if f"base_model.model.{name}" not in shapes and (task == "SEQ_CLS" or "pooler." not in name)
-    )
-    if lacking:
-        check_result.refuse(
-            settings,
-            f"{base.name} lacks {check_result.list_a_few(lacking)}.",
-            "Save or copy it again.",
-        )
+    needed = (name for name in parameters if task == "SEQ_CLS" or "pooler." not in name)
+    if lacking := sorted(name for name in needed if f"base_model.model.{name}" not in shapes):
+        cause = f"{base.name} lacks {check_result.list_a_few(lacking)}."
+        check_result.refuse(settings, cause, "Save or copy it again.")
     return model
 
 
 def head_options(shapes: dict[str, Any]) -> dict[str, int]:
-    """What transformers must know to build the classifier that an adapter has saved."""
+    """Return `num_labels` for the classifier among an adapter's tensor shapes, if it has one."""
     head = re.compile(r"\.(score|classifier(\.out_proj)?)\.weight$")
     labels = [shape[0] for name, shape in shapes.items() if head.search(name)]
     return {"num_labels": labels[-1]} if labels else {}
 
 
 def resize_embeddings(model: Any, shapes: dict[str, Any]) -> None:
-    """Give the base as many rows as the adapter was trained with."""
+    """Resize the model's vocabulary to that of the embeddings or head saved in an adapter.
+
+    `shapes` has the shape of each of the adapter's tensors, by name.
+    """
     embedding = model.get_input_embeddings()
     layers = (embedding, model.get_output_embeddings())
     paths = "|".join(re.escape(name) for name, module in model.named_modules() if module in layers)
-    whole = re.compile(rf".*\.({paths})(\.token_adapter)?(\.base_layer)?\.weight")
-    rows = {shape[0] for name, shape in shapes.items() if whole.fullmatch(name)}
+    full_matrix = re.compile(rf".*\.({paths})(\.token_adapter)?(\.base_layer)?\.weight")
+    rows = {shape[0] for name, shape in shapes.items() if full_matrix.fullmatch(name)}
     if rows and max(rows) != embedding.weight.shape[0]:
         model.resize_token_embeddings(max(rows), mean_resizing=False)
 
 
 def _untie(model: Any) -> None:
-    """Give the head its own matrix, so that merging into one does not change the other."""
+    """Give a tied head its own copy of the embeddings, so that each can be merged separately."""
     import torch
 
     if (head := model.get_output_embeddings()) is None:

@@ -1,6 +1,7 @@
-"""Load a checkpoint's headers into transformers' model on the meta device, and see what is left.
+"""Compare a checkpoint's tensor headers with transformers' model, built on the meta device.
 
-Only transformers' own classes are used, so no code that comes with a model runs.
+torch's meta device holds shapes but no data. Only transformers' own classes are used, so no code
+that comes with a model runs.
 """
 
 import contextlib
@@ -17,40 +18,47 @@ from worker.weights.headers import Header, Headers
 
 Shape = tuple[int, ...]
 
-# Constants that some releases of transformers save and others compute, KV cache scales, and the
-# vector that masks speech in training.
+# Tensors that may be missing or extra without harm: constants that some releases of transformers
+# save and others compute, KV cache scales, and the vector that masks speech in training.
 _BUFFER = re.compile(
     r"""(?x) (inv_freq|position_ids|_cached|masked_bias|causal_mask|num_batches_tracked
     |masked_spec_embed
     |_extra_state|\.(attn|attention)\.bias|embed_positions(\.weights)?|_float_tensor|\.([qkv]|kv|prob)_scale)$"""
 )
-# transformers would stack these with the weights whose names they resemble.
+# Quantization data such as `weight_scale`. transformers would mistake it for the weight of a
+# similar name, and stack the two.
 _QUANTIZED_PART = re.compile(r"\.weight_\w+$|_scales$")
+# Tensors of a quantized layer other than its matrix.
 _BESIDE_MATRIX = re.compile(r"bias|scale|zero|idx|shape|format|SCB")
 _SCALE = re.compile(r"(?<!input_)(?<!output_)(?<!global_)scales?(_inv)?$|absmax|SCB")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
 
 
 class CannotTellError(Exception):
-    """This way of checking does not apply to the model. The text says why."""
+    """The check is inconclusive for this model. The message says why."""
 
 
 @dataclass
 class Comparison:
-    """The names are those of transformers' model, which may differ from the files'."""
+    """How a checkpoint differs from `model`. Names are the model's, and may not be the files'."""
 
     model: Any
     missing: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
-    misshapen: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)  # Found and expected.
+    # By name, the shape in the checkpoint and the shape that the model expects.
+    misshapen: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
 
     @property
     def faults(self) -> int:
+        """The number of tensors that are missing, unused or of the wrong shape."""
         return len(self.missing) + len(self.unused) + len(self.misshapen)
 
 
 def build(config: Mapping[str, Any], auto_class: str | None = None) -> Any:
-    """The model with no data. `auto_class` picks another head than the config's."""
+    """Build transformers' model for `config` on the meta device, or raise `CannotTellError`.
+
+    `auto_class` names an auto class, to build the model with another head than the config's.
+    """
     import torch
     import transformers
 
@@ -63,7 +71,11 @@ def build(config: Mapping[str, Any], auto_class: str | None = None) -> Any:
 
 
 def compare(config: Mapping[str, Any], found: Headers, *, quantized: bool) -> Comparison:
-    """Of a quantized model only the layers' names are compared, since each method has a layout."""
+    """Load the headers `found` into transformers' model, and return what does not match.
+
+    For a quantized model only the layers' names are compared, because each quantization method has
+    its own tensor layout. Raises `CannotTellError` if transformers cannot load the model.
+    """
     given = _as_plain_layers(found) if quantized else found
     loader, parsed = _class_and_config(config)
     with _library_call(RuntimeError, TypeError):  # torch refuses an invalid shape or dtype.
@@ -88,30 +100,32 @@ def compare(config: Mapping[str, Any], found: Headers, *, quantized: bool) -> Co
     ]
     if quantized:
         modules = {name for name, _ in model.named_modules()}
-        unused = [
-            n for n in unused if n.endswith(".weight") and n[: -len(".weight")] not in modules
-        ]
+        weights = [name for name in unused if name.endswith(".weight")]
+        unused = [name for name in weights if name.removesuffix(".weight") not in modules]
         return Comparison(model, sorted(missing), sorted(unused))
     shapes = {name: (tuple(a), tuple(b)) for name, a, b in sorted(info["mismatched_keys"])}
     return Comparison(model, sorted(missing), sorted(unused), shapes)
 
 
 def missing_experts(found: Headers) -> list[str]:
-    """The parts that some of a layer's experts lack. vLLM stacks experts, and would not notice."""
+    """List the experts' matrices that are missing although other experts of the layer have them.
+
+    vLLM stacks the experts of a layer into one tensor, and would not notice the gap.
+    """
     layers: dict[str, set[tuple[int, str]]] = {}
     for match in filter(None, map(_EXPERT.fullmatch, found)):
         layers.setdefault(match[1], set()).add((int(match[2]), match[3].partition(".")[0]))
     return [
         f"{layer}.{number}.{part}"
-        for layer, present in layers.items()
-        for part in sorted({part for _, part in present})
-        for number in range(min(max(present)[0] + 1, len(found)))
-        if (number, part) not in present
+        for layer, existing in layers.items()
+        for part in sorted({part for _, part in existing})
+        for number in range(min(max(existing)[0] + 1, len(found)))
+        if (number, part) not in existing
     ]
 
 
 def missing_scales(found: Headers) -> list[str]:
-    """Quantized matrices without a scale, in a model whose others have one."""
+    """List the quantized matrices that lack a scale although others in the model have one."""
     scaled = {re.sub(r"\.(weight\..*|[^.]+)$", "", name) for name in found if _SCALE.search(name)}
     packed = {
         name.rpartition(".")[0]
@@ -122,19 +136,21 @@ def missing_scales(found: Headers) -> list[str]:
 
 
 def is_packed(header: Header) -> bool:
+    """Whether the tensor looks like a quantized matrix."""
     return len(header.shape) == 2 and header.dtype.startswith(("float8", "int8", "int32", "uint8"))
 
 
 def _is_learned(header: Header | None) -> bool:
+    """Whether a tensor may be a trained parameter. None is a tensor that transformers renamed."""
     return header is None or "float" in header.dtype
 
 
 def _as_plain_layers(found: Headers) -> dict[str, Header]:
-    """Add the `weight` that each quantized layer stands for."""
+    """Return headers in which each quantized layer has a float `weight`, as if unquantized."""
     plain = {}
     for name, header in found.items():
         layer, _, leaf = name.rpartition(".")
-        if ".weight." in name:  # bitsandbytes keeps its scales below the weight.
+        if ".weight." in name:  # bitsandbytes names its scales like `weight.absmax`.
             continue
         if not _QUANTIZED_PART.search(name):
             plain[name.removesuffix("_blocks")] = header._replace(dtype="float32")
@@ -144,6 +160,7 @@ def _as_plain_layers(found: Headers) -> dict[str, Header]:
 
 
 def _class_and_config(config: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Return transformers' model class and its config object, with quantization left out."""
     import transformers
 
     architecture = (config.get("architectures") or ["no architecture"])[0]

@@ -1,4 +1,4 @@
-"""Point a source at a corrected copy of its files in the cache. The originals never change."""
+"""Make a repaired copy of a model or adapter in the cache. The original files never change."""
 
 import dataclasses
 import json
@@ -14,20 +14,22 @@ from worker.storage import cache, files
 from worker.storage.source import Source
 from worker.weights import headers
 
-# Takes some of a model's tensors by name, and gives those that replace them. To learn the new
-# names and shapes, it is also called with tensors on the meta device.
+# A function that takes some of a model's tensors by name, and returns the tensors that replace
+# them. It is also called with tensors on the meta device, to learn the new names and shapes.
 Convert = Callable[[dict[str, Any]], dict[str, Any]]
 
 _INDEX = "model.safetensors.index.json"
 
 
 def identity(source: Source, weights: Sequence[str]) -> str:
-    """A key that changes when the content does. Hashing the weights would take too long."""
+    """Return a cache key that changes whenever the source's small files or `weights` change.
+
+    A local folder is identified by its files' sizes and times, because hashing would take too long.
+    """
     if known := source.repair_key or source.revision:
         return cache.digest(source.name, known, sorted(weights))
-    stats = {
-        name: (source.folder / name).stat() for name in (*files.small(source.listing), *weights)
-    }
+    names = (*files.small(source.listing), *weights)
+    stats = {name: (source.folder / name).stat() for name in names}
     versions = {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
     return cache.digest(source.folder.resolve(), versions)
 
@@ -41,10 +43,11 @@ def apply(
     contents: Mapping[str, bytes | None] | None = None,
     convert: Convert | None = None,
 ) -> list[str]:
-    """Change `source` so that it has these weight files and no others. Returns their new names.
+    """Point `source` at a repaired copy with only these `weights`, and return their new names.
 
-    `contents` replaces small files at once, and None removes one. The weights follow when they are
-    fetched: as links, or written anew by `convert`. `key` stands for what `convert` does.
+    `contents` replaces small files, and a value of None removes one. The small files are written
+    now. The weights are written when they are fetched: as symbolic links, or through `convert` if
+    it is given. `key` must identify what `convert` does, because it is part of the cache key.
     """
     original, changed = dataclasses.replace(source), dict(contents or {})
     main = main_files(source, weights)
@@ -63,17 +66,16 @@ def apply(
             size = sum(original.listing[name] for name in main)
             disks.require_space(folder, size, f"the corrected copy of {source.name}")
             logger.info("Writing a corrected copy of %s; later starts reuse it.", source.name)
-        holder: dict[str, str] = {}
+        weight_map: dict[str, str] = {}
         for name, new in new_names.items():
             (folder / new).parent.mkdir(exist_ok=True)
             if convert and name in main:
-                holder |= dict.fromkeys(
-                    _rewrite(original.folder / name, folder / new, convert), new
-                )
+                tensor_names = _rewrite(original.folder / name, folder / new, convert)
+                weight_map |= dict.fromkeys(tensor_names, new)
             else:
                 (folder / new).symlink_to((original.folder / name).resolve())
         if convert and len(main) > 1:
-            (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": holder}))
+            (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
         for index in () if convert else filter(_is_index, original.listing):
             if files.indexed(original.folder, index) == sorted(main):
                 cache.write_files(folder, {index: original.folder / index})
@@ -96,7 +98,7 @@ def apply(
 
 
 def main_files(source: Source, weights: Sequence[str]) -> list[str]:
-    """The weight files that hold the model itself, rather than a head or sub-model beside it."""
+    """Return those of `weights` that hold the model itself, not a separate head or sub-model."""
     indexed = files.indexed(source.folder, _INDEX)
     if indexed and set(indexed) <= set(weights):
         return indexed
@@ -109,6 +111,7 @@ def _is_index(name: str) -> bool:
 
 
 def _converted_names(main: Sequence[str]) -> dict[str, str]:
+    """Map each weight file's name to the standard name of its safetensors copy."""
     if len(main) == 1:
         is_adapter = main[0] in files.ADAPTER_WEIGHTS
         return {main[0]: files.ADAPTER_WEIGHTS[0] if is_adapter else "model.safetensors"}
@@ -119,6 +122,7 @@ def _converted_names(main: Sequence[str]) -> dict[str, str]:
 
 
 def _rewrite(path: Path, target: Path, convert: Convert) -> list[str]:
+    """Convert the tensors in `path`, save them in `target`, and return their names."""
     from safetensors.torch import load_file, save_file
 
     if path.suffix == ".safetensors":
@@ -127,7 +131,8 @@ def _rewrite(path: Path, target: Path, convert: Convert) -> list[str]:
         options = {"map_location": "cpu", "mmap": zipfile.is_zipfile(path)}
         tensors = convert(headers.load_pickle(path, str(path), **options))
     seen = set()
-    for name, tensor in tensors.items():  # safetensors takes no views and no shared data.
+    # safetensors refuses tensors that are not contiguous or that share their storage.
+    for name, tensor in tensors.items():
         storage = tensor.untyped_storage().data_ptr()
         tensors[name] = (tensor.clone() if storage in seen else tensor).contiguous()
         seen.add(storage)

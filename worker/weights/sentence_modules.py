@@ -1,4 +1,4 @@
-"""The steps by which sentence-transformers makes a vector, as `modules.json` lists them."""
+"""Read `modules.json`, the list of steps by which sentence-transformers embeds a text."""
 
 import json
 from collections.abc import Mapping
@@ -7,11 +7,12 @@ from typing import Any
 
 from worker.errors import ModelError
 
-MASKED_BERT = "BertForMaskedLM"  # vLLM gives its logits for each token, and never a text's vector.
+# For this architecture vLLM returns logits for each token, and never one vector for a text.
+MASKED_BERT = "BertForMaskedLM"
 
 
 def listed(folder: Path) -> list[tuple[str, Path]]:
-    """The class and the folder of each of sentence-transformers' own steps."""
+    """Return the class name and folder of each sentence-transformers module in `modules.json`."""
     if not (file := folder / "modules.json").is_file():
         return []
     try:

@@ -1,4 +1,4 @@
-"""Check the tensors of a model and its adapters, with cached verdicts, and make the repairs."""
+"""Check the tensors of a model and its adapters, cache the results, and apply the repairs."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -16,77 +16,86 @@ from worker.weights.check_result import CheckResult, TensorMismatchError, list_a
 from worker.weights.headers import Headers
 from worker.weights.model_check import ModelTensors, has_own_code
 
+# The values of LOAD_FORMAT whose files hold ordinary named tensors.
 _PLAIN_FORMATS = """auto hf safetensors pt npcache mistral fastsafetensors instanttensor
     runai_streamer bitsandbytes""".split()
 
 
 @dataclass(frozen=True)
 class DryLoadRequest:
-    """What only vLLM's own model can answer."""
+    """What remains to be checked by a dry load, which builds vLLM's own model without data."""
 
-    key: str
-    found: Headers
-    doubt: str
-    fault: str
-    adapters: dict[str, list[str]] = field(default_factory=dict)  # Their tensors' names.
-    untied: bool = False  # Whether vLLM's class has to be asked for a head of its own.
+    key: str  # The cache key under which to store the result.
+    found: Headers  # The model's tensors. Empty if they need not be loaded.
+    doubt: str  # Why the check with transformers was inconclusive, if it was.
+    fault: str  # The mismatch that transformers found, if any.
+    # The names of each adapter's tensors.
+    adapters: dict[str, list[str]] = field(default_factory=dict)
+    # Whether to check that vLLM's class has an output head separate from the embeddings.
+    untied: bool = False
 
 
 class TensorChecker:
-    """`base` and each adapter are changed in place if they need a repair."""
+    """Checks a base model and its adapters. A source that needs a repair is changed in place.
+
+    With `may_fetch`, a file is downloaded if its headers cannot be read remotely.
+    """
 
     def __init__(
         self, settings: Settings, base: Source, weights: list[str], *, may_fetch: bool = True
     ) -> None:
         self.weights = weights
-        self.verdict = CheckResult()
+        self.verdict = CheckResult()  # The result of `check_model`.
         self._settings, self._base, self._may_fetch = settings, base, may_fetch
         self._found: dict[object, Headers] = {}
-        # Other formats hold other files, and a speculator's are not the served model's.
+        # Other load formats do not use ordinary weight files, and the weights of a speculator (a
+        # draft model) are not those of the served model.
         plain = settings.engine.get("load_format", "auto") in _PLAIN_FORMATS
         self.applies = (
             plain and bool(weights) and "speculators_config" not in base.json("config.json")
         )
 
     def check_model(self, meanwhile: Callable[[], object] = lambda: None) -> None:
-        """`meanwhile` is called before the slow part, which a stored verdict spares."""
+        """Check the base model and repair it if needed.
+
+        `meanwhile` is called before the slow part of the check, so that a download can run during
+        it. It is not called if a stored result is used.
+        """
         if not self.applies:
             return
         self._warn_of_two_formats()
         base = self._base
         variant = ["as encoder"] if self._only_encoder() else []
         key = check_result.key(self._settings, repair.identity(base, self.weights), *variant)
-        self.verdict = self._verdict(key, base.name, lambda: self._judge_model(meanwhile))
+        self.verdict = self._cached(key, base.name, lambda: self._check_base(meanwhile))
         if self.verdict.repairs:
             kept = [name for name in self.weights if name not in self.verdict.leftovers]
             self.weights = self._repair(base, kept, self.verdict, "config.json")
 
     def check_adapter(self, source: Source, *, alone: bool) -> None:
+        """Check an adapter and repair it if needed. `alone` means that it is the served model."""
         settings, base, weights = self._settings, self._base, files.adapter_weights(source.listing)
 
-        def judge() -> CheckResult:
+        def check() -> CheckResult:
             config = model_json.with_overrides(base.json("config.json"), settings.engine)
             own = source.json("adapter_config.json")
             adapter = AdapterTensors(source.name, own, self.read(source, weights), base.name)
-            needs_files = self.applies and (
-                "text_config" in config or own.get("task_type") != "CAUSAL_LM"
-            )
-            stored = self.read(base, self._main()) if needs_files else {}
+            # The base's tensors matter for a multimodal model's names, and to find a task's head.
+            needs_base = "text_config" in config or own.get("task_type") != "CAUSAL_LM"
+            stored = self.read(base, self._main()) if self.applies and needs_base else {}
             own_code = self.applies and has_own_code(config)
-            doubt = self._judge_model(lambda: None).doubt if own_code else ""
+            doubt = self._check_base(lambda: None).doubt if own_code else ""
             return adapter.check(config, stored, doubt, alone=alone, repair=settings.repair_model)
 
         identities = repair.identity(source, weights), repair.identity(base, self.weights)
-        found = self._verdict(check_result.key(settings, identities, alone), source.name, judge)
-        if found.doubt:
-            logger.warning(
-                "Cannot tell whether %s has its base's shapes: %s.", source.name, found.doubt
-            )
-        if found.repairs:
-            self._repair(source, weights, found, "adapter_config.json")
+        result = self._cached(check_result.key(settings, identities, alone), source.name, check)
+        if why := result.doubt:
+            logger.warning("Cannot tell whether %s has its base's shapes: %s.", source.name, why)
+        if result.repairs:
+            self._repair(source, weights, result, "adapter_config.json")
 
     def key(self, adapters: Sequence[Source], *roles: object) -> str:
-        """For vLLM's answer about this model, with these adapters served in this way."""
+        """Return the cache key of a dry load with `adapters`; `roles` say how they are served."""
         parts = [repair.identity(one, files.adapter_weights(one.listing)) for one in adapters]
         base = repair.identity(self._base, self.weights)
         return check_result.key(self._settings, "vLLM", base, parts, roles)
@@ -94,27 +103,35 @@ class TensorChecker:
     def dry_load_request(
         self, key: str, adapters: Sequence[Source], config: dict[str, Any], *, loads: bool
     ) -> DryLoadRequest | None:
-        """`config` is the served one. `loads` asks whether vLLM takes the model's tensors too."""
+        """Return what a dry load in vLLM still has to check, or None if there is nothing.
+
+        `config` is that of the served model. With `loads`, the dry load also checks that vLLM
+        accepts the base model's tensors.
+        """
         main = self._main()
-        top = [
-            n for n in self.weights if n in main or ("/" not in n and n.endswith(".safetensors"))
-        ]
+        beside = [n for n in self.weights if "/" not in n and n.endswith(".safetensors")]
+        top = [name for name in self.weights if name in main or name in beside]
         try:
             found = self.read(self._base, top) if loads and self.applies else {}
             names = {one.name: self.adapter_names(one) for one in adapters}
-        except HostError:  # The checks above have said so.
+        except HostError:  # The earlier checks have already warned that the headers are unreadable.
             return None
         doubt, fault = (self.verdict.doubt, self.verdict.fault) if found else ("", "")
         untied = self.verdict.usually_tied and config.get("tie_word_embeddings") is False
-        question = DryLoadRequest(key, found, doubt, fault, names, untied)
-        return question if found or names or untied else None
+        request = DryLoadRequest(key, found, doubt, fault, names, untied)
+        return request if found or names or untied else None
 
     def adapter_names(self, source: Source) -> list[str]:
+        """Return the names of an adapter's tensors, and keep their headers on `source`.
+
+        `adapter.reasons_to_merge` can then see the names even if the file has not been downloaded.
+        """
         found = self.read(source, files.adapter_weights(source.listing))
-        source.read_headers = lambda _: found  # They decide on a merge, also before a download.
+        source.read_headers = lambda _: found
         return list(found)
 
     def read(self, source: Source, names: Sequence[str]) -> Headers:
+        """Return the headers in the files `names`, reading them only once."""
         key = source.name, source.repair_key, *names
         if key not in self._found:
             try:
@@ -127,7 +144,7 @@ class TensorChecker:
         return self._found[key]
 
     def _only_encoder(self) -> bool:
-        """Whether the model is to embed texts, which vLLM's class for it does not."""
+        """Whether the model is a masked BERT that has to embed texts, which vLLM's class cannot."""
         base, options = self._base, self._settings.engine
         config = model_json.with_overrides(base.json("config.json"), options)
         masked = config.get("architectures") == [sentence_modules.MASKED_BERT]
@@ -136,35 +153,39 @@ class TensorChecker:
     def _main(self) -> list[str]:
         return repair.main_files(self._base, self.weights)
 
-    def _verdict(self, key: str, name: str, judge: Callable[[], CheckResult]) -> CheckResult:
-        if found := check_result.stored(self._settings, key):
-            return found
+    def _cached(self, key: str, name: str, check: Callable[[], CheckResult]) -> CheckResult:
+        """Return the result stored under `key`, or run `check` and store its result."""
+        if result := check_result.stored(self._settings, key):
+            return result
         try:
-            found = judge()
+            result = check()
         except HostError as error:
             logger.warning("The tensors of %s were not checked: %s", name, error.cause)
-            return CheckResult()
         except TensorMismatchError as error:
             check_result.refuse(self._settings, error.cause, error.remedy)
-            return CheckResult()
-        check_result.store(self._settings, key, found)
-        return found
+        else:
+            check_result.store(self._settings, key, result)
+        return result or CheckResult()
 
     def _warn_of_two_formats(self) -> None:
-        """Mistral publishes both. Saving a fine-tune into such a folder leaves its format stale."""
+        """Warn if the model has weights in both Mistral's format and transformers'.
+
+        Mistral publishes both, and vLLM prefers Mistral's. When transformers saves a fine-tune into
+        such a folder, the files in Mistral's format still hold the old weights.
+        """
         base, is_chosen = self._base, "load_format" in self._settings.engine
         if is_chosen or base.name.lower().startswith("mistralai/"):
             return
-        if self.weights[0].startswith("consolidated") and files.weights(
-            base.folder, base.listing, "hf"
-        ):
+        is_mistral = self.weights[0].startswith("consolidated")
+        if is_mistral and files.weights(base.folder, base.listing, "hf"):
             logger.warning(
                 "%s has weights in Mistral's format and in transformers'; serving the first. If it "
                 "was fine-tuned with transformers, set LOAD_FORMAT=hf and CONFIG_FORMAT=hf.",
                 base.name,
             )
 
-    def _judge_model(self, meanwhile: Callable[[], object]) -> CheckResult:
+    def _check_base(self, meanwhile: Callable[[], object]) -> CheckResult:
+        """Check the base model's tensors, without using or storing a cached result."""
         base, options, main = self._base, self._settings.engine, self._main()
         found = self.read(base, main)
         meanwhile()
@@ -176,7 +197,7 @@ class TensorChecker:
         pools |= options.get("convert") in ("embed", "classify")
         model = ModelTensors(base.name, base.json("config.json"), found, options, pools=pools)
         result = model.check(repair=self._settings.repair_model, only_encoder=self._only_encoder())
-        # A model in doubt may need the small files beside its own.
+        # After an inconclusive check, keep the extra weight files, because the model may need them.
         wanted = self.weights if result.doubt else main
         if self._settings.repair_model and (leftovers := _leftovers(base, wanted, main)):
             result.leftovers = leftovers
@@ -184,29 +205,33 @@ class TensorChecker:
         return result
 
     def _repair(
-        self, source: Source, weights: list[str], found: CheckResult, config: str
+        self, source: Source, names: list[str], result: CheckResult, config: str
     ) -> list[str]:
-        logger.warning(
-            "Repaired %s in the cache by %s.", source.name, " and by ".join(found.repairs)
-        )
-        contents: dict[str, bytes | None] = (
-            {"adapter_config.json": None} if config == "config.json" else {}
-        )
-        if found.config:
-            contents[config] = json.dumps(found.config, indent=2).encode()
-        convert = found.convert if found.renamed else None
+        """Apply the repairs to `source`, and return the new names of its weight files `names`.
+
+        `config` is the name of the source's config file.
+        """
+        repairs = " and by ".join(result.repairs)
+        logger.warning("Repaired %s in the cache by %s.", source.name, repairs)
+        contents: dict[str, bytes | None] = {}
+        if config == "config.json":
+            contents["adapter_config.json"] = None
+        if result.config:
+            contents[config] = json.dumps(result.config, indent=2).encode()
+        convert = result.convert if result.renamed else None
         return repair.apply(
-            self._settings, source, weights, key=found.renamed, contents=contents, convert=convert
+            self._settings, source, names, key=result.renamed, contents=contents, convert=convert
         )
 
 
 def warn_if_inconclusive(name: str, answer: CheckResult) -> None:
+    """Log a warning if `answer`, the result of a dry load of the model `name`, is inconclusive."""
     if answer.doubt:
         logger.warning("Cannot tell whether every tensor of %s is used: %s", name, answer.doubt)
 
 
 def _leftovers(source: Source, wanted: list[str], main: list[str]) -> list[str]:
-    """The files that vLLM would load beside the model's own, or in their place."""
+    """List the stale files that vLLM would load in addition to the model's own, or instead."""
     index = "model.safetensors.index.json"
     shards = files.indexed(source.folder, index)
     if shards == main:
