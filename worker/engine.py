@@ -126,7 +126,6 @@ class Engine:
         engine.made_from = settings, model
         engine._start_method = "spawn" if spawn else environment.start_method(settings)
         if for_serving:
-            guard_media(settings.allowed_media_networks)
             engine.configure()
         tasks.require_usable(model.name, engine.model_config())
         pooling_config.check(settings, model, engine.model_config())
@@ -241,6 +240,7 @@ class Engine:
         self.app = build_app(self.args, self.tasks, self.client.model_config)
         await init_app_state(self.client, self.app.state, self.args, self.tasks)
         if self.made_from:
+            guard_media(self.made_from[0].allowed_media_networks)
             serving.fit_to_requests(self.made_from[0], self.parsers, self.app.state)
         # vLLM's error handler sets `should_exit` on uvicorn's server, which we do not have.
         self.app.state.server = SimpleNamespace(should_exit=False)

@@ -1,6 +1,7 @@
 """Fetch media through vLLM's connector, under our guard against private addresses."""
 
 import asyncio
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,8 +14,10 @@ from worker.vllm_glue import patches
 def guard_media(networks: Sequence[str]) -> None:
     """Have vLLM fetch media through `media.guarded_session`, which allows these private networks.
 
-    Nothing changes if VLLM_MEDIA_CONNECTOR names a connector of the user's own.
+    Nothing changes if VLLM_MEDIA_CONNECTOR names a connector of the user's own. Call this after
+    the engine's fork, because the check of the guard leaves the resolver's threads behind.
     """
+    from vllm import envs
     from vllm.connections import HTTPConnection
     from vllm.exceptions import VLLMValidationError
     from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
@@ -43,8 +46,10 @@ def guard_media(networks: Sequence[str]) -> None:
 
     MEDIA_CONNECTOR_REGISTRY.register("llm-worker")(Connector)
     environment.use_media_connector("llm-worker")
-    # The check needs loopback to be forbidden, so it runs before the user's networks are allowed.
-    patches.verify(patches.MEDIA_CONNECTOR, MEDIA_CONNECTOR_REGISTRY.load("llm-worker"))
+    if os.environ["VLLM_MEDIA_CONNECTOR"] == "llm-worker":
+        # The check needs loopback to be forbidden, so it comes before the user's networks.
+        in_use = MEDIA_CONNECTOR_REGISTRY.load(envs.VLLM_MEDIA_CONNECTOR)
+        patches.verify(patches.MEDIA_CONNECTOR, in_use)
     allowed += networks
 
 
