@@ -6,6 +6,7 @@ the contract tests pin the names used here. vLLM is imported only inside functio
 
 import asyncio
 import contextlib
+import functools
 import gc
 import importlib
 import itertools
@@ -101,13 +102,10 @@ class Engine:
         With `for_serving` off, the engine needs no GPU and has only its config and tokenizer.
         """
         vllm_config.set_up(settings)
-        try:
-            return cls.for_model(
-                settings, model or find_model(settings).check_tensors(), for_serving
-            )
-        except dry_load.NeedsMergeError:
-            if model:
-                raise
+        if model:
+            return cls.for_model(settings, model, for_serving)
+        with contextlib.suppress(dry_load.NeedsMergeError):
+            return cls.for_model(settings, find_model(settings).check_tensors(), for_serving)
         merged = find_model(settings, must_merge=NO_LORA_LAYERS).check_tensors()
         return cls.for_model(settings, merged, for_serving)
 
@@ -250,11 +248,8 @@ class Engine:
     def extend_chat_defaults(self, of_request: Callable[[], Mapping[str, Any]]) -> None:
         """Give the chat routes sampling defaults that `of_request` supplies for each request."""
         if "generate" in self.tasks:
-            patches.apply(
-                patches.SAMPLING_DEFAULTS,
-                lambda _, defaults: _RequestDefaults(defaults, of_request),
-                self.app.state,
-            )
+            overlay = functools.partial(_RequestDefaults, of_request=of_request)
+            patches.apply(patches.SAMPLING_DEFAULTS, lambda _, own: overlay(own), self.app.state)
 
     async def fetch_audio(self, url: str) -> bytes:
         return await fetch_audio(url, self.model_config().allowed_media_domains)

@@ -78,9 +78,8 @@ def is_transient(error: BaseException | None) -> bool:
         return not error.permanent
     if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _TRANSIENT_ERRNOS:
         return True
-    return isinstance(error, ConnectionError | TimeoutError | MemoryError) or is_transient(
-        error.__cause__
-    )
+    by_type = isinstance(error, ConnectionError | TimeoutError | MemoryError)
+    return by_type or is_transient(error.__cause__)
 
 
 def reraise_if_ours(error: Exception) -> None:

@@ -58,11 +58,8 @@ def progress(what: str, total: int, unit: str = "bytes") -> Iterator[Callable[[i
     if sys.stderr.isatty():
         from rich import progress as parts
 
-        count = (
-            parts.DownloadColumn(binary_units=True)
-            if unit == "bytes"
-            else parts.MofNCompleteColumn()
-        )
+        in_bytes = parts.DownloadColumn(binary_units=True)
+        count = in_bytes if unit == "bytes" else parts.MofNCompleteColumn()
         with _bar(what, total, count, parts.TimeRemainingColumn()) as (advance, _):
             yield advance
         return

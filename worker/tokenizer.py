@@ -105,9 +105,8 @@ class Tokenizer:
 
         def work() -> tuple[list[int], list[int]]:
             self._copy.truncation_side = side or "right"
-            encoded = self._copy(
-                *texts, truncation=bool(side), max_length=longest if side else None
-            )
+            limit = longest if side else None
+            encoded = self._copy(*texts, truncation=bool(side), max_length=limit)
             return list(encoded["input_ids"]), list(encoded.get("token_type_ids", ()))
 
         return await asyncio.wrap_future(self._thread.submit(work))
@@ -136,9 +135,8 @@ def load(
     elif has_turns and settings.repair_model and not (template or loaded.chat_template):
         loaded, replacement = _with_role_template(settings, model_config, loaded)
     folder = Path(model_config.tokenizer)
-    report = tokenizer_checks.run(
-        loaded, folder, replacement or template, rows, generates=generates
-    )
+    in_use = replacement or template
+    report = tokenizer_checks.run(loaded, folder, in_use, rows, generates=generates)
     if generates:
         tokenizer_checks.check_streaming(loaded, model_config.get_vocab_size(), streamed, report)
     if replacement and not template:

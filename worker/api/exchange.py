@@ -35,9 +35,7 @@ class Exchange:
             error.status,
             sse.error_body(self.path, error),
         )
-        self.error_event: Callable[[RequestError], str] = lambda error: sse.error_event(
-            self.path, error
-        )
+        self.error_event: Callable[[RequestError], str] = lambda e: sse.error_event(self.path, e)
         self._send = send
 
     async def reply(self, content: object, status: int = 200) -> None:

@@ -120,9 +120,7 @@ def _parsers(parsers: Parsers) -> dict[str, Any]:
 
 def _tools(report: dict[str, Any]) -> str:
     parser = report["tool_parser"] or "no parser"
-    return (
-        parser if report["template_shows_tools"] else f"{parser}; the template does not show them"
-    )
+    return parser + ("" if report["template_shows_tools"] else "; the template does not show them")
 
 
 def _reasoning(report: dict[str, Any]) -> str:

@@ -20,9 +20,8 @@ def main(command: str, argv: Sequence[str]) -> NoReturn:
 
     module_name = "create" if command == "deploy" else command
     module = importlib.import_module(f"worker.deploy.{platform}.{module_name}")
-    parser = argparse.ArgumentParser(
-        f"{program} {platform}", description=module.__doc__, allow_abbrev=False
-    )
+    program += f" {platform}"
+    parser = argparse.ArgumentParser(program, description=module.__doc__, allow_abbrev=False)
     module.add_arguments(parser)
     options, rest = parser.parse_known_args(argv[1:])
     if rest:  # Print only the unknown flags. After `-e HF_TOKEN hf_...`, the value is a secret.

@@ -40,7 +40,5 @@ def _bake(settings: Settings) -> None:
     for name in _BAKED:
         if name in settings.origins:
             values[name.upper()] = getattr(settings, name, settings.engine.get(name))
-    content = {"format": layers.BAKED_FORMAT, "settings": values}
-    cache.write_atomically(
-        settings.baked_dir / layers.BAKED_FILE, json.dumps(content, default=vars)
-    )
+    content = json.dumps({"format": layers.BAKED_FORMAT, "settings": values}, default=vars)
+    cache.write_atomically(settings.baked_dir / layers.BAKED_FILE, content)

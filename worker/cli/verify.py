@@ -63,10 +63,9 @@ def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> No
         runs = []
         for name in (served.names[0], *served.adapters):
             reference = Reference(settings, criteria.dtype, name)
-            runs.append(
-                (name, reference, kinds[task](functools.partial(post, name), reference, criteria))
-            )
-            runs[-1][2].ask(prompts)
+            comparison = kinds[task](functools.partial(post, name), reference, criteria)
+            comparison.ask(prompts)
+            runs.append((name, reference, comparison))
         service.stop()
         for name, reference, comparison in runs:
             logger.info("Running %s through transformers.", name)
@@ -93,13 +92,11 @@ def _criteria(settings: Settings, model_config: Any) -> Criteria:
         found = [given[name] for name in names if name in given]
         return f"{', '.join(found)} differs from the model's own" if found else ""
 
-    quantized_cache = settings.engine.get("kv_cache_dtype", "auto") not in (
-        "auto",
-        "bfloat16",
-        "float16",
-    )
+    cache_dtype = settings.engine.get("kv_cache_dtype", "auto")
     dtype = str(model_config.dtype).removeprefix("torch.")
-    quantized = bool(model_config.quantization or quantized_cache)
+    quantized = bool(
+        model_config.quantization or cache_dtype not in ("auto", "bfloat16", "float16")
+    )
     return Criteria(dtype, quantized, causes(_CHANGE_NUMBERS), causes(_CHANGE_PROMPTS))
 
 

@@ -30,15 +30,14 @@ def export(settings: Settings) -> Path:
 
     home = Path.home() / ".cache"
     engine_cache = _engine_cache(settings)
+    hub_cache = next(filter(disks.is_writable, disks.hub_caches(settings)), engine_cache)
     forced = {
         # vLLM's SageMaker layer would run model.py from the model's folder, even without
         # TRUST_REMOTE_CODE. This points it at a file that cannot exist.
         "CUSTOM_SCRIPT_FILENAME": f"{os.devnull}/none.py",
         "VLLM_CACHE_ROOT": str(engine_cache),
         # For what vLLM and transformers fetch themselves: draft models, code in other repositories.
-        "HF_HUB_CACHE": str(
-            next(filter(disks.is_writable, disks.hub_caches(settings)), engine_cache)
-        ),
+        "HF_HUB_CACHE": str(hub_cache),
     }
     if settings.token:
         forced["HF_TOKEN"] = settings.token

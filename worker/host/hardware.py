@@ -119,10 +119,9 @@ def processor_name(settings: Settings) -> str:
 
 
 def on_network_storage(path: Path) -> bool:
-    mounts = [
-        m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m.mountpoint)
-    ]
-    mount = max(mounts, key=lambda mount: len(mount.mountpoint), default=None)
+    mounts = psutil.disk_partitions(all=True)
+    above = [mount for mount in mounts if path.resolve().is_relative_to(mount.mountpoint)]
+    mount = max(above, key=lambda mount: len(mount.mountpoint), default=None)
     return mount is not None and mount.fstype.startswith(_NETWORK_FILE_SYSTEMS)
 
 

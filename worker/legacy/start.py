@@ -1,6 +1,7 @@
 """The classes by which earlier releases started a worker. Their constructors do the work."""
 
 import contextlib
+import functools
 import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -39,7 +40,8 @@ class Start:
     def __init__(
         self, settings: Settings, purpose: steps.Purpose, meanwhile: Callable[[], object] = object
     ) -> None:
-        self.settings, self._purpose, self._meanwhile = settings, purpose, meanwhile
+        self.settings, self._purpose = settings, purpose
+        self._boot = functools.partial(steps.boot, settings, meanwhile)
 
     def run(self, until: str = "app") -> None:
         """Take the steps up to this one, and keep their results as attributes."""
@@ -52,10 +54,7 @@ class Start:
                 raise GeneratorExit  # Not an `Exception`, so the start lets it through.
 
         with contextlib.suppress(GeneratorExit):
-            done = steps.boot(
-                self.settings, self._meanwhile, purpose=self._purpose, after_step=keep
-            )
-            vars(self).update(vars(done))
+            vars(self).update(vars(self._boot(purpose=self._purpose, after_step=keep)))
 
 
 class Service(Supervisor):

@@ -25,7 +25,7 @@ from worker.storage.source import Source
 from worker.tokenization import chat_template, tokenizer_files
 from worker.weights import adapter, check_result, merge, model_json, tensor_checks, weight_files
 from worker.weights.adapter import Adapter
-from worker.weights.tensor_checks import DryLoadRequest
+from worker.weights.tensor_checks import DryLoadRequest, TensorChecker
 
 NO_LORA_LAYERS = "layers without LoRA in vLLM"  # A reason to merge an adapter, for `merged_for`.
 
@@ -111,9 +111,7 @@ class ModelFiles:
         engine will load the weights, so the returned model always requests a dry load.
         """
         adapters = self.adapters()
-        tensors = tensor_checks.TensorChecker(
-            self.settings, self.base, self.weights, may_fetch=fetch
-        )
+        tensors = TensorChecker(self.settings, self.base, self.weights, may_fetch=fetch)
         pool, downloads = ThreadPoolExecutor(1), []
 
         def download_meanwhile() -> None:

@@ -44,9 +44,7 @@ def run(settings: Settings) -> NoReturn:
 
 async def endpoint_app(engine: Engine) -> App:
     """The ASGI app that `llm-worker serve` puts on its port, for a program that runs the engine."""
-    assert engine.made_from and engine.app, (
-        "Use this inside `async with Engine.from_settings(...)`."
-    )
+    assert engine.made_from and engine.app, "Call this inside `async with` the engine."
     gateway = served_model.gateway_for(*engine.made_from, engine.tokenizer, engine)
     await served_model.check_body_validators(gateway, engine.app)
     check_adapter = functools.partial(served_model.check_adapter, *engine.made_from)

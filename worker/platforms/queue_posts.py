@@ -62,9 +62,8 @@ def install() -> None:
             )
             await _post(session, address, job.failure(error), given["id"], RESULT_SECONDS)
 
-    patches.apply(
-        patches.QUEUE_POSTS, lambda target, _: stream_result if "stream" in target else send_result
-    )
+    ours = {"stream_result": stream_result, "send_result": send_result}
+    patches.apply(patches.QUEUE_POSTS, lambda target, _: ours[target.partition(":")[2]])
 
 
 def queue_error(message: str) -> RequestError:

@@ -58,9 +58,8 @@ def fail_jobs(error: StartupError, seconds: float) -> None:
         for output in job.refusal(given.get("input"), startup_failure(error), formats):
             yield output
 
-    Intake(lambda: 64, lambda: time.monotonic() > closes, lambda: closes + 3, close).run(
-        handler, ()
-    )
+    intake = Intake(lambda: 64, lambda: time.monotonic() > closes, lambda: closes + 3, close)
+    intake.run(handler, ())
 
 
 def _stream_formats() -> Settings | None:

@@ -87,6 +87,4 @@ def _read_ahead(model: Model) -> None:
         with ThreadPoolExecutor(_READERS) as pool:
             for name, size in model.weights.items():
                 for start in range(0, size, _READ_PART_BYTES):
-                    pool.submit(
-                        read, model.folder / name, start
-                    )  # A failure is left to the engine.
+                    pool.submit(read, model.folder / name, start)  # The engine reports errors.

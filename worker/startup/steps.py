@@ -74,9 +74,8 @@ def boot(
         done("checks", model)
         engine_options.require_fit(settings, model)
         preparer.pipe.send("proceed")
-        release_memory = cpu_tuning.start(
-            cpu_tuning.engine_bytes(settings, model) if serving else 0
-        )
+        to_touch = cpu_tuning.engine_bytes(settings, model) if serving else 0
+        release_memory = cpu_tuning.start(to_touch)
 
         engine = loop = None
         try:

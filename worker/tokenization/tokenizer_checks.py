@@ -51,9 +51,8 @@ def run(
         # The test proves nothing if the vocabulary has no English, like a protein model's.
         unknown = loaded.unk_token_id in _encode(loaded, _PROBE) and len(loaded) > 16
         decoded = loaded.decode(_encode(loaded, _PROBE))
-        (report.doubts if unknown else report.faults).append(
-            f"it turns {_PROBE!r} into {decoded!r}"
-        )
+        remarks = report.doubts if unknown else report.faults
+        remarks.append(f"it turns {_PROBE!r} into {decoded!r}")
     rendered = _check_template(loaded, folder, template, report) if generates else ""
     if rows:
         _check_ids(loaded, rows, {*loaded.encode(_PROBE), *_encode(loaded, rendered)}, report)

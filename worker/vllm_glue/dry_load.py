@@ -6,6 +6,7 @@ sets up global state in vLLM.
 """
 
 import collections
+import functools
 import logging
 import re
 import tempfile
@@ -46,9 +47,8 @@ class DryLoadResult:
     missing: list[str] = field(default_factory=list)  # Parameters that no tensor fills.
     always_ties: bool = False  # vLLM's class uses the embeddings as its head, whatever the config.
     settled: bool = True  # Whether another try would give the same result, so it may be cached.
-    skipped: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # By adapter, layers that vLLM lacks.
+    # By adapter, the adapted layers that vLLM lacks.
+    skipped: dict[str, list[str]] = field(default_factory=dict)
 
 
 def check(settings: Settings, model: Model, *, starts: bool) -> None:
@@ -60,25 +60,24 @@ def check(settings: Settings, model: Model, *, starts: bool) -> None:
     if not (request := model.question):
         return
     found = _load_in_a_child(settings, model, request)
+    refuse = functools.partial(check_result.refuse, settings)
     if found.failure and request.fault:
-        return check_result.refuse(settings, request.fault)
+        return refuse(request.fault)
     if found.failure and not starts:
         cause = f"vLLM cannot load {model.name}: {found.failure}"
-        return check_result.refuse(settings, cause, CANNOT_LOAD)
+        return refuse(cause, CANNOT_LOAD)
     if found.missing:
         cause = f"The weights of {model.name} do not fill {list_a_few(found.missing)}."
-        return check_result.refuse(
-            settings, cause, request.fault or "Save or copy the model again."
-        )
+        return refuse(cause, request.fault or "Save or copy the model again.")
     if found.always_ties:
         cause = f"{model.name} has an output head of its own, which vLLM's class for it ignores."
-        return check_result.refuse(settings, cause, "Set MODEL_IMPL=transformers.")
+        return refuse(cause, "Set MODEL_IMPL=transformers.")
     for name, layers in found.skipped.items():
         cause = f"vLLM's LoRA cannot adapt {list_a_few(layers)} of {name}."
         if model.served_by_lora:
             check_result.store(settings, request.key, CheckResult(needs_merge=True))
             raise NeedsMergeError(cause)
-        return check_result.refuse(settings, cause, "Serve it as MODEL_NAME, where it is merged.")
+        return refuse(cause, "Serve it as MODEL_NAME, where it is merged.")
     result = CheckResult()
     if request.doubt and (why := found.doubt or found.failure):
         result.doubt = f"{request.doubt}, and {why}. {request.fault}".strip()

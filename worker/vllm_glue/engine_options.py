@@ -24,9 +24,8 @@ FUSION_LIMITS: dict[float, dict[int, float]] = {
 
 def options(settings: Settings, model: Model) -> dict[str, Any]:
     """Every vLLM option that the worker sets, from our defaults, the settings and the model."""
-    chosen = (
-        _defaults(settings, model) | pooling_config.options(model) | selection.options(settings)
-    )
+    chosen = _defaults(settings, model) | pooling_config.options(model)
+    chosen |= selection.options(settings)
     names = settings.served_model_name or (settings.model,)
     if model.served_by_lora:  # The adapter takes the served name, and the base keeps its own.
         names = (f"{model.base_name}:base" if model.base_name in names else str(model.base_name),)

@@ -63,10 +63,8 @@ async def fetch_audio(url: str, domains: Sequence[str] | None) -> bytes:
         def load_bytes(self, data: bytes) -> bytes:
             return data
 
-    connector = MEDIA_CONNECTOR_REGISTRY.load(
-        envs.VLLM_MEDIA_CONNECTOR, allowed_media_domains=domains
-    )
-    seconds = envs.VLLM_AUDIO_FETCH_TIMEOUT
+    name, seconds = envs.VLLM_MEDIA_CONNECTOR, envs.VLLM_AUDIO_FETCH_TIMEOUT
+    connector = MEDIA_CONNECTOR_REGISTRY.load(name, allowed_media_domains=domains)
     try:
         fetched = connector.load_from_url_async(url, Undecoded(), fetch_timeout=seconds)
         return bytes(await fetched)

@@ -22,19 +22,6 @@ from worker.errors import SettingsError
 from worker.log import logger
 
 
-@dataclass(frozen=True)
-class Patch:
-    # What is replaced, separated by spaces: `module:attribute`, or `state:attribute` for a part of
-    # vLLM's app. `a|b` means the first of the two that exists.
-    targets: str
-    reason: str  # What goes wrong without the patch.
-    required: bool  # True if the patch guards correctness or safety, False if it only tunes.
-    # Whether the patch took effect. `applied` passes the patched object and the attribute's name.
-    check: Callable[..., object]
-    link: str = ""  # The upstream report, which tells when the patch can go.
-    adds: bool = False  # The target does not exist upstream. If it appears, it is left alone.
-
-
 def _is_used(owner: Any, name: str, user: str = "") -> bool:
     """Whether the library's code still refers to this attribute of a module, class or object.
 
@@ -76,45 +63,49 @@ def _refuses_loopback(connector: Any) -> bool:
     return all("private address" in str(fetch.exception()) for fetch in fetches)
 
 
+@dataclass(frozen=True)
+class Patch:
+    # What is replaced, separated by spaces: `module:attribute`, or `state:attribute` for a part of
+    # vLLM's app. `a|b` means the first of the two that exists.
+    targets: str
+    reason: str  # What goes wrong without the patch.
+    required: bool = True  # The patch guards correctness or safety. If not, it only tunes.
+    # Whether the patch took effect. `applied` passes the patched object and the attribute's name.
+    check: Callable[..., object] = _is_used
+    link: str = ""  # The upstream report, which tells when the patch can go.
+    adds: bool = False  # The target does not exist upstream. If it appears, it is left alone.
+
+
 _CHAT_SERVERS = "openai_serving_chat openai_serving_chat_batch anthropic_serving_messages".split()
-_SDK = "runpod.serverless.modules"
+_RESPONSES, _SDK = "openai_serving_responses", "runpod.serverless.modules"
 
 # Patches that guard correctness or safety.
 
 PARSER_CLASSES = Patch(
     " ".join(f"state:{server}.parser_cls" for server in _CHAT_SERVERS)
-    + " state:openai_serving_responses.parser state:online_renderer.parser",
+    + f" state:{_RESPONSES}.parser state:online_renderer.parser",
     "the tool parser edits answers without tools, and a forced call can break its schema",
-    required=True,
-    check=_is_used,
     link="https://github.com/vllm-project/vllm/pull/57697",
 )
 SAMPLING_DEFAULTS = Patch(
-    " ".join(
-        f"state:{server}.default_sampling_params"
-        for server in (*_CHAT_SERVERS, "openai_serving_responses")
-    ),
+    " ".join(f"state:{server}.default_sampling_params" for server in (*_CHAT_SERVERS, _RESPONSES)),
     "chats on Anthropic's route, which has no field for stop tokens, overrun their turn",
-    required=True,
     check=_defaults_reach_the_sampler,
 )
 MEDIA_CONNECTOR = Patch(
     "vllm.connections:HTTPConnection._async_client",
     "a media URL in a request can reach the worker's private network",
-    required=True,
     check=_refuses_loopback,
     link="https://github.com/vllm-project/vllm/issues/57157",
 )
 BODY_VALIDATORS = Patch(
     "fastapi._compat:ModelField._type_adapter",
     "a small request with many bad list items takes gigabytes to validate",
-    required=True,
     check=lambda validator: validator and validator.was_called,
 )
 TRUST_PROMPT = Patch(
     "transformers.dynamic_module_utils:TIME_OUT_REMOTE_CODE",
     "transformers asks on the terminal whether a model's own code may run",
-    required=True,
     check=lambda loader: (
         _is_used(loader, "TIME_OUT_REMOTE_CODE")
         and _is_used(loader, "resolve_trust_remote_code", "transformers.models.auto.auto_factory")
@@ -123,7 +114,6 @@ TRUST_PROMPT = Patch(
 QUEUE_POSTS = Patch(
     f"{_SDK}.rp_job:stream_result {_SDK}.rp_job:send_result",
     "a post that fails is only logged, which leaves a gap in a stream or a job without an end",
-    required=True,
     check=lambda rp_job, name: (
         _is_used(rp_job, name)
         and {"JOB_STREAM_URL", "JOB_DONE_URL"} <= vars(sys.modules[f"{_SDK}.rp_http"]).keys()
@@ -133,46 +123,36 @@ QUEUE_POSTS = Patch(
 STOP_JOB = Patch(
     f"{_SDK}.rp_scale:JobScaler.stop_job",
     "a job that is cancelled before it has begun takes up one of the worker's slots for ever",
-    required=True,
     check=lambda scaler, name: _is_used(scaler, name) and _is_used(scaler, "jobs_tasks"),
 )
 
 # Patches without which a start is slower or larger, or a rare model is refused with an error.
+_optional = functools.partial(Patch, required=False)
 
-UNSTATED_LENGTH = Patch(
+UNSTATED_LENGTH = _optional(
     "vllm.config:ModelConfig.get_and_verify_max_len",
     "a model whose config states no context length, such as BLOOM, needs MAX_MODEL_LEN",
-    required=False,
-    check=_is_used,
 )
-REGISTRY_SUBPROCESS = Patch(
+REGISTRY_SUBPROCESS = _optional(
     "vllm.model_executor.models.registry:_run_in_subprocess",
     "vLLM imports itself again, in a new Python, to inspect a model's class",
-    required=False,
-    check=_is_used,
 )
-DRY_LOAD_CONFIG = Patch(
+DRY_LOAD_CONFIG = _optional(
     "vllm.platforms.cpu:CpuPlatform.check_and_update_config",
     "the dry load needs libraries for the CPU that a CUDA build lacks",
-    required=False,
     check=lambda platform, name: _is_used(platform, name, "vllm.config.vllm"),
 )
-TOKENIZER_COPIES = Patch(
+TOKENIZER_COPIES = _optional(
     "vllm.renderers.base:maybe_make_thread_pool|vllm.renderers.hf:maybe_make_thread_pool",
     "the engine's fork waits for copies of the tokenizer that only this process needs",
-    required=False,
-    check=_is_used,
 )
-ENGINE_HEAP = Patch(
+ENGINE_HEAP = _optional(
     "vllm.v1.engine.core:freeze_gc_heap",
     "the engine's process keeps the memory that it freed while it loaded the weights",
-    required=False,
-    check=_is_used,
 )
-PROCESSOR_NAME = Patch(
+PROCESSOR_NAME = _optional(
     "cpuinfo:get_cpu_info",
     "importing RunPod's SDK sleeps for a second to name the processor",
-    required=False,
     check=lambda cpuinfo, name: (
         getattr(cpuinfo, name)()["brand_raw"]
         == sys.modules["runpod.serverless.utils.rp_debugger"].PROCESSOR
@@ -180,10 +160,9 @@ PROCESSOR_NAME = Patch(
     link="https://github.com/workhorsy/py-cpuinfo/issues/205",
 )
 # Only on a CPU; see cpu_tuning.py.
-COMPILED_MODEL_LOAD = Patch(
+COMPILED_MODEL_LOAD = _optional(
     "torch._dynamo.aot_compile_types:BundledAOTAutogradSerializableCallable.finalize_loading",
     "vLLM traces the model again although its compiled form is in the cache",
-    required=False,
     check=lambda kind, name: _is_used(kind, name, "vllm.compilation.decorators"),
     adds=True,
 )

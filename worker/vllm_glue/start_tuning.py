@@ -1,8 +1,8 @@
 """Tuning that makes vLLM's start quicker or leaves it smaller, on a GPU as on a CPU."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from worker.host import memory
@@ -19,13 +19,11 @@ class TokenizerCopies:
     def postponed(self, may_wait: bool) -> Iterator[None]:
         """Make the copies when this block ends, unless another thread has called `make` by then."""
 
-        def postpone(copy: Callable[..., object], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
-            self._waiting.append(functools.partial(copy, tokenizer, *args, **kwargs))
+        def wait(copy: Callable[..., object], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+            self._waiting.append(partial(copy, tokenizer, *args, **kwargs))
             return tokenizer
 
-        patch = patches.applied(
-            patches.TOKENIZER_COPIES, lambda _, copy: functools.partial(postpone, copy)
-        )
+        patch = patches.applied(patches.TOKENIZER_COPIES, lambda _, copy: partial(wait, copy))
         with patch if may_wait else contextlib.nullcontext():
             yield
         self.make()
@@ -46,4 +44,4 @@ def trimming_the_engines_heap() -> contextlib.AbstractContextManager[None]:
         last_step_of_the_load()
         memory.trim_heap()
 
-    return patches.applied(patches.ENGINE_HEAP, lambda _, step: functools.partial(with_trim, step))
+    return patches.applied(patches.ENGINE_HEAP, lambda _, step: partial(with_trim, step))

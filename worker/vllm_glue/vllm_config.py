@@ -18,9 +18,8 @@ from worker.vllm_glue import patches
 def set_up(settings: Settings) -> None:
     """Make this process ready to use vLLM and transformers with these settings."""
     environment.export(settings)
-    import_libraries(
-        settings, use_gpu=bool(hardware.gpus(settings)) or not hardware.needs_gpu(settings)
-    )
+    lacks_its_gpu = not hardware.gpus(settings) and hardware.needs_gpu(settings)
+    import_libraries(settings, use_gpu=not lacks_its_gpu)
 
 
 def import_libraries(settings: Settings, *, use_gpu: bool) -> None:
@@ -57,9 +56,7 @@ def _allow_unstated_length() -> None:
         length = derive(config, asked)
         return derive(config, None) if length == -1 else length
 
-    patches.apply(
-        patches.UNSTATED_LENGTH, lambda _, derive: functools.partialmethod(or_default, derive)
-    )
+    patches.apply(patches.UNSTATED_LENGTH, lambda _, own: functools.partialmethod(or_default, own))
 
 
 def parse(arguments: Sequence[str]) -> tuple[Any, Any]:
@@ -107,10 +104,12 @@ def require_processor(model_config: Any) -> None:
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
     folder = Path(model_config.model)
-    has_own_processor = (
-        getattr(model_config.hf_config, "auto_map", None) or (folder / "params.json").exists()
-    )
-    if has_own_processor or any(folder.glob("*processor_config.json")):
+    has_own_code = getattr(model_config.hf_config, "auto_map", None)
+    if (
+        has_own_code
+        or (folder / "params.json").exists()
+        or any(folder.glob("*processor_config.json"))
+    ):
         return
     try:
         if model_config.supports_multimodal_inputs:

@@ -51,9 +51,8 @@ class TensorChecker:
         # Other load formats do not use ordinary weight files, and the weights of a speculator (a
         # draft model) are not those of the served model.
         plain = settings.engine.get("load_format", "auto") in _PLAIN_FORMATS
-        self.applies = (
-            plain and bool(weights) and "speculators_config" not in base.json("config.json")
-        )
+        is_speculator = "speculators_config" in base.json("config.json")
+        self.applies = plain and bool(weights) and not is_speculator
 
     def check_model(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Check the base model and repair it if needed.

@@ -6,7 +6,7 @@ wrong reasoning parser empties answers.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,10 +74,10 @@ def for_mistral(instructions: str) -> Choice:
     return Choice("mistral", "mistral" if thinks else None, shows_tools=True)
 
 
-def _in_order(names: Iterable[str], first: Sequence[str | None]) -> list[str]:
-    return sorted(
-        names, key=lambda name: (first.index(name) if name in first else len(first), name)
-    )
+def _in_order(names: Sequence[str], first: Sequence[str | None]) -> list[str]:
+    """Sort the names: those in `first` as they stand there, and then the rest by the alphabet."""
+    order = [*first, *sorted(names)]
+    return sorted(names, key=order.index)
 
 
 def _tool_parser(loaded: Any, template: Template, names: list[str]) -> str | None:

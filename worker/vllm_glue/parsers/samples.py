@@ -146,10 +146,8 @@ class Template:
         return self._sample(prompt, output, options, thought=THOUGHT, calls=call.calls)
 
     def _sample(self, prompt: str, output: str, options: dict[str, Any], **parts: Any) -> Sample:
-        others = {name: value for name, value in options.items() if name != "tools"}
-        return Sample(
-            prompt, output, self._defaults | others, with_tools="tools" in options, **parts
-        )
+        others = self._defaults | {name: one for name, one in options.items() if name != "tools"}
+        return Sample(prompt, output, others, with_tools="tools" in options, **parts)
 
     def _render(self, message: dict[str, Any] | None, system: str = "", /, **options: Any) -> str:
         """Render our question, and `message` as the reply if given. Empty if the template fails."""
@@ -185,11 +183,8 @@ def _without_end(output: str, end_of_answer: str) -> str:
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
     text = message["content"]
-    return (
-        message | {"content": [{"type": "text", "text": text}]}
-        if isinstance(text, str)
-        else message
-    )
+    parts = [{"type": "text", "text": text}] if isinstance(text, str) else text
+    return message | {"content": parts}
 
 
 def _after(chat: str, start: str) -> str:

@@ -32,12 +32,8 @@ def splits_reasoning(settings: Settings) -> bool:
 
 def options(settings: Settings) -> dict[str, Any]:
     """The user's vLLM options, without parsers set to `auto`. A named parser turns tools on."""
-    names = ("tool_call_parser", "reasoning_parser")
-    result = {
-        key: value
-        for key, value in settings.engine.items()
-        if not (key in names and _is_auto(value))
-    }
+    auto = [k for k in ("tool_call_parser", "reasoning_parser") if _is_auto(settings.engine.get(k))]
+    result = {key: value for key, value in settings.engine.items() if key not in auto}
     if result.get("tool_call_parser"):
         result.setdefault("enable_auto_tool_choice", True)
     else:

@@ -1,7 +1,6 @@
 """Put the chosen parsers into effect, in vLLM's config and in its app."""
 
 import json
-import re
 from typing import Any
 
 from worker.settings import Settings
@@ -61,8 +60,10 @@ def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
     class OnlyReasoning(Fitted):
         tool_parser_cls = None
 
-    def by_request(idle: Any) -> type:
-        """The new parser class. A request with nothing to parse gets `idle`: a class or None."""
+    def by_request(target: str, _: object) -> type:
+        # For a request with nothing to parse, the renderer and the batch server still need a parser
+        # object. The other servers take None.
+        idle = DelegatingParser if "batch" in target or "renderer" in target else None
         without_tools = OnlyReasoning if parser.reasoning_parser_cls else idle
 
         class ByRequest(Fitted):
@@ -73,14 +74,7 @@ def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
 
         return ByRequest
 
-    # The renderer and the batch server need a parser object even when there is nothing to parse.
-    patches.apply(
-        patches.PARSER_CLASSES,
-        lambda target, _: by_request(
-            DelegatingParser if re.search("batch|render", target) else None
-        ),
-        state,
-    )
+    patches.apply(patches.PARSER_CLASSES, by_request, state)
 
 
 def _force_mistral_call(request: Any, tokenizer: Any) -> None:
