@@ -22,7 +22,6 @@ from worker import log
 from worker.config import aliases, inferred, layers, values
 from worker.config.names import SECRETS, Names
 from worker.config.table import Option
-from worker.config.values import LoraModule
 from worker.errors import SettingsError
 
 
@@ -72,7 +71,7 @@ class Settings(BaseSettings):
     merge_adapter: bool = _field(
         False, "Merge an adapter given as `MODEL_NAME` even if vLLM's LoRA could serve it."
     )
-    lora_modules: tuple[LoraModule, ...] = _field(
+    lora_modules: tuple[values.LoraModule, ...] = _field(
         (), "Adapters to serve beside the model, as `name=path` or JSON.", "lora_modules"
     )
     rope_scaling: str | dict[str, Any] | None = _field(

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from worker.api import routes
-from worker.api.tokenizer_types import Encode
+from worker.api import routes, tokenizer_types
 
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
 _CHATS = (routes.CHAT, f"{routes.CHAT}/batch", _RESPONSES, _MESSAGES)
@@ -30,7 +29,7 @@ class Training:
 
 
 async def with_one_start(
-    path: str, body: dict[str, Any], start: str, encode: Encode
+    path: str, body: dict[str, Any], start: str, encode: tokenizer_types.Encode
 ) -> dict[str, Any]:
     """Keep vLLM from adding a start token to a prompt that already begins with `start`.
 

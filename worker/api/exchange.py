@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 
 from starlette.requests import Request
 
-from worker.api import sse
-from worker.api.asgi import Message, Send
+from worker.api import asgi, sse
 from worker.errors import RequestError
 
 JSON = "application/json"
@@ -20,7 +19,7 @@ def json_line(content: object) -> str:
 class Exchange:
     """Holds the request's path, headers and body, and sends the response."""
 
-    def __init__(self, scope: Message, send: Send) -> None:
+    def __init__(self, scope: asgi.Message, send: asgi.Send) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         request = Request(scope)

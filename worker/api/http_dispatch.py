@@ -6,8 +6,7 @@ from typing import Any
 
 from starlette.routing import Match, Route
 
-from worker.api import audio, limits, pooling_requests, routes
-from worker.api.asgi import Message
+from worker.api import asgi, audio, limits, pooling_requests, routes
 from worker.api.dialects import adapters, invocations, lmi, openai, speech, tei, tgi
 from worker.api.exchange import Exchange
 from worker.api.gateway import Gateway
@@ -32,7 +31,7 @@ class Row:
     errors: str = ""
 
 
-def row_for(scope: Message) -> Row:
+def row_for(scope: asgi.Message) -> Row:
     """Return the row of `TABLE` that answers this request."""
     # Starlette's `Router` is not used, because no client can read its 404 and 405 responses.
     matching = (row for route, row in _ROUTES if route.matches(scope)[0] is Match.FULL)

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from worker.api import as_trained, cost, foreign_ids, json_count, limits, routes
+from worker.api import as_trained, cost, foreign_ids, json_count, limits, routes, tokenizer_types
 from worker.api.pooling_requests import EMBEDDINGS, Pooling
-from worker.api.tokenizer_types import Tokenizer
 from worker.api.tools import Tools
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
@@ -25,7 +24,7 @@ class ServedModel(Protocol):
 
     max_model_len: int
     tasks: tuple[str, ...]
-    tokenizer: Tokenizer | None
+    tokenizer: tokenizer_types.Tokenizer | None
     training: as_trained.Training
     tools: Tools | None
     pooling: Pooling | None

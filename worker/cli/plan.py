@@ -12,7 +12,6 @@ from worker.errors import StartupError, gib
 from worker.log import logger, mask
 from worker.settings import Settings
 from worker.sizing import rentals
-from worker.sizing.rentals import Option
 
 _TITLES = {"runpod": "RunPod", "sagemaker": "SageMaker", None: "Your own machine"}
 
@@ -44,7 +43,7 @@ def main(options: argparse.Namespace, flags: Sequence[str]) -> NoReturn:
     sys.exit(0)
 
 
-def _show(offered: Sequence[Option], every_count: bool) -> None:
+def _show(offered: Sequence[rentals.Option], every_count: bool) -> None:
     """Print the options that fit, and why the next smaller one does not."""
     fitting = [option for option in offered if option.fits]
     if not fitting:

@@ -14,9 +14,7 @@ from worker.host import process
 from worker.log import logger, mask
 from worker.platforms.service import start
 from worker.settings import Settings
-from worker.verify import probes
-from worker.verify.findings import Criteria
-from worker.verify.generation import Generation
+from worker.verify import findings, generation, probes
 from worker.verify.reference import Reference
 from worker.verify.vectors import Pooling
 
@@ -52,8 +50,8 @@ def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> No
     def post(name: str, path: str, body: dict[str, Any]) -> Any:
         return service.submit(service.gateway.json("POST", path, body | {"model": name})).result()
 
-    kinds: dict[str, Callable[..., Generation | Pooling]] = {
-        "generate": Generation,
+    kinds: dict[str, Callable[..., generation.Generation | Pooling]] = {
+        "generate": generation.Generation,
         "embed": functools.partial(Pooling, embeds=True),
         "classify": functools.partial(Pooling, embeds=False),
     }
@@ -85,7 +83,7 @@ def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> No
         report["drift"] = max(drifts, default=None)
 
 
-def _criteria(settings: Settings, model_config: Any) -> Criteria:
+def _criteria(settings: Settings, model_config: Any) -> findings.Criteria:
     def causes(names: list[str]) -> str:
         """Blame those of these settings that the user has set."""
         given = {path.partition(".")[0]: origin for path, origin in settings.origins.items()}
@@ -97,7 +95,7 @@ def _criteria(settings: Settings, model_config: Any) -> Criteria:
     quantized = bool(
         model_config.quantization or cache_dtype not in ("auto", "bfloat16", "float16")
     )
-    return Criteria(dtype, quantized, causes(_CHANGE_NUMBERS), causes(_CHANGE_PROMPTS))
+    return findings.Criteria(dtype, quantized, causes(_CHANGE_NUMBERS), causes(_CHANGE_PROMPTS))
 
 
 def _print(report: dict[str, Any], file: TextIO) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 from worker import log
 from worker.config import aliases, table, values
 from worker.config.sources import Given
-from worker.config.table import Option
 from worker.errors import SettingsError, closest, excerpt
 
 SECRETS = ("hf_token", "api_key")
@@ -50,7 +49,7 @@ class Value:
 class Names:
     """Every name that the worker reads: its own, vLLM's options and the aliases."""
 
-    def __init__(self, own: Mapping[str, Option]) -> None:
+    def __init__(self, own: Mapping[str, table.Option]) -> None:
         self.options = {**table.load().options, **own}
         self.warnings: list[str] = []
         self._known = [

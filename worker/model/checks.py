@@ -14,8 +14,7 @@ from worker.settings import Settings
 from worker.storage import files
 from worker.storage.source import Source
 from worker.tokenization.tokenizer_files import custom_tokenizer
-from worker.weights import model_json
-from worker.weights.weight_files import not_a_model
+from worker.weights import model_json, weight_files
 
 TRUST_REMEDY = "Set TRUST_REMOTE_CODE=1 if you trust this model's authors."
 _BNB_PLUGIN = "vllm-bnb-plugin"
@@ -29,7 +28,7 @@ def model_config(source: Source, settings: Settings) -> dict[str, Any]:
     if settings.engine.get("hf_config_path"):
         return config  # vLLM takes the config from elsewhere.
     if not config:
-        raise not_a_model(source)
+        raise weight_files.not_a_model(source)
 
     known = table.load()
     model_type = config.get("model_type")

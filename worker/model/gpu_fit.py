@@ -9,12 +9,10 @@ from worker.host import hardware, memory
 from worker.log import logger
 from worker.model.resolve import Model
 from worker.settings import Settings
-from worker.sizing import parallelism
-from worker.sizing.cards import Card
+from worker.sizing import cards, parallelism, weight_sizes
 from worker.sizing.fit import Load
 from worker.sizing.parallelism import PIPELINE, TENSOR
 from worker.sizing.shape import Shape
-from worker.sizing.weight_sizes import Weights
 
 _QUEUE_BYTES = 241 * 2**20  # The largest queue that vLLM puts in /dev/shm for several GPUs.
 _MORE_ROOM = (
@@ -89,15 +87,15 @@ def _gpus(settings: Settings) -> list[hardware.Gpu]:
     return found
 
 
-def _card(gpus: list[hardware.Gpu]) -> Card:
+def _card(gpus: list[hardware.Gpu]) -> cards.Card:
     """Describe the GPU with the least memory, since that one limits them all."""
     gpu = min(gpus, key=lambda gpu: gpu.memory)
-    return Card(gpu.name, gpu.memory - gpu.reserved, gpu.capability)
+    return cards.Card(gpu.name, gpu.memory - gpu.reserved, gpu.capability)
 
 
-def _sizes(model: Model) -> tuple[Shape, Weights]:
+def _sizes(model: Model) -> tuple[Shape, weight_sizes.Weights]:
     shape = Shape(model.config)
-    return shape, model.sizes or Weights.of_files(model.weights, shape)
+    return shape, model.sizes or weight_sizes.Weights.of_files(model.weights, shape)
 
 
 def _lacks_shared_memory(settings: Settings) -> bool:

@@ -19,8 +19,7 @@ from worker.model import checks, llama_shaped
 from worker.settings import Settings
 from worker.sizing.shape import Shape
 from worker.sizing.weight_sizes import Weights
-from worker.storage import cache, files
-from worker.storage.locations import locate
+from worker.storage import cache, files, locations
 from worker.storage.source import Source
 from worker.tokenization import chat_template, tokenizer_files
 from worker.weights import adapter, check_result, merge, model_json, tensor_checks, weight_files
@@ -68,7 +67,7 @@ def find_model(settings: Settings, *, refresh: bool = False, must_merge: str = "
     """
     served_adapter, base = adapter.locate_model(settings, refresh=refresh)
     named = served_adapter or base
-    find = functools.partial(locate, settings, refresh=refresh)
+    find = functools.partial(locations.locate, settings, refresh=refresh)
     variable = settings.variable("lora_modules")
     beside = [(one, find(one.path, one.revision, variable)) for one in settings.lora_modules]
     adapters = [*filter(None, [served_adapter]), *(source for _, source in beside)]
@@ -225,7 +224,7 @@ def _locate_tokenizer(
 
     `own` is the served adapter, if there is one.
     """
-    find = functools.partial(locate, settings, refresh=refresh, tokenizer_only=True)
+    find = functools.partial(locations.locate, settings, refresh=refresh, tokenizer_only=True)
     name = settings.tokenizer or settings.model
     if name != settings.model or settings.tokenizer_revision not in (None, settings.revision):
         return find(name, settings.tokenizer_revision, settings.variable("tokenizer"))

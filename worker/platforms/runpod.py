@@ -15,8 +15,7 @@ from worker.api.dialects import job
 from worker.errors import RequestError, SettingsError, StartupError
 from worker.host import environment, process
 from worker.log import logger, mask
-from worker.platforms import queue_posts
-from worker.platforms.capacity import worth_changing
+from worker.platforms import capacity, queue_posts
 from worker.platforms.service import Supervisor, start
 from worker.settings import Settings
 from worker.vllm_glue import patches
@@ -187,7 +186,7 @@ class Intake:
             self._watcher = asyncio.create_task(self._end_when_idle(polling))
         if not self._closed():
             wanted = self._wanted()
-            if worth_changing(self._concurrency, wanted, idle=not _jobs_held()):
+            if capacity.worth_changing(self._concurrency, wanted, idle=not _jobs_held()):
                 self._concurrency = wanted
             return self._concurrency
         return _NoRoom(self._concurrency + 1)

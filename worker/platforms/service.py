@@ -14,8 +14,7 @@ from worker.engine import finished_totals
 from worker.errors import RequestError, StartupError
 from worker.host import process
 from worker.log import logger
-from worker.platforms import served_model, warm_up
-from worker.platforms.capacity import Capacity
+from worker.platforms import capacity, served_model, warm_up
 from worker.settings import Settings
 from worker.startup import steps
 from worker.vllm_glue import diagnosis
@@ -49,7 +48,7 @@ class Supervisor:
         self._cause_of_death = ""
         self._exiting = threading.Lock()
         self._cache_saver = threading.Thread(target=booted.keep_caches, daemon=True)
-        self._capacity = Capacity(engine.max_sequences, engine.kv_cache_tokens)
+        self._capacity = capacity.Capacity(engine.max_sequences, engine.kv_cache_tokens)
         self._ready = False
 
     def warm_up(self) -> None:

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from worker.api import audio, routes
-from worker.api.asgi import together
+from worker.api import asgi, audio, routes
 from worker.api.gateway import Gateway, Served
 from worker.errors import RequestError
 from worker.log import logger
@@ -22,7 +21,7 @@ async def run(gateway: Gateway, *, has_chat_template: bool) -> None:
                 raise
             logger.debug("Warming up %s: %s", path, error)
 
-    await together(send(*one) for one in _samples(gateway.served, has_chat_template).items())
+    await asgi.together(send(*one) for one in _samples(gateway.served, has_chat_template).items())
 
 
 def _samples(served: Served, has_chat_template: bool) -> dict[str, dict[str, Any]]:

@@ -11,11 +11,9 @@ from typing import Any
 
 from worker.errors import ModelError, SettingsError
 from worker.settings import Settings
-from worker.sizing import parallelism, size_options
+from worker.sizing import parallelism, size_options, weight_sizes
 from worker.sizing.shape import Shape
-from worker.sizing.weight_sizes import Weights
-from worker.storage import files
-from worker.storage.locations import locate
+from worker.storage import files, locations
 from worker.weights import adapter, model_json, weight_files
 
 _ASSUMED_RANK = 64  # The rank assumed for adapters in LORA_MODULES, whose files are not read.
@@ -24,7 +22,7 @@ _ASSUMED_RANK = 64  # The rank assumed for adapters in LORA_MODULES, whose files
 @dataclass(frozen=True)
 class Checkpoint:
     shape: Shape
-    weights: Weights
+    weights: weight_sizes.Weights
     engine: Mapping[str, Any]  # vLLM's options.
     disk_bytes: int
 
@@ -57,7 +55,7 @@ def read(settings: Settings, context: int | None = None) -> Checkpoint:
         )
     names = weight_files.weight_names(source, settings)
     disk = sum(source.listing[name] for name in [*names, *files.small(source.listing)])
-    weights, draft = Weights.read(source, names, shape), _draft_bytes(settings)
+    weights, draft = weight_sizes.Weights.read(source, names, shape), _draft_bytes(settings)
     weights = dataclasses.replace(weights, packed={**weights.packed, "draft model": draft})
     copies = 2 if served_adapter else 1  # A start may find that the adapter has to be merged.
     return Checkpoint(shape, weights, engine, disk * copies + draft)
@@ -70,5 +68,5 @@ def _draft_bytes(settings: Settings) -> int:
     if name in (None, settings.model, "ngram", "[ngram]", "suffix"):
         return 0
     revision = speculation.get("revision")
-    source = locate(settings, name, revision, "the draft model", config_only=True)
+    source = locations.locate(settings, name, revision, "the draft model", config_only=True)
     return sum(source.listing[name] for name in weight_files.weight_names(source, settings))

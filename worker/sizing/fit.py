@@ -11,9 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from worker.errors import gib
-from worker.sizing import layers
-from worker.sizing.cards import Card
-from worker.sizing.kv_cache import KvCache
+from worker.sizing import cards, kv_cache, layers
 from worker.sizing.shape import Shape
 from worker.sizing.weight_sizes import Weights
 
@@ -49,7 +47,7 @@ class Load:
     """The memory that one model needs on one kind of card. `engine` has vLLM's options."""
 
     def __init__(
-        self, shape: Shape, weights: Weights, card: Card, engine: Mapping[str, Any]
+        self, shape: Shape, weights: Weights, card: cards.Card, engine: Mapping[str, Any]
     ) -> None:
         self._shape, self._weights, self._card, self._engine = shape, weights, card, engine
         self._split: int = engine.get("tensor_parallel_size", 1)
@@ -66,7 +64,7 @@ class Load:
         level = str(engine.get("optimization_level", 2))
         self._has_graphs = not engine.get("enforce_eager") and level != "0"  # CUDA graphs.
         cached_layers = layers.of(shape, engine, self._width, self._split)
-        self.cache = KvCache(cached_layers, engine, self._tokens)
+        self.cache = kv_cache.KvCache(cached_layers, engine, self._tokens)
 
     def estimate(self) -> Fit:
         """Estimate whether the model fits, and how large its KV cache and context can be."""
@@ -214,7 +212,7 @@ class Load:
         return ""
 
 
-def batch_defaults(card: Card) -> tuple[int, int]:
+def batch_defaults(card: cards.Card) -> tuple[int, int]:
     """Return vLLM's defaults for the tokens and the sequences in one step on this card."""
     if card.memory >= 160 * GIB:
         return 16384, 1024

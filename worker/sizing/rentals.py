@@ -8,10 +8,7 @@ from typing import Any, NamedTuple
 from worker.errors import ModelError, SettingsError, gib
 from worker.settings import Settings
 from worker.sizing import cards, checkpoint, parallelism
-from worker.sizing.cards import Card
-from worker.sizing.checkpoint import Checkpoint
 from worker.sizing.fit import FitLevel, Load
-from worker.sizing.parallelism import PIPELINE, TENSOR
 
 _RUNPOD_COUNTS = (1, 2, 4, 8)
 
@@ -46,7 +43,7 @@ class Option:
 
 
 class _Machine(NamedTuple):
-    card: Card
+    card: cards.Card
     gpus: int
     platform: str | None
     instance_type: str | None = None
@@ -104,7 +101,7 @@ def _machines(platform: str | None, gpu: str | None, count: int | None) -> list[
     return found
 
 
-def _offers(card: Card, count: int | None) -> Iterator[_Machine]:
+def _offers(card: cards.Card, count: int | None) -> Iterator[_Machine]:
     """Yield the machines with this card: RunPod's, and SageMaker's smallest for each GPU count."""
     if card.pool:
         yield from (_Machine(card, n, "runpod") for n in ([count] if count else _RUNPOD_COUNTS))
@@ -115,13 +112,13 @@ def _offers(card: Card, count: int | None) -> Iterator[_Machine]:
     yield from (_Machine(card, n, "sagemaker", name) for n, name in smallest_size.items())
 
 
-def _option(model: Checkpoint, machine: _Machine, context: int | None) -> Option:
+def _option(model: checkpoint.Checkpoint, machine: _Machine, context: int | None) -> Option:
     card, gpus, platform, instance_type = machine
     split = parallelism.choose(model.shape, model.weights, card, gpus, model.engine)
     engine: dict[str, Any] = {**model.engine, **split}
     fit = Load(model.shape, model.weights, card, engine).estimate()
     copies = engine.get("data_parallel_size", 1)
-    used = engine[TENSOR] * engine.get(PIPELINE, 1) * copies
+    used = engine[parallelism.TENSOR] * engine.get(parallelism.PIPELINE, 1) * copies
     if used > gpus:
         fit = dataclasses.replace(fit, verdict="no", reason=f"the settings need {used} GPUs")
     elif instance_type and (disk := cards.INSTANCES[instance_type].disk) < model.disk_bytes:

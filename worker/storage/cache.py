@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from worker.host import disks
-from worker.host.disks import disk_errors, first_writable
 from worker.settings import Settings
 from worker.storage import files, staging
 from worker.storage.staging import digest as digest
@@ -36,7 +35,7 @@ def places(settings: Settings, entry: str) -> list[Path]:
 
 def writable_place(settings: Settings, entry: str) -> Path:
     """Return the path at which a new cache entry is to be written."""
-    return first_writable(_roots(settings), "cache") / FORMAT / entry
+    return disks.first_writable(_roots(settings), "cache") / FORMAT / entry
 
 
 def find(settings: Settings, entry: str, stamp: str = "") -> Path | None:
@@ -57,7 +56,7 @@ def build_once(
         staging.sweep(found.parent)
         return found
     target = writable_place(settings, entry)
-    with disk_errors(target), staging.build_lock(target, lambda: _is_complete(target, stamp)):
+    with disks.disk_errors(target), staging.build_lock(target, lambda: _is_complete(target, stamp)):
         if _is_complete(target, stamp):
             return target
         with staging.private_folder(target) as partial:

@@ -8,8 +8,7 @@ from typing import IO
 
 from worker.host.disks import is_writable
 from worker.settings import Settings
-from worker.storage import cache, s3_client, staging
-from worker.storage.transfer import flush_to_disk
+from worker.storage import cache, s3_client, staging, transfer
 
 
 class Folder:
@@ -29,7 +28,7 @@ class Folder:
         self._path.mkdir(parents=True, exist_ok=True)
         with staging.private_folder(self._path / entry) as temporary:
             yield temporary / entry
-            flush_to_disk(temporary / entry)
+            transfer.flush_to_disk(temporary / entry)
             (temporary / entry).replace(self._path / entry)
 
 

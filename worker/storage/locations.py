@@ -4,13 +4,12 @@ from pathlib import Path
 
 from worker.errors import ModelError
 from worker.settings import Settings
-from worker.storage import archive, files, hub, hub_address, s3
-from worker.storage.source import Source
+from worker.storage import archive, files, hub, hub_address, s3, source
 
 
 def locate(
     settings: Settings, name: str, revision: str | None, variable: str, **hub_options: bool
-) -> Source:
+) -> source.Source:
     """Return the `Source` that `name` refers to, with its small files local.
 
     `variable` is the setting that gave the name, for messages. `hub_options` go to
@@ -25,7 +24,7 @@ def locate(
         path = next(filter(Path.exists, (folder / path for folder in folders)), path)
     if path.is_dir():
         path = files.unwrapped(path.absolute())
-        return Source(name, variable, path, files.listing(path))
+        return source.Source(name, variable, path, files.listing(path))
     if path.is_file() and name.endswith(archive.SUFFIXES):
         return archive.from_file(settings, name, variable, path)
     if not path.exists() and (address := hub_address.parse(name, revision, variable)):

@@ -9,7 +9,6 @@ from worker.storage import files
 from worker.verify import probes
 from worker.verify.findings import VECTOR_TOLERANCES, Criteria, Finding, recording
 from worker.verify.generation import Post
-from worker.verify.probes import Messages
 from worker.verify.reference import Reference
 from worker.weights import headers
 
@@ -28,7 +27,7 @@ class Pooling:
         self._answers: list[tuple[Finding, tuple[str, ...], list[float]]] = []
         self._findings: list[Finding] = []
 
-    def ask(self, prompts: list[str | Messages]) -> None:
+    def ask(self, prompts: list[str | probes.Messages]) -> None:
         """Send the user's prompts, or the built-in probes, to the worker and keep its answers."""
         reference = self._reference
         asked = probes.from_prompts(prompts, chats=False)

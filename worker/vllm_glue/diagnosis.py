@@ -7,8 +7,7 @@ from worker import log
 from worker.config import table
 from worker.errors import HostError, ModelError, SettingsError, StartupError, is_transient
 from worker.host import process
-from worker.model import dropped
-from worker.model.checks import TRUST_REMEDY
+from worker.model import checks, dropped
 from worker.vllm_glue.dry_load import CANNOT_LOAD
 
 FORK_BROKE_CUDA = re.compile(
@@ -52,7 +51,7 @@ def _error_number(*numbers: int) -> str:
 
 
 _RULES: list[tuple[str | re.Pattern[str], type[StartupError], str]] = [
-    (r"trust.remote.code", ModelError, TRUST_REMEDY),
+    (r"trust.remote.code", ModelError, checks.TRUST_REMEDY),
     (
         _error_number(errno.ENOSPC, errno.EDQUOT) + "|No space left on device|Disk quota exceeded",
         HostError,

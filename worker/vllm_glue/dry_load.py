@@ -20,7 +20,6 @@ from worker.model.resolve import Model
 from worker.settings import Settings
 from worker.vllm_glue import engine_options, patches, vllm_config
 from worker.weights import check_result, headers, tensor_checks
-from worker.weights.check_result import CheckResult, list_a_few
 from worker.weights.tensor_checks import DryLoadRequest
 
 CANNOT_LOAD = (
@@ -67,18 +66,18 @@ def check(settings: Settings, model: Model, *, starts: bool) -> None:
         cause = f"vLLM cannot load {model.name}: {found.failure}"
         return refuse(cause, CANNOT_LOAD)
     if found.missing:
-        cause = f"The weights of {model.name} do not fill {list_a_few(found.missing)}."
+        cause = f"The weights of {model.name} do not fill {check_result.list_a_few(found.missing)}."
         return refuse(cause, request.fault or "Save or copy the model again.")
     if found.always_ties:
         cause = f"{model.name} has an output head of its own, which vLLM's class for it ignores."
         return refuse(cause, "Set MODEL_IMPL=transformers.")
     for name, layers in found.skipped.items():
-        cause = f"vLLM's LoRA cannot adapt {list_a_few(layers)} of {name}."
+        cause = f"vLLM's LoRA cannot adapt {check_result.list_a_few(layers)} of {name}."
         if model.served_by_lora:
-            check_result.store(settings, request.key, CheckResult(needs_merge=True))
+            check_result.store(settings, request.key, check_result.CheckResult(needs_merge=True))
             raise NeedsMergeError(cause)
         return refuse(cause, "Serve it as MODEL_NAME, where it is merged.")
-    result = CheckResult()
+    result = check_result.CheckResult()
     if request.doubt and (why := found.doubt or found.failure):
         result.doubt = f"{request.doubt}, and {why}. {request.fault}".strip()
     elif found.doubt and not starts:

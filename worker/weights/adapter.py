@@ -9,13 +9,10 @@ from worker.config import table
 from worker.errors import ModelError, SettingsError
 from worker.log import logger
 from worker.settings import Settings
-from worker.storage import files
-from worker.storage.locations import locate
+from worker.storage import files, locations
 from worker.storage.source import Source
-from worker.tokenization import chat_template
-from worker.tokenization.tokenizer_files import declared_tokens
-from worker.weights import headers
-from worker.weights.model_check import TOWER
+from worker.tokenization import chat_template, tokenizer_files
+from worker.weights import headers, model_check
 
 # PEFT methods that vLLM cannot serve and peft cannot merge.
 _UNMERGEABLE = """PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT
@@ -58,7 +55,7 @@ def locate_model(settings: Settings, **hub_options: bool) -> tuple[Source | None
         )
 
     def find(name: str, revision: str | None, variable: str) -> Source:
-        return locate(settings, name, revision, variable, **hub_options)
+        return locations.locate(settings, name, revision, variable, **hub_options)
 
     named = find(settings.model, settings.revision, settings.variable("model"))
     if not is_adapter(named):
@@ -141,7 +138,7 @@ def reasons_to_merge(source: Source, base: Path, *, alone: bool, towers: bool = 
         for name in headers.adapter_names(source)
         if not _LORA_TENSOR.search(name)
         or (alone and _EMBEDDING.search(name))
-        or (not towers and TOWER.search(name))
+        or (not towers and model_check.TOWER.search(name))
     ]
     return reasons or ([f"the tensor {unsupported[0]}"] if unsupported else [])
 
@@ -207,5 +204,5 @@ def _token_ids(folder: Path) -> tuple[set[int], bool]:
     vocabulary = tokenizer.get("model", {}).get("vocab", {})
     ids = set(vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary)))
     ids.update(token["id"] for token in tokenizer.get("added_tokens", ()))
-    ids.update(declared_tokens(folder).values())
+    ids.update(tokenizer_files.declared_tokens(folder).values())
     return ids, bool(tokenizer)

@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from worker.weights import meta_model, model_json
+from worker.weights import headers, meta_model, model_json
 from worker.weights.check_result import CheckResult, TensorMismatchError, list_a_few
-from worker.weights.headers import Headers
 from worker.weights.meta_model import CannotTellError, Comparison
 
 # The parts that torch.compile, DDP, FSDP, activation checkpointing and Lightning add to tensor
@@ -42,7 +41,7 @@ class ModelTensors:
         self,
         name: str,
         config: dict[str, Any],
-        found: Headers,
+        found: headers.Headers,
         options: Mapping[str, Any],
         *,
         pools: bool,

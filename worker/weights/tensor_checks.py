@@ -13,7 +13,6 @@ from worker.storage.source import Source
 from worker.weights import check_result, headers, model_json, repair, sentence_modules
 from worker.weights.adapter_check import AdapterTensors
 from worker.weights.check_result import CheckResult, TensorMismatchError, list_a_few
-from worker.weights.headers import Headers
 from worker.weights.model_check import ModelTensors, has_own_code
 
 # The values of LOAD_FORMAT whose files hold ordinary named tensors.
@@ -26,7 +25,7 @@ class DryLoadRequest:
     """What remains to be checked by a dry load, which builds vLLM's own model without data."""
 
     key: str  # The cache key under which to store the result.
-    found: Headers  # The model's tensors. Empty if they need not be loaded.
+    found: headers.Headers  # The model's tensors. Empty if they need not be loaded.
     doubt: str  # Why the check with transformers was inconclusive, if it was.
     fault: str  # The mismatch that transformers found, if any.
     # The names of each adapter's tensors.
@@ -47,7 +46,7 @@ class TensorChecker:
         self.weights = weights
         self.verdict = CheckResult()  # The result of `check_model`.
         self._settings, self._base, self._may_fetch = settings, base, may_fetch
-        self._found: dict[object, Headers] = {}
+        self._found: dict[object, headers.Headers] = {}
         # Other load formats do not use ordinary weight files, and the weights of a speculator (a
         # draft model) are not those of the served model.
         plain = settings.engine.get("load_format", "auto") in _PLAIN_FORMATS
@@ -129,7 +128,7 @@ class TensorChecker:
         source.read_headers = lambda _: found
         return list(found)
 
-    def read(self, source: Source, names: Sequence[str]) -> Headers:
+    def read(self, source: Source, names: Sequence[str]) -> headers.Headers:
         """Return the headers in the files `names`, reading them only once."""
         key = source.name, source.repair_key, *names
         if key not in self._found:

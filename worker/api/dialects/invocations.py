@@ -7,8 +7,7 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from worker.api import failures, limits
-from worker.api.asgi import Message, together
+from worker.api import asgi, failures, limits
 from worker.api.exchange import JSON_LINES, Exchange
 from worker.api.gateway import Gateway
 from worker.errors import RequestError, excerpt
@@ -94,7 +93,7 @@ async def transform(gateway: Gateway, exchange: Exchange, dispatch: Dispatch) ->
             results[index] = await _transform_one(gateway, exchange, record, dispatch)
             await asyncio.sleep(0)  # A run of bad records must not starve /ping.
 
-    await together(work() for _ in range(at_once))
+    await asgi.together(work() for _ in range(at_once))
     await exchange.begin(JSON_LINES)
     for start in range(0, len(results), _LINES_PER_WRITE):
         lines = results[start : start + _LINES_PER_WRITE]
@@ -108,7 +107,7 @@ async def _transform_one(
     """Answer one record as if it were a request of its own, and return the response body."""
     parts = []
 
-    async def collect(message: Message) -> None:
+    async def collect(message: asgi.Message) -> None:
         parts.append(message.get("body", b""))
 
     scope = {"type": "http", "method": "POST", "path": "", "query_string": b"", "headers": ()}

@@ -10,11 +10,9 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
-from worker.api import failures, limits, routes, sse
+from worker.api import failures, limits, routes, sse, tools
 from worker.api.dialects import job_input
-from worker.api.dialects.job_input import Batching, Job
 from worker.api.gateway import Gateway
-from worker.api.tools import WARNING_HEADER
 from worker.errors import RequestError
 from worker.log import logger
 from worker.settings import Settings
@@ -96,7 +94,7 @@ def _sends_parsed_chunks(settings: Settings, path: str) -> bool:
     return path in (routes.CHAT, routes.COMPLETIONS) and not settings.raw_openai_output
 
 
-async def _outputs(gateway: Gateway, job: Job) -> AsyncGenerator[list[Any], None]:
+async def _outputs(gateway: Gateway, job: job_input.Job) -> AsyncGenerator[list[Any], None]:
     """Yield the job's outputs in lists. A list has one output, or the pieces of one huge event."""
     if job.path == routes.MODELS:
         yield [await gateway.json(job.method, job.path)]
@@ -105,7 +103,7 @@ async def _outputs(gateway: Gateway, job: Job) -> AsyncGenerator[list[Any], None
     parsed = not job.plain and _sends_parsed_chunks(gateway.settings, job.path)
     async with gateway.call(job.method, job.path, job.body) as call:
         if not call.headers.get("content-type", "").startswith(sse.MEDIA_TYPE):
-            yield [_unstreamed(job, await call.read_all(), call.headers.get(WARNING_HEADER))]
+            yield [_unstreamed(job, await call.read_all(), call.headers.get(tools.WARNING_HEADER))]
         elif job.batching:
             async for batch in _token_batches(gateway.events(call), job.batching, job):
                 yield [batch]
@@ -122,7 +120,7 @@ async def _outputs(gateway: Gateway, job: Job) -> AsyncGenerator[list[Any], None
                     await call.let_gather(due - time.monotonic())
 
 
-def _unstreamed(job: Job, data: bytes, warning: str | None) -> Any:
+def _unstreamed(job: job_input.Job, data: bytes, warning: str | None) -> Any:
     """Return the job's output for a response that is not a stream."""
     try:
         result = json.loads(data or b"{}")
@@ -183,7 +181,7 @@ def _list_chunks(events: list[str], limit: int) -> Iterator[list[Any]]:
 
 
 async def _token_batches(
-    arrivals: AsyncIterator[list[str]], batching: Batching, job: Job
+    arrivals: AsyncIterator[list[str]], batching: job_input.Batching, job: job_input.Job
 ) -> AsyncIterator[dict[str, Any]]:
     """Yield a stream as worker-vllm's token batches, which grow as `batching` says."""
     assert job.body is not None

@@ -10,8 +10,6 @@ from pydantic import Field
 
 from worker.api import routes, sse
 from worker.api.dialects import generation, tgi_request
-from worker.api.dialects.generation import Generation, Token
-from worker.api.dialects.tgi_request import Strict, Text
 from worker.api.exchange import JSON_LINES, Exchange, json_line
 from worker.api.gateway import Gateway
 from worker.errors import RequestError, did_you_mean, excerpt
@@ -21,12 +19,12 @@ from worker.settings import Settings
 _UNSUPPORTED = "n use_beam_search echo prompt prompt_logprobs logprobs model".split()
 
 
-class Parameters(Strict):
+class Parameters(tgi_request.Strict):
     """LMI's `parameters`. A key that is not declared here is passed to vLLM under the same name."""
 
     max_new_tokens: int = Field(default=30, gt=0)
     do_sample: bool | None = None
-    stop_sequences: list[Text] = []
+    stop_sequences: list[tgi_request.Text] = []
     ignore_eos_token: bool = False
     truncate: int | None = Field(default=None, gt=0)
     return_full_text: bool = False
@@ -36,8 +34,8 @@ class Parameters(Strict):
     stream: bool = False
 
 
-class Request(Strict):
-    inputs: Text
+class Request(tgi_request.Strict):
+    inputs: tgi_request.Text
     parameters: Parameters = Parameters()
     stream: bool = False
 
@@ -100,7 +98,7 @@ async def generate(
 
 async def _new_generation(
     gateway: Gateway, request: Request, stream: bool, adapter: str | None
-) -> Generation:
+) -> generation.Generation:
     """Check the parameters and translate them into a completion that is ready to run."""
     given = request.parameters
     known = gateway.served.request_fields[routes.COMPLETIONS]
@@ -125,10 +123,10 @@ async def _new_generation(
         body["ignore_eos"] = True
     if stream or given.details or given.decoder_input_details:
         body |= {"logprobs": 0, "echo": given.decoder_input_details}
-    return Generation(prompt, body)
+    return generation.Generation(prompt, body)
 
 
-def _token(token: Token) -> dict[str, Any]:
+def _token(token: generation.Token) -> dict[str, Any]:
     return token.as_dict() | {"log_prob": token.logprob}
 
 

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from worker.api import pooling_requests
-from worker.api.gateway import Served
+from worker.api import gateway, pooling_requests
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
 
 def request(
-    given: dict[str, Any], settings: Settings, served: Served
+    given: dict[str, Any], settings: Settings, served: gateway.Served
 ) -> tuple[str, dict[str, Any]]:
     """Return the route and the body for a job. Keys other than `docs` and `return_docs` pass on."""
     assert served.pooling

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from worker.api import limits, pooling_requests
-from worker.api.dialects import invocations
-from worker.api.dialects.tgi_request import Strict
+from worker.api.dialects import invocations, tgi_request
 from worker.api.exchange import Exchange
 from worker.api.gateway import Gateway
 from worker.errors import RequestError
@@ -15,7 +14,7 @@ Body = dict[str, Any]
 Side = Annotated[Literal["left", "right"], BeforeValidator(lambda side: str(side).lower())]
 
 
-class Options(Strict):
+class Options(tgi_request.Strict):
     truncate: bool | None = None
     truncation_direction: Side = "right"
     prompt_name: str | None = None

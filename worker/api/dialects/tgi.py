@@ -8,8 +8,7 @@ import time
 from typing import Any
 
 from worker import __version__
-from worker.api import limits, sse
-from worker.api.asgi import together
+from worker.api import asgi, limits, sse
 from worker.api.dialects import generation, tgi_request
 from worker.api.dialects.generation import Generation, Token
 from worker.api.dialects.tgi_request import Request
@@ -65,7 +64,7 @@ async def generate(
         await _stream(gateway, exchange, request, runs[0], prefix)
         return
 
-    await together(run.run(gateway) for run in runs)
+    await asgi.together(run.run(gateway) for run in runs)
     best, *others = sorted(runs, key=_mean_logprob, reverse=True)
     result: dict[str, Any] = {"generated_text": prefix + best.text}
     if given.details or given.decoder_input_details:

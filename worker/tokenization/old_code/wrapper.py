@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from worker.tokenization.old_code import original
-from worker.tokenization.old_code.original import Mixin
 from worker.tokenization.old_code.vocabulary import Vocabulary
 
 
-class Wrapper(Mixin):  # type: ignore[misc]
+class Wrapper(original.Mixin):  # type: ignore[misc]
     own_class: str  # The model's class, as `module.Class`. The subclass in the cache sets it.
 
     def __init__(self, name_or_path: str, **options: Any) -> None:
