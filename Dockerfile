@@ -1,5 +1,5 @@
 # One image for RunPod, SageMaker and plain Docker.
-ARG VLLM_VERSION=0.32.0
+ARG VLLM_VERSION=0.36.0
 ARG BASE_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
 # The tag is in the argument.
 # hadolint ignore=DL3006

@@ -40,7 +40,11 @@ SMALL_ENGINE = {
     "KV_CACHE_MEMORY_BYTES": "512M",
     "GPU_MEMORY_UTILIZATION": "0.2",
 }
-_INHERITED = re.compile(r"PATH|HOME|LANG|TMPDIR|LD_.*|CUDA_.*|HF_(HUB_.*|HOME)|.*(_CA_|CERT).*")
+_INHERITED = re.compile(
+    r"PATH|HOME|LANG|TMPDIR|LD_.*|CUDA_.*|HF_(HUB_.*|HOME)|.*(_CA_|CERT).*"
+    r"|VLLM_CACHE_ROOT"  # make gives each official wheel its own.
+    r"|VLLM_TARGET_DEVICE"  # tests/no_gpu sets it as Python starts, which a fork does not repeat.
+)
 
 
 def environment(given):

@@ -1,11 +1,10 @@
-"""Packages that tests compare with. They lie apart, since their mere presence slows transformers'
-import, and so every start that is timed."""
+"""Packages that tests compare with. They are installed outside site-packages, where they would slow
+the import of transformers, and with it every start that is timed."""
 
 import sys
+from pathlib import Path
 
-from tests.harness.processes import ROOT
-
-FOLDER = ROOT / ".venv" / "references"  # The same for every engine that is tested.
+FOLDER = Path(sys.prefix, "references")  # `make install` fills it.
 
 
 def sentence_transformers():

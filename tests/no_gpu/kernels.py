@@ -1,0 +1,40 @@
+"""Put our kernels where vLLM looks for its compiled ones, and name any that is missing."""
+
+import torch
+
+from . import attention, experts, mamba
+
+# By vLLM's name for each. vLLM passes their arguments by position.
+KERNELS = {
+    "compute_slot_mapping_kernel_impl": attention.map_slots,
+    "cpu_attention_with_kv_cache": attention.attend,
+    "cpu_attn_reshape_and_cache": attention.write_cache,
+    "cpu_fused_moe": experts.run,
+    "get_scheduler_metadata": lambda *_: None,  # It divides attention among threads.
+    "init_cpu_memory_env": lambda *_: None,  # It binds memory to a NUMA node.
+    "mamba_chunk_scan_fwd_cpu": mamba.scan_prompts,
+    "mla_decode_kvcache": attention.attend_to_latents,
+    "prepack_moe_weight": experts.pack,
+    "selective_state_update_cpu": mamba.decode,
+}
+_NAMESPACES = ("_C", "_C_cache_ops", "_moe_C")
+
+
+class MissingKernel(AttributeError):
+    """An AttributeError, because vLLM uses `hasattr` to learn which kernels it was built with."""
+
+
+class _Namespace(type(torch.ops._C)):
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise MissingKernel(
+                f"tests/no_gpu has no stand-in for the kernel torch.ops.{self.name}.{name}."
+            ) from None
+
+
+def register():
+    for name in _NAMESPACES:
+        getattr(torch.ops, name).__class__ = _Namespace
+    vars(torch.ops._C).update(KERNELS)

@@ -1,0 +1,25 @@
+"""Make vLLM's sampler quick enough in Triton's interpreter."""
+
+import inspect
+
+_GPU_BLOCKS = (1024, 8192)
+# Wide, yet a real vocabulary still takes several blocks, whose results vLLM has to combine.
+_BLOCK = 16384
+
+
+def widen_blocks(module):
+    """Have the module's kernels go through the vocabulary in fewer, wider blocks.
+
+    The interpreter's cost is by the block. vLLM writes each block size as a literal in the function
+    that launches the kernel, and computes the number of blocks from it.
+    """
+    for function in vars(module).values():
+        if inspect.isfunction(function) and function.__module__ == module.__name__:
+            code = function.__code__
+            wider = tuple(_BLOCK if value in _GPU_BLOCKS else value for value in code.co_consts)
+            function.__code__ = code.replace(co_consts=wider)
+
+
+def sort_for_top_k_and_top_p(module):
+    """Use vLLM's PyTorch form. Its Triton form searches the vocabulary many times over."""
+    module.apply_top_k_top_p = module.apply_top_k_top_p_pytorch
