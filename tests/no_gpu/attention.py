@@ -89,4 +89,4 @@ def attend_to_latents(output, query, cache, scale, block_table, lengths):
 def _read(cache, blocks, length):
     """One sequence's keys or values, as [KV heads, length, head size]."""
     used = blocks[: -(-length // cache.shape[2])]
-    return cache.transpose(0, 1).index_select(1, used).flatten(1, 2)[:, :length].float()
+    return cache[used].transpose(0, 1).flatten(1, 2)[:, :length].float()
