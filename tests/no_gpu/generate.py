@@ -12,6 +12,12 @@ from pathlib import Path
 
 # The second is longer than a block of the KV cache, and the third than the tokens of one step.
 PROMPTS = [list(range(100, 100 + length)) for length in (5, 150, 300)]
+# Every engine imports these, so they are imported once, before the forks.
+_SLOW_IMPORTS = (
+    "vllm.entrypoints.llm",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.layers.quantization.online.base",
+)
 
 
 def generate(folder):
@@ -49,7 +55,7 @@ def _save(folder):
 def _main():
     from vllm.model_executor.models import registry
 
-    for name in ("vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker"):  # Once, for all forks.
+    for name in _SLOW_IMPORTS:
         importlib.import_module(name)
     registry._run_in_subprocess = lambda inspect: inspect()  # It would import vLLM again.
     for folder in map(Path, sys.argv[1:]):  # A process can start only one engine.
