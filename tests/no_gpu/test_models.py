@@ -15,7 +15,15 @@ pytestmark = [
     pytest.mark.contract,
     pytest.mark.skipif("no_gpu" not in sys.modules, reason="Needs ENGINE=official."),
 ]
-_MAMBA = {"num_key_value_heads": None, "num_attention_heads": None, "state_size": 16}
+_MAMBA = {
+    "num_key_value_heads": None,
+    "num_attention_heads": None,
+    "intermediate_size": 256,  # vLLM reads this, and transformers takes twice the hidden size.
+    "state_size": 16,
+    "num_heads": 4,
+    "n_groups": 2,
+    "chunk_size": 64,
+}
 MODELS = {
     "shared-kv-heads": ("LlamaForCausalLM", {"num_attention_heads": 4}),
     "window-and-soft-cap": (
@@ -26,7 +34,7 @@ MODELS = {
     "experts": ("MixtralForCausalLM", {}),
     "sinks-and-biased-experts": ("GptOssForCausalLM", {}),
     "latent-attention": ("DeepseekV3ForCausalLM", {}),
-    "mamba-2": ("Mamba2ForCausalLM", _MAMBA | {"num_heads": 4, "n_groups": 2, "chunk_size": 64}),
+    "mamba-2": ("Mamba2ForCausalLM", _MAMBA),
 }
 
 
