@@ -123,8 +123,11 @@ class Generation:
         """
         tokenizer = tokenizer_of(gateway)
         detokenizer = Detokenizer(tokenizer, self.prompt)
+        if self.request.get("echo"):
+            self.prefill = await self._score_prompt(gateway, tokenizer)
         body = self.request | {
             "prompt": self.prompt,
+            "echo": False,
             "stream": True,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
@@ -141,26 +144,35 @@ class Generation:
                     return
         raise failures.internal("The generation ended early.")
 
+    async def _score_prompt(self, gateway: Gateway, tokenizer: Tokenizer) -> list[Token]:
+        """Return the prompt's tokens with their log-probabilities.
+
+        They take a request of their own. vLLM refuses `prompt_logprobs` in a stream, and from 0.36
+        on, `echo` leaves them out when `return_token_ids` is set.
+        """
+        body = {"model": self.request.get("model"), "prompt": self.prompt, "max_tokens": 1}
+        reply = await gateway.json("POST", routes.COMPLETIONS, body | {"prompt_logprobs": 0})
+        scores = reply["choices"][0]["prompt_logprobs"]  # The first token's entry is None.
+        return [
+            _lone_token(tokenizer, token, score and score[str(token)]["logprob"])
+            for token, score in zip(self.prompt, scores, strict=True)
+        ]
+
     def _add(self, choice: dict[str, Any], tokenizer: Tokenizer, detokenizer: Detokenizer) -> None:
         """Add the tokens of one streamed chunk, up to the token that ends the completion."""
         ids = choice["token_ids"]
         scores = choice.get("logprobs") or {}
         logprobs = scores.get("token_logprobs") or [None] * len(ids)
         tops = scores.get("top_logprobs") or [None] * len(ids)
-        if echoed := len(logprobs) - len(ids):
-            self.prefill = [
-                _lone_token(tokenizer, token, logprob)
-                for token, logprob in zip(self.prompt, logprobs, strict=False)
-            ]
         self._engine_text.append(choice["text"])
         wanted = self.request.get("logprobs") or 0
         for index, token in enumerate(ids):
             ended = choice["finish_reason"] if index == len(ids) - 1 else None
-            best = sorted((tops[echoed + index] or {}).items(), key=lambda item: -item[1])[:wanted]
+            best = sorted((tops[index] or {}).items(), key=lambda item: -item[1])[:wanted]
             text = detokenizer.add(token, last=bool(ended))
             alternatives = [_lone_token(tokenizer, int(k.partition(":")[2]), v) for k, v in best]
             special = token in tokenizer.special_ids
-            self.tokens.append(Token(token, text, logprobs[echoed + index], special, alternatives))
+            self.tokens.append(Token(token, text, logprobs[index], special, alternatives))
             self.finish_reason = self._finish_reason(text, ended, choice.get("stop_reason"))
             if self.finish_reason:
                 return
