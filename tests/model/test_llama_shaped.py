@@ -151,6 +151,11 @@ def test_vllms_own_refusal_of_a_dropped_architecture_gets_a_true_remedy():
     assert "vllm-openai:v0.28.0" in diagnosis.explain(refusal.value, 0).remedy
 
 
+def test_an_architecture_that_a_supported_vllm_still_has_is_sent_to_that_version():
+    error = ValueError("Model architecture JambaForCausalLM was supported in vLLM until v0.34.0.")
+    assert "VLLM_VERSION=0.34.0" in diagnosis.explain(error, 0).remedy
+
+
 @pytest.mark.parametrize("changes", [{"init_lora_weights": "pissa"}, {"peft_type": "LOHA"}])
 def test_an_adapter_that_cannot_be_split_is_refused(changes, base, trusting, tmp_path):
     old_models.adapter(tmp_path / "lora", base, tmp_path / "base")

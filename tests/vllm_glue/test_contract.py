@@ -76,8 +76,9 @@ def test_the_table_is_what_vllms_parser_says_now():
     surveyed = option_table.survey()
     assert set(surveyed["options"]) == set(table.load().options)
     plugin = importlib.util.find_spec("vllm_bnb_plugin")  # It adds a quantization.
-    if json.loads(table.SHIPPED.read_text())["versions"] == table.versions() and not plugin:
-        assert option_table.render(surveyed) == table.SHIPPED.read_text(), "run `make generated`"
+    for shipped in (table.SHIPPED, table.SHIPPED_OLDEST):
+        if json.loads(shipped.read_text())["versions"] == table.versions() and not plugin:
+            assert option_table.render(surveyed) == shipped.read_text(), "run `make generated`"
 
 
 def test_every_option_goes_from_its_variable_through_vllms_parser():
@@ -200,7 +201,7 @@ def test_check_needs_no_gpu_for_a_gpus_model(quantization, tmp_path):
     assert (parsed.model_config().runner_type, parsed.tokenizer.report.size) == ("generate", 49152)
 
 
-@pytest.mark.skipif(not table.vllm_version().startswith("0.32."), reason="Only 0.32 is given them.")
+@pytest.mark.skipif(table.vllm_release() >= (0, 35), reason="Only older releases are given them.")
 def test_the_fusion_limits_are_vllms_own():
     import vllm
 

@@ -157,7 +157,7 @@ def test_a_start_that_surely_cannot_fit_is_refused(machine, start, card, env, mo
         start(machine(1, card=card, **env), *model)
 
 
-def test_a_start_that_may_fit_is_not_refused(machine, start, caplog, monkeypatch):
+def test_a_start_that_may_fit_is_not_refused(machine, start, caplog):
     start(machine(1), "llama-3.1-8b", extra={"talker.weight": ("BF16", [2**33])})
     start(machine(1), "llama-3.1-8b", dtype="F32", torch_dtype=None)
     start(machine(1, CPU_OFFLOAD_GB=50), "qwen3-32b")
@@ -166,9 +166,19 @@ def test_a_start_that_may_fit_is_not_refused(machine, start, caplog, monkeypatch
     assert caplog.text == ""
     start(machine(1, MAX_MODEL_LEN=56000), "llama-3.1-8b")
     assert "may not fit on 1 x L4" in caplog.text
+
+
+@pytest.mark.parametrize("version", ["0.32.0", "0.33.1", "0.34.0", "0.36.0rc1", "0.320.0"])
+def test_a_model_that_needs_the_whole_gpu_is_refused_only_before_vllm_0_34(
+    machine, start, monkeypatch, version
+):
     settings = machine(1, card=("H200", 140.4, 9))
-    monkeypatch.setattr(table, "vllm_version", lambda: "0.35.0")  # It may use the whole GPU.
-    start(settings, "llama-3.3-70b")
+    monkeypatch.setattr(table, "vllm_version", lambda: version)
+    if version in ("0.32.0", "0.33.1"):
+        with pytest.raises(ModelError, match="does not fit"):
+            start(settings, "llama-3.3-70b")
+    else:
+        assert start(settings, "llama-3.3-70b")["tensor_parallel_size"] == 1
 
 
 def test_a_pipeline_is_chosen_only_where_the_model_needs_it(machine, start):
@@ -234,6 +244,15 @@ def test_several_h100s_get_the_fusion_limit_unless_compilation_is_configured(mac
     assert config(4) == {"pass_config": {"fi_allreduce_fusion_max_size_mb": 2}}
     assert config(4, COMPILATION_CONFIG='{"mode": 0}') == {"mode": 0}
     assert config(1) is None
+
+
+@pytest.mark.parametrize(
+    ("version", "given"), [("0.33.0", True), ("0.34.2", True), ("0.35.0", False)]
+)
+def test_the_fusion_limit_is_given_until_vllm_0_35(machine, monkeypatch, version, given):
+    settings = machine(4, card=("H100", 80, 9.0))
+    monkeypatch.setattr(table, "vllm_version", lambda: version)
+    assert ("compilation_config" in engine_options.options(settings, MODEL)) == given
 
 
 def test_weights_above_the_containers_limit_are_not_read_ahead(monkeypatch):

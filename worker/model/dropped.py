@@ -13,6 +13,8 @@ _FITS_THE_BACK_END = b"ALL_ATTENTION_FUNCTIONS"
 
 def remedy(last_version: str) -> str:
     """Return the advice for an architecture that vLLM last supported in `last_version`."""
+    if table.vllm_release(last_version) >= table.SUPPORTED_VLLM[0]:
+        return f"Build the image with `--build-arg VLLM_VERSION={last_version}`."
     return (
         "No vLLM that this worker supports has it. Serve it with the image "
         f"vllm/vllm-openai:v{last_version}, or choose another model."

@@ -68,7 +68,8 @@ def require_fit(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> 
         return
     load = Load(*_sizes(model), card, chosen)
     where = f"{per_copy} x {card.name}"
-    if reason := load.impossible(_default_utilization()):
+    # By default vLLM uses 92% of a GPU's memory. From 0.34 on, it uses all that is free.
+    if reason := load.impossible(0.92 if table.vllm_release() < (0, 34) else 1):
         raise ModelError(f"{model.name} does not fit on {where}: {reason}.", _MORE_ROOM)
     fit = load.estimate()
     if fit.reason:
@@ -101,12 +102,3 @@ def _sizes(model: Model) -> tuple[Shape, weight_sizes.Weights]:
 def _lacks_shared_memory(settings: Settings) -> bool:
     free = memory.free_shared()
     return free is not None and free < _QUEUE_BYTES and not hardware.is_multi_host(settings)
-
-
-def _default_utilization() -> float:
-    """Return the share of a GPU's memory that vLLM may use by default.
-
-    vLLM 0.32 uses 92%. From 0.35 on, vLLM grows its cache into all free memory.
-    """
-    version = table.vllm_version() or ""
-    return 0.92 if version.startswith("0.32.") else 1

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -133,12 +132,7 @@ def announce(settings: Settings) -> None:
         logger.warning("%s", warning)
     for script in (*settings.model_dir.glob("model.py"), *settings.model_dir.glob("*/model.py")):
         logger.warning("The handlers in %s are not run.", script)
-    if release := re.match(r"(\d+)\.(\d+)", table.vllm_version() or ""):
-        oldest, newest = table.SUPPORTED_VLLM
-        if not oldest <= (int(release[1]), int(release[2])) <= newest:
-            logger.warning(
-                "vLLM %s is outside the supported range, %d.%d to %d.%d.",
-                table.vllm_version(),
-                *oldest,
-                *newest,
-            )
+    oldest, newest = table.SUPPORTED_VLLM
+    if not oldest <= table.vllm_release() <= newest:
+        message = "vLLM %s is outside the supported range, %d.%d to %d.%d."
+        logger.warning(message, table.vllm_version(), *oldest, *newest)

@@ -14,7 +14,7 @@ from worker.vllm_glue.parsers import selection
 from worker.weights import model_json
 
 _CPU_KV_CACHE_BYTES = 2**30
-# vLLM 0.32's own limits on a fused all-reduce, in MiB, by capability and by the number of GPUs.
+# vLLM's own limits on a fused all-reduce, in MiB, by capability and by the number of GPUs.
 FUSION_LIMITS: dict[float, dict[int, float]] = {
     9.0: {2: 64, 4: 2, 8: 0.5},
     10.0: {2: 64, 4: 32, 8: 1},
@@ -110,12 +110,12 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
 
 
 def _fork_safe_fusion(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """State the size limit of fused all-reduces, so that vLLM 0.32 need not look it up.
+    """State the size limit of fused all-reduces, so that vLLM need not look it up.
 
-    The look-up imports FlashInfer, which initializes CUDA and so breaks the engine's fork.
+    Before 0.35 the look-up imports FlashInfer, which initializes CUDA and so breaks the engine's fork.
     """
     gpus = hardware.gpus(settings)
-    if not gpus or not (table.vllm_version() or "").startswith("0.32."):
+    if not gpus or table.vllm_release() >= (0, 35):
         return {}
     limit = FUSION_LIMITS.get(gpus[0].capability, {}).get(chosen["tensor_parallel_size"])
     passes = {"pass_config": {"fi_allreduce_fusion_max_size_mb": limit}}
