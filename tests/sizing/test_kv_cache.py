@@ -110,12 +110,14 @@ VARIANTS |= {
     "16 GPUs": {"tensor_parallel_size": 16},
     "float32": {"dtype": "float32"},
     "no prefix cache": {"enable_prefix_caching": False},
+    "Ampere": {},
     "one kind": {"disable_hybrid_kv_cache_manager": True},
 }
 CASES += [
     ("LlamaForCausalLM", "16 GPUs"),
     ("LlamaForCausalLM", "float32"),
     ("Qwen3NextForCausalLM", "no prefix cache"),
+    ("Qwen3NextForCausalLM", "Ampere"),
     ("Gemma3ForCausalLM", "one kind"),
 ]
 
@@ -141,16 +143,32 @@ def test_blocks_and_tokens_are_exactly_vllms(architecture, variant, tmp_path):
     options = VARIANTS[variant] | {"max_num_batched_tokens": BATCHED_TOKENS}
     shape = Shape(config)
     width = 4 if variant == "float32" else 2
+    capability = 8 if variant == "Ampere" else 9
     ours = KvCache(
-        layers.of(shape, options, width, options.get("tensor_parallel_size", 1)),
+        layers.of(shape, options, width, options.get("tensor_parallel_size", 1), capability),
         options,
         BATCHED_TOKENS,
     )
-    with _as_one_of_several_gpus(tmp_path, options) as theirs:
+    with _linear_attention_as_on(capability), _as_one_of_several_gpus(tmp_path, options) as theirs:
         for room in (ROOM, ours.bytes_for(5000)):
             length = ours.longest(room, shape.max_length)
             expected = ours.blocks_in(room), length, ours.sequences(room, length)
             assert _plan(theirs, room) == expected
+
+
+def _linear_attention_as_on(capability):
+    """Make Qwen's linear attention choose the kernel that it would on such an NVIDIA GPU.
+
+    The kernel decides how vLLM pages the layer's states.
+    """
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as module
+
+    gpu = mock.Mock(wraps=module.current_platform, device_type="cpu")
+    gpu.is_cuda = gpu.is_cuda_alike = lambda: True
+    gpu.is_cpu = lambda: False
+    gpu.is_device_capability = lambda asked: asked == capability * 10
+    gpu.is_device_capability_family = lambda asked: False
+    return mock.patch.object(module, "current_platform", gpu)
 
 
 @contextlib.contextmanager
@@ -202,19 +220,23 @@ def _plan(config, room):
     from vllm.v1.core import kv_cache_utils
     from vllm.v1.worker.gpu import attn_utils
 
-    layouts = [["LBNHC"]]
-    if hasattr(attn_utils, "get_kv_cache_spec"):  # Before 0.35.
-        from vllm.v1.engine.core import register_all_kvcache_specs
+    release = table.vllm_release()
+    if release < (0, 35):
+        from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
 
         register_all_kvcache_specs(config)
         specs = attn_utils.get_kv_cache_spec(config)
-        resolve_kv_cache_layout(config, layouts, list(specs.values()))
+    else:
+        specs = attn_utils.get_kv_cache_layer_configs(config)
+    resolve_kv_cache_layout(config, [["LBNHC"]], list(specs.values()))
+    if release < (0, 33):
         (cache,) = kv_cache_utils.get_kv_cache_configs(config, [specs], [room])
     else:
         planning = importlib.import_module("vllm.v1.core.kv_cache_planning")
-        specs = attn_utils.get_kv_cache_layer_configs(config)
-        resolve_kv_cache_layout(config, layouts, list(specs.values()))
         groups = planning.get_global_kv_cache_groups(config, [specs])
-        (cache,) = planning.get_kv_cache_configs(config, [specs], [room], groups)
+        if release < (0, 36):
+            (cache,) = planning.get_kv_cache_configs(config, [specs], [room], groups)
+        else:
+            cache, _ = planning.plan_kv_cache(config, [specs], [room], groups)
     _, concurrency = kv_cache_utils.get_kv_cache_capacity(config, cache)
     return cache.num_blocks, config.model_config.max_model_len, concurrency

@@ -19,7 +19,7 @@ GIB = 2**30
 # The shortest context that counts as fitting. vLLM itself would shorten the context to any length,
 # however useless.
 USEFUL_CONTEXT = 4096
-_UTILIZATION = 0.92  # vLLM's default for GPU_MEMORY_UTILIZATION.
+_UTILIZATION = 0.92  # The default GPU_MEMORY_UTILIZATION before vLLM 0.34. Later ones use more.
 _NO_FLOAT16 = ("gemma2", "gemma3_text", "glm4")  # Without bfloat16, vLLM runs these in float32.
 _NEEDS_AMPERE = ("mxfp4", "gpt_oss_mxfp4", "modelopt", "fbgemm_fp8", "experts_int8")
 
@@ -63,7 +63,7 @@ class Load:
         self._has_encoder = multimodal and not engine.get("language_model_only")
         level = str(engine.get("optimization_level", 2))
         self._has_graphs = not engine.get("enforce_eager") and level != "0"  # CUDA graphs.
-        cached_layers = layers.of(shape, engine, self._width, self._split)
+        cached_layers = layers.of(shape, engine, self._width, self._split, card.capability)
         self.cache = kv_cache.KvCache(cached_layers, engine, self._tokens)
 
     def estimate(self) -> Fit:

@@ -32,6 +32,7 @@ class KvCache:
         # In a hybrid model, vLLM enlarges the attention blocks until one page can hold a recurrent
         # state.
         if token and state:
+            self._block = math.lcm(self._block, *(layer.alignment for layer in layers))
             self._block *= math.ceil(state / (self._block * token))
         self._page = self._block * token or state
 

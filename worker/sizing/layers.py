@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from worker.config import table
 from worker.sizing.shape import Shape
 
 # The model families whose cache layout a contract test compares with vLLM's. Other families are
@@ -24,26 +25,25 @@ class Layer:
     # The tokens in a sliding window, in a chunk or in the encoder's output. For the kind "state",
     # the number of states that one request keeps.
     span: int = 0
+    alignment: int = 1  # The layer needs a block size that is a multiple of this many tokens.
 
 
-def of(shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int) -> list[Layer]:
+def of(
+    shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int, capability: float = 9
+) -> list[Layer]:
     """Return the model's layers that use the KV cache, with their sizes on one GPU.
 
-    `engine` has vLLM's options, and `width` is the bytes per value in the dtype that the model runs
-    in.
+    `engine` has vLLM's options, `width` is the bytes per value in the dtype that the model runs in,
+    and `capability` is the GPU's compute capability.
     """
     if not shape.generates:
         return []
     kinds = _kinds(shape)
-    caches_prefixes = engine.get("enable_prefix_caching", True)
     found = []
     for kind in kinds[: len(kinds) - shape["num_kv_shared_layers"]]:
         if kind in _WITH_STATE:
             size = _state_bytes(shape, engine, width, tensor_parallel)
-            # With prefix caching a request also keeps its previous state, and Mamba 2 keeps a
-            # third.
-            cached = 3 if _mamba_groups(shape) else 2
-            found.append(Layer("state", size, cached if caches_prefixes else 1))
+            found.append(_state_layer(shape, engine, size, capability))
         if kind in _WITHOUT_ATTENTION:
             continue
         size = _token_bytes(shape, kind, _cache_width(shape, engine, width), tensor_parallel)
@@ -58,6 +58,22 @@ def of(shape: Shape, engine: Mapping[str, Any], width: int, tensor_parallel: int
     # A size of 0 means that the config gives the layer's dimensions under names that are unknown
     # here.
     return [layer for layer in found if layer.size]
+
+
+def _state_layer(shape: Shape, engine: Mapping[str, Any], size: int, capability: float) -> Layer:
+    """Return a Mamba or linear attention layer, with the number of states that a request keeps.
+
+    With prefix caching a request also keeps its previous state. It keeps a third if the layer's
+    kernel can save a state in the middle of a prompt, as Mamba 2's always can.
+    """
+    if not engine.get("enable_prefix_caching", True):
+        return Layer("state", size, 1)
+    # Qwen's linear attention can do so at multiples of 64 tokens: from vLLM 0.33 on Hopper and
+    # newer GPUs, and from 0.35 on all.
+    since = (0, 33) if capability >= 9 else (0, 35)
+    if shape["linear_conv_kernel_dim"] and table.vllm_release() >= since:
+        return Layer("state", size, 3, alignment=64)
+    return Layer("state", size, 3 if _mamba_groups(shape) else 2)
 
 
 def _kinds(shape: Shape) -> list[str]:
