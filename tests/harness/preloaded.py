@@ -1,6 +1,7 @@
 """Run the worker's commands as forks of one process that has imported vLLM, which saves most of
 their time. Variables that libraries read at import, such as HF_ENDPOINT, have no effect here."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -9,6 +10,11 @@ import tempfile
 from pathlib import Path
 
 from tests.harness.processes import ROOT, SMALL_ENGINE, environment
+
+_IMPORTED_BY_EVERY_ENGINE = (
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.layers.quantization.online.base",
+)
 
 
 class Preloaded:
@@ -59,6 +65,8 @@ def _serve():
     vllm_config.set_up(Settings())
     engine.import_app()
     registry.inspect_models_here()
+    for module in _IMPORTED_BY_EVERY_ENGINE:
+        importlib.import_module(module)
     for line in sys.stdin:
         env, arguments, outputs = json.loads(line)
         if not (child := os.fork()):

@@ -55,6 +55,7 @@ def simulate(tmp_path_factory):
             "SIMULATED_LOG": folder / "calls",
             "LD_LIBRARY_PATH": folder,
             "CUDA_VISIBLE_DEVICES": None,
+            "VLLM_TARGET_DEVICE": "cuda",  # Turns off the stand-in for the kernels.
             "CACHE_DIR": folder / "cache",
             "VLLM_CACHE_ROOT": folder / "vllm",
             "PYTHONPATH": ROOT,
