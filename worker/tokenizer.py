@@ -1,4 +1,7 @@
-"""The standalone tokenizer. It is loaded with the engine's settings and by vLLM's loader."""
+"""Load, repair and check the model's tokenizer, without starting the engine.
+
+The tokenizer is loaded by vLLM's own loader and with the engine's settings.
+"""
 
 import asyncio
 import copy
@@ -118,7 +121,7 @@ class Tokenizer:
 def load(
     settings: Settings, model_config: Any, template: str | None, rows: int | None
 ) -> Tokenizer | None:
-    """Load and check the tokenizer. vLLM caches the loaded object, so the engine gets the same.
+    """Load and check the tokenizer. vLLM caches the loaded object, so the engine uses it too.
 
     `rows` is the size of the embedding matrix, if known. If the tokenizer needs a repair,
     `model_config.tokenizer` is changed to the repaired copy. Returns None with SKIP_TOKENIZER_INIT.
@@ -215,7 +218,11 @@ def _load_repaired(settings: Settings, model_config: Any) -> Any:
 
 
 def _replace_old_code(settings: Settings, model_config: Any) -> None:
-    """Point the config at a replacement, if the model's own tokenizer code needs one."""
+    """Point `model_config` at an adapted copy of the tokenizer, if the model's own code needs it.
+
+    Tokenizer code that was written for an older transformers may fail to load, give other ids than
+    it used to, or break streaming.
+    """
     generates = model_config.runner_type == "generate"
     replacement = Replacement(settings, Path(model_config.tokenizer), generates=generates)
     replacement.keep_downloads()
@@ -250,7 +257,10 @@ def _loads_as_it_is(settings: Settings, model_config: Any) -> bool:
 def _with_role_template(
     settings: Settings, model_config: Any, loaded: Any
 ) -> tuple[Any, str | None]:
-    """Return the tokenizer and a template made from the model's role tokens, or None for it."""
+    """Return the tokenizer, and a chat template made from the model's user and assistant tokens.
+
+    The template is None if the model names no such tokens, or if no text encodes to them.
+    """
     if not (ids := role_tokens.find(Path(model_config.model), loaded)):
         return loaded, None
     if not role_tokens.survive_as_text(loaded, ids):

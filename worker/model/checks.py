@@ -26,7 +26,7 @@ def model_config(source: Source, settings: Settings) -> dict[str, Any]:
         files.refuse_lfs_pointer(source.folder / name)
     config = model_json.read(source, settings.engine)
     if settings.engine.get("hf_config_path"):
-        return config  # vLLM takes the config from elsewhere.
+        return config  # vLLM reads the config at HF_CONFIG_PATH, so this one is not checked.
     if not config:
         raise weight_files.not_a_model(source)
 
@@ -61,7 +61,7 @@ def tokenizer_files(source: Source, settings: Settings) -> None:
     if settings.engine.get("skip_tokenizer_init"):
         return
     if settings.engine.get("tokenizer_mode", "auto") not in ("auto", "hf", "slow"):
-        return  # vLLM brings that tokenizer's code itself.
+        return  # For the other tokenizer modes, vLLM has its own code.
     if reference := custom_tokenizer(source.folder):
         if settings.tokenizer_checks == "warn" and not settings.trust_remote_code:
             problem = f"{source.name} has its own tokenizer class, {reference}, which is not used."
@@ -82,7 +82,7 @@ def _require_code(source: Source, reference: str, what: str, settings: Settings)
             f"{source.name} needs its own code to run: the {what} {reference}.", TRUST_REMEDY
         )
     if "--" in reference:
-        return  # The code lives in another repository.
+        return  # `owner/name--module.Class` is code in another repository, which is not checked.
     module = source.folder / (reference.rpartition(".")[0] + ".py")
     if not module.is_file():
         raise ModelError(f"{source.name} names {reference} but lacks {module.name}.", "Add it.")

@@ -7,7 +7,8 @@ from worker.errors import ModelError
 from worker.storage import files
 from worker.storage.source import Source
 
-# A model whose own code uses this table of transformers can run in vLLM's Transformers back end.
+# A model whose own code uses this name, transformers' table of attention functions, can run in
+# vLLM's Transformers back end.
 _FITS_THE_BACK_END = b"ALL_ATTENTION_FUNCTIONS"
 
 

@@ -41,7 +41,7 @@ class Differences:
 
 
 def _alibi(config: Config) -> str | None:
-    """Return why a 13B Baichuan is no Llama, or None for a 7B one.
+    """Return why a Baichuan model of 13B cannot be converted to Llama, or None for one of 7B.
 
     The 13B models use ALiBi instead of RoPE. They have the same class name as the 7B models and
     their config does not mention ALiBi, so other keys have to tell them apart.
@@ -62,7 +62,7 @@ ARCHITECTURES = {
 
 
 def convert(settings: Settings, base: Source, adapters: Sequence[Source]) -> None:
-    """Point `base` and `adapters` at Llama copies if the base's architecture is in the table."""
+    """Point `base` and `adapters` at Llama copies if the base model is in `ARCHITECTURES`."""
     config = base.json("config.json")
     name = next((one for one in config.get("architectures") or () if one in ARCHITECTURES), None)
     if not name or settings.engine.get("hf_config_path"):
@@ -107,8 +107,8 @@ def _as_llama(
     for name, tensor in tensors.items():
         if layer := next((one for one in fused if f".{one}." in name), None):
             parts = fused[layer]
-            # All parts share LoRA's A matrix. Every other tensor has one row per output, and is
-            # split by rows.
+            # Each layer that is split off gets the same LoRA A matrix. Every other tensor has one
+            # row per output, and is split by rows.
             pieces = [tensor] * len(parts) if ".lora_A." in name else tensor.chunk(len(parts))
             for part, piece in zip(parts, pieces, strict=False):
                 result[name.replace(f".{layer}.", f".{part}.")] = piece

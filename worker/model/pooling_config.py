@@ -81,7 +81,11 @@ def check(settings: Settings, model: Model, model_config: Any) -> None:
 
 
 def describe(settings: Settings, model: Model, model_config: Any) -> dict[str, Any]:
-    """Return the fields of `api.pooling_requests.Pooling`. `model_config` is vLLM's."""
+    """Describe an embedding or classification model for the API: its limit, labels and prompts.
+
+    The keys are the fields of `api.pooling_requests.Pooling`. `model_config` is vLLM's
+    `ModelConfig`.
+    """
     config, encoder = model_config.hf_config, model_config.encoder_config or {}
     stated = files.read_json(model.tokenizer / "tokenizer_config.json").get("model_max_length")
     longest = encoder.get("max_seq_length") or stated
@@ -144,7 +148,7 @@ def _prompts(model: Model) -> dict[str, str]:
 
 
 def _pools_prompt(model: Model) -> bool:
-    """Whether pooling over the prompt's tokens too, as vLLM does, is right for this model."""
+    """Whether the model allows the prompt's tokens to be pooled with the text's, as vLLM does."""
     config = _pooling_config(model)
     last = config.get("pooling_mode") == "lasttoken" or config.get("pooling_mode_lasttoken")
     return bool(config.get("include_prompt", True) or last)

@@ -1,7 +1,7 @@
 """Turn settings into a `Model`, in two steps.
 
-`find_model` uses only the small files, such as configs and the tokenizer.
-`ModelFiles.check_tensors` then checks and fetches the weights.
+`find_model` uses only the configs, tokenizer files and code. `ModelFiles.check_tensors` then checks
+and fetches the weights.
 """
 
 import contextlib
@@ -41,13 +41,15 @@ class Model:
     revision: str | None
     pipeline_tag: str | None
     base_name: str | None = None  # The base model's name, if the served model is an adapter.
-    # The reasons why the served adapter is merged. If there are none, the adapter is `adapters[0]`.
+    # The reasons why the adapter in MODEL_NAME is merged into its base model. If that adapter needs
+    # no merge, it is `adapters[0]`.
     merged_for: tuple[str, ...] = ()
     adapters: tuple[Adapter, ...] = ()
     # The served adapter's template file, if the adapter has no tokenizer of its own.
     chat_template: Path | None = None
     has_weights: bool = False
-    question: DryLoadRequest | None = None  # What the dry load in vLLM still has to check.
+    # What is still to be checked by a dry load, which builds vLLM's model without data.
+    question: DryLoadRequest | None = None
     # The weights' sizes. They are read only on a worker that has GPUs.
     sizes: Weights | None = None
 
@@ -61,7 +63,7 @@ class Model:
 
 
 def find_model(settings: Settings, *, refresh: bool = False, must_merge: str = "") -> "ModelFiles":
-    """Locate the model, its adapters and its tokenizer, and check their small files.
+    """Locate the model, its adapters and its tokenizer, and check everything but the tensors.
 
     `refresh` asks the Hub for a newer commit. `must_merge` is a reason to merge the adapter.
     """
@@ -89,7 +91,7 @@ def find_model(settings: Settings, *, refresh: bool = False, must_merge: str = "
 
 @dataclass
 class ModelFiles:
-    """The sources of a model whose small files have passed the checks."""
+    """The sources of a model whose config and tokenizer files have passed the checks."""
 
     settings: Settings
     named: Source  # What MODEL_NAME names: `adapter` if that is set, else `base`.
@@ -98,10 +100,11 @@ class ModelFiles:
     beside: list[tuple[LoraModule, Source]]  # The adapters in LORA_MODULES.
     tokenizer: Source
     config: dict[str, Any]
-    weights: list[str]  # The base's weight files.
+    weights: list[str]  # The names of the base model's weight files.
     _sizes: Weights | None
     _must_merge: str
-    model: Model = dataclasses.field(init=False)  # What the small files alone say about the model.
+    # The model as it is known before its tensors are checked or its weights are fetched.
+    model: Model = dataclasses.field(init=False)
 
     def check_tensors(self, *, fetch: bool = True) -> Model:
         """Check every tensor, apply the repairs, and return the model.
@@ -220,7 +223,7 @@ class ModelFiles:
 def _locate_tokenizer(
     settings: Settings, base: Source, own: Source | None, config: dict[str, Any], refresh: bool
 ) -> Source:
-    """Return the tokenizer's source: TOKENIZER if set, else the adapter's own, else the base's.
+    """Return the source of the tokenizer: TOKENIZER if set, else the adapter, else the base model.
 
     `own` is the served adapter, if there is one.
     """

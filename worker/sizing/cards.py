@@ -1,4 +1,4 @@
-"""The GPUs that RunPod's endpoints and SageMaker's instances offer."""
+"""Tables of the GPUs that RunPod and SageMaker offer, and looking up a GPU by its name."""
 
 import re
 from dataclasses import dataclass

@@ -57,7 +57,8 @@ def read(settings: Settings, context: int | None = None) -> Checkpoint:
     disk = sum(source.listing[name] for name in [*names, *files.small(source.listing)])
     weights, draft = weight_sizes.Weights.read(source, names, shape), _draft_bytes(settings)
     weights = dataclasses.replace(weights, packed={**weights.packed, "draft model": draft})
-    copies = 2 if served_adapter else 1  # A start may find that the adapter has to be merged.
+    # Allow disk space for a second copy, in case the adapter has to be merged.
+    copies = 2 if served_adapter else 1
     return Checkpoint(shape, weights, engine, disk * copies + draft)
 
 

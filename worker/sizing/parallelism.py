@@ -1,4 +1,4 @@
-"""How to split a model among the GPUs of one machine."""
+"""Choose and check how a model is split among the GPUs of one machine."""
 
 from collections.abc import Mapping
 from typing import Any

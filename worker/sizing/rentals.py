@@ -17,22 +17,22 @@ _RUNPOD_COUNTS = (1, 2, 4, 8)
 class Option:
     """One machine that can be rented, and how well the model fits on it."""
 
-    platform: str | None  # None: neither platform rents these GPUs.
+    platform: str | None  # "runpod" or "sagemaker", or None if neither platform rents these GPUs.
     gpu: str
     count: int
     pool: str | None
     gpu_ids: tuple[str, ...]
     instance_type: str | None
-    gpu_memory_bytes: int  # Of one GPU.
+    gpu_memory_bytes: int  # The memory of one GPU.
     fits: bool  # Whether the model fits with a margin for the estimate's error.
-    verdict: FitLevel  # As `fits`, but tells "tight" from "no".
+    verdict: FitLevel  # "fits", "tight" (it may fit, but without the margin) or "no".
     reason: str  # Why the model does not fit, or is tight.
     max_model_len: int
     longest_context: int
     kv_cache_tokens: int
     sequences: float  # How many requests of `max_model_len` tokens fit at once.
     variables: dict[str, str]  # The environment variables to set on this machine.
-    weight_bytes: int  # On all GPUs together.
+    weight_bytes: int  # The size of the weights on all GPUs together.
     disk_bytes: int
     smaller: str = ""  # Why the platform's next smaller option does not fit.
 
@@ -102,7 +102,10 @@ def _machines(platform: str | None, gpu: str | None, count: int | None) -> list[
 
 
 def _offers(card: cards.Card, count: int | None) -> Iterator[_Machine]:
-    """Yield the machines with this card: RunPod's, and SageMaker's smallest for each GPU count."""
+    """Yield the machines that have this card.
+
+    For SageMaker, only the smallest instance type with each number of GPUs is included.
+    """
     if card.pool:
         yield from (_Machine(card, n, "runpod") for n in ([count] if count else _RUNPOD_COUNTS))
     smallest_size: dict[int, str] = {}

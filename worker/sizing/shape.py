@@ -28,7 +28,8 @@ _LLAMA = {
 }
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
 _GEMMA2 = _GEMMA | {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}
-# A config that is nested in another is often saved without the values that are its defaults.
+# The default values of each model type. They are needed because a config that is nested in another
+# is often saved without them.
 _DEFAULTS: dict[str, Mapping[str, Any]] = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"num_key_value_heads": 8, "sliding_window": 4096},

@@ -18,7 +18,8 @@ def lora_limits(
 ) -> dict[str, Any]:
     """Return the options that turn on LoRA with limits high enough for adapters of these `ranks`.
 
-    A lower limit in `chosen` is raised, since it may only be a default of RunPod's console.
+    `chosen` holds the engine options so far. A limit in it that is too low is increased, since it
+    may only be a default of RunPod's console.
     """
     rank = max([*ranks, chosen.get("max_lora_rank", 1)])
     if settings.allow_adapter_routes and "max_lora_rank" not in chosen:

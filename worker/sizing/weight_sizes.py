@@ -14,8 +14,9 @@ from worker.sizing.shape import Shape
 from worker.storage.source import Source
 from worker.weights import headers, model_json
 
-# A tensor belongs to the first part whose pattern matches its name, or else to `linear`, which is
-# split among the GPUs. Every GPU holds a full copy of the part `whole`.
+# Tensors are grouped into parts by how vLLM loads them and splits them among GPUs. A tensor belongs
+# to the first part whose pattern matches its name, or else to `linear`, which is split among the
+# GPUs. Every GPU holds a full copy of the part `whole`.
 _PARTS = {
     "unused": r"^(talker|token2wav|code2wav|tts)\.|inv_freq$|\.attn\.(masked_)?bias$",
     "draft": r"(^|\.)mtp[._]",
@@ -36,7 +37,7 @@ _QUANTIZED_WIDTHS = {"8": 1, "fp4": 17 / 32, "bitsandbytes": 9 / 16}
 
 @dataclass(frozen=True)
 class Weights:
-    """A checkpoint's tensors, summed by part."""
+    """The sizes of a checkpoint's tensors, summed for each group of tensors in `_PARTS`."""
 
     numbers: Mapping[str, int]  # The number of values that are converted to the running dtype.
     packed: Mapping[str, int]  # The bytes of the other tensors, which are loaded as stored.
@@ -101,7 +102,10 @@ class Weights:
     def _loaded(
         self, shape: Shape, engine: Mapping[str, Any], width: int, least: bool = False
     ) -> dict[str, float]:
-        """Return the bytes that vLLM loads, by part. With `least`, assume the smallest case."""
+        """Return the bytes that vLLM loads for each group of tensors in `_PARTS`.
+
+        With `least`, an option whose effect is uncertain is assumed to save as much as it can.
+        """
         method = engine.get("quantization") or engine.get("load_format", "")
         at_load = next((w for word, w in _QUANTIZED_WIDTHS.items() if word in method), None)
         if least and not at_load and {"quantization", "quantization_config"} & engine.keys():
@@ -126,7 +130,7 @@ def _part(name: str, shape: Shape) -> str:
 
 
 def _shares(part: str, shape: Shape, engine: Mapping[str, Any]) -> int:
-    """Return the number of GPUs in one pipeline stage among which this part is split."""
+    """Return how many GPUs of one pipeline stage share the tensors in `part`, such as "expert"."""
     size: int = engine.get("tensor_parallel_size", 1)
     if part == "expert":
         return size * int(engine.get("data_parallel_size", 1))

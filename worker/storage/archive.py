@@ -21,7 +21,7 @@ _BLOCK_BYTES = 2**18
 
 
 def entry(name: str, version: str) -> str:
-    """Return the cache entry that holds this version of an archive, unpacked."""
+    """Return the name of the cache entry that holds this version of an archive, unpacked."""
     return f"archives/{cache.digest(name, version)}"
 
 
@@ -30,7 +30,8 @@ def from_file(settings: Settings, name: str, variable: str, path: Path) -> Sourc
     stat = path.stat()
     with path.open("rb") as file:
         file.seek(max(stat.st_size - 8, 0))
-        # gzip ends with a checksum, which tells two files of the same size and time apart.
+        # A gzip file ends with a checksum, which tells apart two archives that have the same size
+        # and modification time.
         checksum = file.read().hex()
     version = f"{stat.st_size}-{int(stat.st_mtime)}"
     return unpack(settings, name, variable, version, lambda: path.open("rb"), checksum)
@@ -89,7 +90,8 @@ class _Member(tarfile.TarInfo):
 
 
 def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path, name: str) -> None:
-    if member.name.startswith("/"):  # tarfile's data filter would drop the slash and extract it.
+    # Refuse an absolute path. tarfile's data filter would drop the slash and extract the file.
+    if member.name.startswith("/"):
         raise tarfile.TarError(f"{member.name!r} lies outside the archive's folder")
     disks.require_space(folder, member.size, name)
     if member.size > 2**27:
@@ -113,5 +115,5 @@ def _link(member: tarfile.TarInfo, folder: Path) -> None:
         link.unlink(missing_ok=True)
         try:
             os.link(original, link)
-        except OSError:  # A volume without hard links.
+        except OSError:  # The volume does not support hard links.
             shutil.copyfile(original, link)

@@ -1,4 +1,4 @@
-"""The worker's cache folders. An entry is either complete or absent."""
+"""Find and build entries in the worker's cache. An entry is either complete or absent."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,10 @@ _MANIFEST = ".complete.json"
 
 
 def lasting_roots(settings: Settings) -> list[Path]:
-    """Return the cache folders that should outlive the container: CACHE_DIR and the volume's."""
+    """Return the cache folders that should outlive the container.
+
+    These are CACHE_DIR, if it is set, and a folder on the network volume, if one is mounted.
+    """
     roots = [settings.cache_dir] if settings.cache_dir else []
     return roots + ([settings.base_path / "llm-worker"] if settings.base_path.is_dir() else [])
 
@@ -29,7 +32,7 @@ def _roots(settings: Settings) -> list[Path]:
 
 
 def places(settings: Settings, entry: str) -> list[Path]:
-    """Return every path at which a cache entry may be, the copy in the image first."""
+    """Return every path at which a cache entry may be, starting with the Docker image's copy."""
     return [root / FORMAT / entry for root in (settings.baked_dir, *_roots(settings))]
 
 
@@ -94,7 +97,10 @@ def sweep(settings: Settings) -> None:
 
 
 def overlay(settings: Settings, contents: dict[str, bytes]) -> Path:
-    """Return a cache folder that holds exactly these small files, given by relative name."""
+    """Return a cache folder that holds exactly the files in `contents`, which maps names to bytes.
+
+    The folder is used for a changed copy of a tokenizer.
+    """
     entry = f"tokenizers/{content_key(contents)}"
     return build_once(settings, entry, lambda folder: write_files(folder, contents))
 
@@ -132,7 +138,9 @@ def _write_manifest(folder: Path, stamp: str) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
         sizes[str(path.relative_to(folder))] = path.stat().st_size
-    sizes.pop(_MANIFEST, None)  # An archive that was packed from a cache entry has a manifest.
+    # An archive that was packed from a cache entry brings an old manifest, which must not be
+    # listed.
+    sizes.pop(_MANIFEST, None)
     manifest = {"files": sizes} | ({"stamp": stamp} if stamp else {})
     (folder / _MANIFEST).write_text(json.dumps(manifest))
 

@@ -25,7 +25,7 @@ _REGISTRY = "modelinfos"
 
 
 class _ServedModel(Protocol):
-    """The fields of `model.resolve.Model` that are used here. This layer cannot import it."""
+    """The fields of `model.resolve.Model` that are used here; `storage` may not import `model`."""
 
     @property
     def folder(self) -> Path: ...
@@ -57,7 +57,7 @@ class EngineCache:
         return {name for name in names if not name.startswith(".partial-")}
 
     def publish(self, before: set[str]) -> None:
-        """Add the files that this start created to the store's archives.
+        """Add the files that vLLM created during this start to the archives in the writable store.
 
         `before` is what `contents` returned before vLLM started.
         """
@@ -82,7 +82,7 @@ class EngineCache:
         return f"registry-{cache.digest(versions)}.zip", f"compiled-{build}.zip"
 
     def _legacy_entry(self) -> str:
-        """Return the archive name that the release f4779f7 used, which holds every option."""
+        """Return the archive's name in the release f4779f7, whose key has all engine options."""
         machine = (table.versions(), table.vllm_version()), hardware.processor_name(self.settings)
         options = self.model.folder, self.model.adapters, dict(self.settings.engine)
         return f"compiled-{cache.digest(*machine, *options)}.zip"
@@ -102,7 +102,7 @@ class EngineCache:
                 path.replace(target)
 
     def _pack(self, store: Store, entry: str, names: set[str], available: set[str]) -> None:
-        """Rewrite an archive so that it holds `names`, unless it is intact and has them all.
+        """Write the files `names` into the archive `entry`, unless it is intact and has them.
 
         Files of the existing archive stay in it if they are among `available`, the local files.
         """
@@ -117,7 +117,8 @@ class EngineCache:
         ):
             archive.comment = entry.encode()
             for name in sorted((names | archived) & available):
-                with contextlib.suppress(FileNotFoundError):  # A compiler removed its file.
+                # A compiler may have removed the file since it was listed.
+                with contextlib.suppress(FileNotFoundError):
                     # FlashInfer builds with ninja, which compares exact modification times. Zip
                     # rounds times to 2 s, so the exact one goes into the member's comment.
                     modified = (self.root / name).stat().st_mtime_ns
@@ -137,11 +138,11 @@ def _opened(store: Store, entry: str) -> Iterator[zipfile.ZipFile]:
 
 @contextlib.contextmanager
 def _tolerating_failure(warning: str = "") -> Iterator[None]:
-    """Survive a failing store or a damaged archive, and log the error after `warning`, if given.
+    """Suppress the errors of a failing store or a damaged archive, but not a bug in the worker.
 
-    A bug in the worker is raised. The types that are listed here can start in our own frames
-    without being bugs: they come from the disk, from S3, from the archive of another model, or
-    from a damaged modification time.
+    If `warning` is given, it is logged together with the error. The error types listed below are
+    not bugs even when the worker's own code raises them: they come from the disk, from S3, from the
+    archive of another model, or from a damaged modification time.
     """
     try:
         yield

@@ -33,7 +33,10 @@ class Folder:
 
 
 class Bucket:
-    """A prefix in S3. Requests are not retried, since a missing archive only slows a start."""
+    """A store under a prefix in S3.
+
+    Requests are not retried, since a missing archive only slows a start.
+    """
 
     def __init__(self, address: str) -> None:
         self.name = address.rstrip("/")

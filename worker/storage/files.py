@@ -1,4 +1,7 @@
-"""Read a model's files, and pick out by name its small files and the weights to serve."""
+"""Read a model's files, and sort them by name into weights and small files.
+
+Throughout the worker, "small files" means a model's configs, tokenizer files and code.
+"""
 
 import contextlib
 import json
@@ -30,9 +33,10 @@ _WEIGHTS = re.compile(
 )
 MAIN_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated|adapter_model)\b.*")
 _SMALL_BYTES = 64 * 2**20
-_FIRST_READ_BYTES = 2**17  # Most safetensors headers fit, which saves a second request.
+# Most safetensors headers fit in a first read of this size, which saves a second request.
+_FIRST_READ_BYTES = 2**17
 _MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
-# The suffixes of weight files, for the load formats that do not take the usual ones.
+# The suffixes of weight files, for the values of LOAD_FORMAT that do not use the default suffixes.
 _SUFFIXES = {"pt": (".pt",), "npcache": (".bin",), "tensorizer": (".tensors",), "dummy": ()}
 
 
@@ -92,7 +96,10 @@ def weights(folder: Path, files: Listing, load_format: str = "auto") -> list[str
 
 
 def _usual_files(folder: Path, found: list[str], suffix: str) -> list[str]:
-    """Return the weight files that have the names which `save_pretrained` gives them."""
+    """Return the weight files that have the standard names of transformers' `save_pretrained`.
+
+    The result is the single weight file, or else the shards that its index names.
+    """
     single = ("model" if suffix == ".safetensors" else "pytorch_model") + suffix
     shards = indexed(folder, f"{single}.index.json") if found else []
     return [single] if single in found and single not in shards else shards
@@ -120,7 +127,7 @@ def indexed(folder: Path, index: str) -> list[str]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Return the checked content of a model's JSON file, or {} if there is no such file."""
+    """Read a model's JSON file and check its values' types. Return {} if the file is missing."""
     if not path.is_file():
         return {}
     refuse_lfs_pointer(path)

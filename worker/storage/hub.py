@@ -17,9 +17,11 @@ from worker.storage.hub_client import TIMEOUT_SECONDS, Client, NoSuchRevision
 from worker.storage.source import Source, download_all, lacking, require_inside
 from worker.storage.transfer import Retries, Transfer
 
-_SHORT_TIMEOUT_SECONDS = 2  # Used when a cached copy can serve if the Hub does not answer.
+# The timeout for asking the Hub about a revision when there is a cached copy to fall back on.
+_SHORT_TIMEOUT_SECONDS = 2
 _CONFIGS = re.compile(r"((adapter_)?config|params|[^/]*\.index)\.json")
-# A snapshot with one of these files was not limited to what peft or transformers needs to load.
+# peft and transformers do not download these files when they load a model. A snapshot that has one
+# of them is therefore taken for a download of the entire repository.
 _SIGNS_OF_A_FULL_DOWNLOAD = """README.md .gitattributes modules.json preprocessor_config.json
     params.json""".split()
 
@@ -40,16 +42,17 @@ class Repository:
     def open(
         self, *, refresh: bool = False, tokenizer_only: bool = False, config_only: bool = False
     ) -> Source:
-        """Return the repository as a `Source` whose small files are local.
+        """Return the repository as a `Source` whose configs, tokenizer files and code are on disk.
 
         `refresh` asks the Hub which commit the revision points to now, if the Hub can be reached.
-        With `tokenizer_only`, a cached snapshot needs no weights. With `config_only`, the only
-        small files that are downloaded are the model's configs and indexes.
+        With `tokenizer_only`, a cached snapshot needs no weights. With `config_only`, only the
+        model's configs and indexes are downloaded.
         """
         self._tokenizer_only, self._config_only = tokenizer_only, config_only
         fallback = None
         for source in self._cached():
-            if source.download and not refresh:  # We downloaded it, so its files are recorded.
+            # The worker downloaded this snapshot itself, and so has a record of its files.
+            if source.download and not refresh:
                 with contextlib.suppress(_CommitIsGone):
                     source.folder = source.download(self._files_to_open(source.listing))
                     return self._log_use(source)
@@ -77,7 +80,11 @@ class Repository:
         return list(filter(_CONFIGS.fullmatch, small)) if self._config_only else small
 
     def _cached(self) -> list[Source]:
-        """Return the cached snapshots of this revision: the image's first, then complete ones."""
+        """Return the cached snapshots of this revision, best first.
+
+        A snapshot in the Docker image comes before the others. Apart from that, complete snapshots
+        come before incomplete ones.
+        """
         found = []
         for repo in hub_cache.repositories(self.settings, self.name):
             with contextlib.suppress(OSError):
@@ -131,7 +138,7 @@ class Repository:
         return bool(weights) and is_intact(weights + files.adapter_weights(listing))
 
     def _from_hub(self, *, retry: bool) -> Source:
-        """Ask the Hub for the revision's commit and files, and download the small files."""
+        """Look up the revision on the Hub, and download the files that `open` promises."""
         timeout = TIMEOUT_SECONDS if retry else _SHORT_TIMEOUT_SECONDS
         retries = Retries(self.settings.download_retry_window if retry else 0)
         info, sizes = retries.call(lambda: self._client.describe(self.revision, timeout))
@@ -141,7 +148,8 @@ class Repository:
         snapshot = self._writable_snapshot(info.sha)
         with disks.disk_errors(snapshot):
             hub_cache.write_record(snapshot, record)
-            for file in info.siblings or ():  # Reuse weights from earlier commits.
+            # Link the weights that are already in the cache from an earlier commit.
+            for file in info.siblings or ():
                 etag = file.lfs.sha256 if file.lfs and file.lfs.sha256.isalnum() else None
                 if etag and files.size_of(hub_cache.blob(snapshot, etag)) == file.size:
                     hub_cache.link(snapshot, file.rfilename, etag)
@@ -199,7 +207,10 @@ class Repository:
             self._update_ref(snapshot)
 
     def _update_ref(self, snapshot: Path) -> None:
-        """Point the revision's ref at `snapshot`, unless only the old snapshot is complete."""
+        """Make the cached branch or tag point to `snapshot`.
+
+        The ref is left alone if its old snapshot is complete and `snapshot` is not complete yet.
+        """
         repo = snapshot.parents[1]
         if (old := hub_cache.snapshot_of(repo, self.revision)) == snapshot:
             return

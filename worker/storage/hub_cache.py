@@ -1,4 +1,4 @@
-"""The Hub's cache layout, which RunPod's cached models and worker-vllm's volumes use too.
+"""Read and write huggingface_hub's cache layout, which RunPod and worker-vllm use too.
 
 Beside each snapshot that the worker downloads, it keeps a record of the repository's files and
 their sizes. With the record, a later start can tell that no file is missing or truncated without
@@ -28,9 +28,13 @@ def folder_name(name: str) -> str:
 
 
 def repositories(settings: Settings, name: str) -> Iterator[Path]:
-    """Yield the repository's folder in each cache, ignoring letter case, the image's first."""
+    """Yield the repository's folder in each cache, starting with the cache in the Docker image.
+
+    The letter case of the repository's name is ignored.
+    """
     roots = [settings.baked_dir / "hub", *disks.hub_caches(settings)]
-    # worker-vllm points HF_HOME at the cache itself, and older TGI images keep theirs in /data.
+    # Also search where other images keep their cache. worker-vllm points HF_HOME at the cache
+    # folder itself, and older TGI images use /data.
     roots += [*(root / "hub" for root in roots), *filter(None, [settings.hf_home])]
     for root in dict.fromkeys(roots + ([Path("/data")] if settings.tgi_launch else [])):
         with contextlib.suppress(OSError):
@@ -99,14 +103,20 @@ def link(snapshot: Path, name: str, etag: str) -> None:
 
 
 def sweep(repo: Path) -> None:
-    """Remove what killed downloads left in a repository, ours and huggingface_hub's."""
+    """Remove the unfinished files that killed downloads left in a repository's cache folder.
+
+    This covers both the worker's temporary files and huggingface_hub's `.incomplete` files.
+    """
     staging.sweep(repo / "llm-worker")
     staging.sweep(repo / "refs")
     staging.remove_stale_files((repo / "blobs").glob("*.incomplete"))
 
 
 def seems_damaged(path: Path) -> bool:
-    """Whether a file's own content shows that it is damaged. For snapshots without a record."""
+    """Whether a file is damaged, judging by its content alone.
+
+    This is used for snapshots that another tool downloaded, which have no record of file sizes.
+    """
     try:
         size = path.stat().st_size
         if path.suffix == ".safetensors":

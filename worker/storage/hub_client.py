@@ -127,7 +127,9 @@ class Client:
                 options: dict[str, Any] = {"timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
                 with get_session().stream("GET", address, headers=headers, **options) as response:
                     expired = address != url and response.status_code in (400, 403, 410)
-                    if not expired:  # If it has expired, the Hub's URL redirects to a new one.
+                    # If `location` has expired, the next pass uses the Hub's URL, which redirects
+                    # to a new address.
+                    if not expired:
                         hf_raise_for_status(response)
                         yield response
                         return
@@ -164,7 +166,7 @@ class Client:
                     self.name, name, revision=commit, token=self.settings.token, **options
                 )
         except Exception as error:  # Xet uses other hosts, and its errors carry no HTTP status.
-            errors.reraise_if_ours(error)  # This includes the error for a full disk.
+            errors.reraise_if_ours(error)  # The worker's error for a full disk is raised again too.
             log.logger.warning("Xet did not deliver %s: %s. Using HTTP.", name, excerpt(str(error)))
             return None
         flush_to_disk(folder / name)

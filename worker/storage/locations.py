@@ -10,7 +10,7 @@ from worker.storage import archive, files, hub, hub_address, s3, source
 def locate(
     settings: Settings, name: str, revision: str | None, variable: str, **hub_options: bool
 ) -> source.Source:
-    """Return the `Source` that `name` refers to, with its small files local.
+    """Return the `Source` that `name` refers to, with its configs, tokenizer and code on disk.
 
     `variable` is the setting that gave the name, for messages. `hub_options` go to
     `hub.Repository.open`.

@@ -42,7 +42,7 @@ class Location:
         self._retries = Retries(settings.download_retry_window)
 
     def open(self) -> Source:
-        """Return the model as a `Source` whose small files are local.
+        """Return the model as a `Source` whose configs, tokenizer files and code are on disk.
 
         Objects can be replaced, so S3 is asked first, unless the model is baked into the image.
         """
@@ -84,7 +84,10 @@ class Location:
         return objects
 
     def _write_record(self, objects: Objects) -> None:
-        """Record `objects` as the version to fall back on, unless only the old one is complete."""
+        """Record `objects` as the version to serve when S3 is down.
+
+        The old record is kept if its version is complete in the cache and the new one is not yet.
+        """
         path = cache.writable_place(self.settings, f"{self.entry}/objects.json")
         old = _read_record(path)
         if old != objects and (self._is_complete(objects) or not (old and self._is_complete(old))):
@@ -108,7 +111,8 @@ class Location:
         for source in self._folders(old):
             for name in new:
                 if old.get(name) == new[name] and files.size_of(source / name) == new[name][0]:
-                    with contextlib.suppress(OSError):  # The file exists, or it will be downloaded.
+                    # If linking fails, the file is already there or will be downloaded.
+                    with contextlib.suppress(OSError):
                         (folder / name).parent.mkdir(parents=True, exist_ok=True)
                         (folder / name).hardlink_to(source / name)
 
@@ -187,6 +191,9 @@ def _read_record(path: Path) -> Objects | None:
 
 
 def _sweep(folder: Path) -> None:
-    """Remove what killed downloads left, including boto3's files from an earlier release."""
+    """Remove the unfinished files that killed downloads left in `folder`.
+
+    This includes boto3's temporary files, because an earlier release downloaded with boto3.
+    """
     staging.sweep(folder)
     staging.remove_stale_files(p for p in folder.glob("*/*") if _BOTO3_PARTIAL.search(p.name))

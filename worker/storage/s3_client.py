@@ -50,7 +50,8 @@ class Client:
         config = Config(
             connect_timeout=5,
             read_timeout=_SILENCE_SECONDS,
-            retries={"total_max_attempts": 1},  # `Retries` retries instead, and can resume.
+            # boto3 must not retry, because `transfer.Retries` does so and can resume a download.
+            retries={"total_max_attempts": 1},
             max_pool_connections=CONNECTIONS,
         )
         try:
@@ -70,7 +71,8 @@ class Client:
                 item["Key"].removeprefix(prefix): [item["Size"], item["ETag"]]
                 for page in pages.paginate(Bucket=self.bucket, Prefix=prefix)
                 for item in page.get("Contents", ())
-                if not item["Key"].endswith("/")  # The AWS console stores folders as such keys.
+                # Skip the keys ending in a slash, by which the AWS console marks folders.
+                if not item["Key"].endswith("/")
             }
 
     def head(self, key: str) -> Objects:
@@ -81,7 +83,8 @@ class Client:
             try:
                 head = self._s3.head_object(Bucket=self.bucket, Key=key)
             except ClientError as error:
-                # The response to a HEAD has no body to give the reason, so a GET raises it instead.
+                # The response to a HEAD has no body that gives the reason for a refusal. Send a
+                # GET, which raises an error with the reason.
                 if _status(error) in (400, 403):
                     self._s3.get_object(Bucket=self.bucket, Key=key, Range="bytes=0-0")
                 raise
@@ -103,7 +106,11 @@ class Client:
 
     @contextlib.contextmanager
     def _translating_errors(self, listed: str | None = None) -> Iterator[None]:
-        """Turn boto3's errors into ours. `listed` is a key that a listing has shown to exist."""
+        """Turn boto3's errors into the worker's errors.
+
+        `listed` is the key being read, if a listing has shown that it exists. Should that object
+        have changed or disappeared since, the error is `Replaced`.
+        """
         import urllib3
         from botocore import exceptions, parsers
 
@@ -138,7 +145,8 @@ class Client:
         if status == 404:
             return Missing(f"{self.what} does not exist.", "Check the bucket and key.")
         bad_token = code in ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
-        if bad_token and os.environ.get("AWS_ACCESS_KEY_ID"):  # A role's token renews itself.
+        # Only a token from the environment stays invalid. boto3 renews the token of an IAM role.
+        if bad_token and os.environ.get("AWS_ACCESS_KEY_ID"):
             return TokenRefused(
                 refused, "Renew AWS_SESSION_TOKEN, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )

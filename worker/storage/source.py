@@ -1,4 +1,7 @@
-"""A model's files from any origin. Small files are local, and weights are fetched on request."""
+"""`Source`, which stands for a model's files wherever they come from, and downloading them.
+
+The configs, tokenizer files and code are always on disk. Weights are fetched on request.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,11 +23,13 @@ class Source:
     variable: str  # The setting that gave the name, for messages.
     folder: Path
     listing: files.Listing  # Every file at the origin, whether it is in `folder` yet or not.
-    revision: str | None = None  # Identifies the content; a local folder has none.
+    revision: str | None = None  # Identifies this version of the files. None for a local folder.
     pipeline_tag: str | None = None
-    download: Callable[[Sequence[str]], Path] | None = None  # Returns the folder with these files.
-    read_range: Callable[[str, int, int], bytes] | None = None  # Takes a name, start and length.
-    repair_key: str | None = None  # Identifies the content once a repair has changed it.
+    # Downloads the named files, and returns the folder that holds them.
+    download: Callable[[Sequence[str]], Path] | None = None
+    # Returns part of a remote file, given the file's name, a start offset and a length.
+    read_range: Callable[[str, int, int], bytes] | None = None
+    repair_key: str | None = None  # Replaces `revision` as the files' identity after a repair.
     # Returns the tensor headers of weight files, for use before those files are local.
     read_headers: Callable[[Sequence[str]], Mapping[str, Any]] | None = None
 
@@ -32,14 +37,17 @@ class Source:
         return files.read_json(self.folder / name)
 
     def fetch(self, names: Sequence[str]) -> None:
-        """Make these files local. `folder` changes if they cannot be written to the current one."""
+        """Download the files `names`, unless they are on disk already.
+
+        `self.folder` changes if the files cannot be written to the current folder.
+        """
         if self.download and lacking(self.folder, self.listing, names):
             self.folder = self.download([*files.small(self.listing), *names])
 
     def is_complete(self, load_format: str | None) -> bool:
-        """Whether the small files and the weights for `load_format` are local, at full size.
+        """Whether the configs, tokenizer, code and weights are all on disk at their full size.
 
-        If `load_format` is None, only the small files count.
+        `load_format` selects the weight files. If it is None, the weights are not checked.
         """
         if lacking(self.folder, self.listing, files.small(self.listing)):
             return False
@@ -68,7 +76,8 @@ def lacking(folder: Path, sizes: files.Listing, names: Iterable[str]) -> list[st
     """
     existing = files.listing(folder)
     wrong_size = [name for name, size in existing.items() if sizes.get(name, size) != size]
-    others = [name for name in names if name not in existing]  # The listing has only two levels.
+    # `files.listing` goes only two levels deep, so a file that it omits may still exist.
+    others = [name for name in names if name not in existing]
     return wrong_size + [n for n in others if files.size_of(folder / n) != sizes.get(n, -1)]
 
 

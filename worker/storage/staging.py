@@ -52,7 +52,7 @@ def build_lock(target: Path, is_done: Callable[[], object]) -> Iterator[None]:
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):  # A volume without locks.
+        with contextlib.suppress(OSError, NotImplementedError):  # The volume may not support locks.
             lock = filelock.FileLock(f"{target}.lock")
             if _acquire(lock, target, is_done):
                 stack.callback(lock.release)
@@ -130,13 +130,13 @@ def sweep(parent: Path) -> None:
     for path in list(parent.glob(".partial-*")):
         with contextlib.suppress(OSError):
             if (name := _TEMPORARY_NAME.match(path.name)) and _is_abandoned(path, name):
-                # The heartbeat goes first, because `require_not_removed` looks for it.
+                # Remove the heartbeat file first, because `require_not_removed` looks for it.
                 _heartbeat_file(parent / name[0]).unlink(missing_ok=True)
                 remove(parent / name[0])
 
 
 def remove_stale_files(paths: Iterable[Path]) -> None:
-    """Remove those of these unfinished downloads that nobody has written to for a long time."""
+    """Remove each unfinished download in `paths` that has not been written to for a long time."""
     for path in paths:
         with contextlib.suppress(OSError):
             if seconds_unchanged(path) > ABANDONED_SECONDS:

@@ -91,7 +91,10 @@ class Retries:
 
 
 class Transfer:
-    """A parallel download of files. The first failure stops all, and no thread outlives `run`."""
+    """Downloads several files in parallel.
+
+    The first failure stops every download, and no thread outlives `run`.
+    """
 
     def __init__(self, folder: Path, total: int, advance: Callable[[int], None]) -> None:
         self.folder = folder  # A temporary folder that only this transfer uses.

@@ -36,7 +36,8 @@ def find(folder: Path, given: str | None = None) -> Template | None:
         return Template(read_text(file, "CHAT_TEMPLATE"), file) if file.is_file() else None
     if (file := folder / FILE).is_file():
         try:
-            return Template(file.read_text(encoding="utf-8"), file)  # As transformers reads it.
+            # Decode the file as strict UTF-8, as transformers does.
+            return Template(file.read_text(encoding="utf-8"), file)
         except UnicodeDecodeError:
             raise ModelError(f"{file} is not UTF-8.", "Save it as UTF-8.") from None
     text = files.read_json(folder / "tokenizer_config.json").get("chat_template")
@@ -45,9 +46,9 @@ def find(folder: Path, given: str | None = None) -> Template | None:
 
 
 def sign_of_escaping(rendered: str) -> str | None:
-    """Return an escape sequence found in a prompt for plain messages, or None.
+    """Return the first JSON or HTML escape sequence in a rendered prompt, or None.
 
-    Such a prompt holds one only if its template was escaped.
+    If the messages were plain text, such a sequence shows that the template itself was escaped.
     """
     return found[0] if (found := _SIGNS_OF_ESCAPING.search(rendered)) else None
 

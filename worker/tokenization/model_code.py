@@ -13,8 +13,9 @@ def is_used_by(loaded: Any) -> bool:
 def reraise_worker_bug(loaded: Any, error: Exception) -> None:
     """Raise `error` again if the worker caused it while calling the tokenizer `loaded`.
 
-    An error with a model's own class is never raised again. Such a class can fail in our frame,
-    for example when one of its methods does not take the arguments that transformers defines.
+    Nothing is raised if the tokenizer's class came with the model. Such a class can cause an error
+    that seems to come from the worker's code, for example when one of its methods does not take the
+    arguments that transformers defines.
     """
     if not is_used_by(loaded):
         reraise_if_ours(error)

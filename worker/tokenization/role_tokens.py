@@ -1,7 +1,7 @@
 """Make a chat template for a model that has none but names its role tokens, as Baichuan does.
 
-Such a model was trained on the system text followed by the messages, each preceded by the token of
-its role.
+The role tokens are `user_token_id` and `assistant_token_id` in generation_config.json. Such a model
+was trained on the system text followed by the messages, each preceded by the token of its role.
 """
 
 import json

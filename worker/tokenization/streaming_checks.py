@@ -52,5 +52,5 @@ def _risky_ids(loaded: Any) -> list[int]:
         return []
     ids = range(len(loaded))
     loaded.convert_tokens_to_string([t or "" for t in loaded.convert_ids_to_tokens(list(ids))])
-    # Single bytes come first in a vocabulary.
+    # Try the first ids, where a vocabulary has its single bytes, and the special tokens.
     return [*ids[:_TOKENS_TRIED_ALONE], *loaded.all_special_ids[:_TOKENS_TRIED_ALONE]]

@@ -9,7 +9,9 @@ from worker.storage import files
 from worker.tokenization import chat_template, model_code, streaming_checks, tokenizer_files, turns
 
 _PROBE = "the quick brown fox jumps over 12 lazy dogs"
-_SPARE_TOKENS = 8  # Real models declare a few pad or image tokens that have no embedding row.
+# How many added tokens may lack an embedding row with only a warning. Real models declare a few
+# padding or image tokens that have no row.
+_SPARE_TOKENS = 8
 
 
 @dataclass
@@ -31,7 +33,10 @@ def special_ids(loaded: Any) -> frozenset[int]:
 
 
 def is_mislabelled(loaded: Any, folder: Path) -> bool:
-    """Whether the declared built-in class garbles text that tokenizer.json alone preserves."""
+    """Whether the tokenizer's config names a class of transformers that garbles text.
+
+    The class counts as wrong only if tokenizer.json, loaded by itself, preserves the same text.
+    """
     if not _is_built_in(loaded) or _round_trips(loaded) or not (own := _from_file(folder)):
         return False
     return _words(own.decode(own.encode(_PROBE, add_special_tokens=False).ids)) == _words(_PROBE)
@@ -42,13 +47,16 @@ def run(
 ) -> Report:
     """Run every check except streaming. `rows` is the size of the embedding matrix, if known."""
     report = Report(class_name(loaded), len(loaded))
-    if not is_transformers(loaded):  # Mistral's tokenizer is one file, and its template is code.
+    # There is nothing to check for Mistral's tokenizer, which is a single file and has its chat
+    # template in code.
+    if not is_transformers(loaded):
         report.template = "built into the tokenizer"
         return report
     _check_class(loaded, folder, report)
     _check_files(loaded, folder, report)
     if generates and not _round_trips(loaded):
-        # The test proves nothing if the vocabulary has no English, like a protein model's.
+        # Only warn if the sample text has unknown tokens, because a vocabulary may have no English
+        # at all, as in a protein model.
         unknown = loaded.unk_token_id in _encode(loaded, _PROBE) and len(loaded) > 16
         decoded = loaded.decode(_encode(loaded, _PROBE))
         remarks = report.doubts if unknown else report.faults
@@ -124,7 +132,8 @@ def _check_template(loaded: Any, folder: Path, given: str | None, report: Report
         else:
             report.faults.append(f"the chat template fails ({type(problem).__name__}: {problem})")
         return ""
-    # A model may have been trained with its own template, however odd that is.
+    # An odd template is an error only if a setting gave it. A model may have been trained with its
+    # own template, however odd that is.
     remarks = report.faults if given else report.doubts
     if not rendered:
         remarks.append("the chat template leaves the user's message out")

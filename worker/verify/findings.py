@@ -43,12 +43,12 @@ def recording(findings: list[Finding], probe: str) -> Iterator[Finding]:
 
 @dataclass(frozen=True)
 class Criteria:
-    """The parts of the worker's setup that decide what counts as a difference, and its cause."""
+    """The worker's settings that decide how large a difference may be, and what to blame it on."""
 
     dtype: str
     quantized: bool
     engine_causes: str  # Names the user's settings that change the model's numbers, or is "".
-    prompt_causes: str  # The same for the settings that change the prompt.
+    prompt_causes: str  # Names the user's settings that change the prompt, or is "".
 
     @property
     def tolerance(self) -> float:

@@ -1,4 +1,7 @@
-"""Compare a model that generates: prompt ids, log-probabilities, and where answers end."""
+"""Compare the worker's text generation with that of transformers, the reference.
+
+The comparison covers the prompt's token ids, the log-probabilities, and where answers end.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,7 +64,11 @@ class Generation:
                 self._check_sampling_defaults(finding, usual)
 
     def compare(self) -> list[Finding]:
-        """Load the reference, score the worker's answers with it, and return all findings."""
+        """Compare the answers that `ask` collected with transformers, and return the report's rows.
+
+        This loads the model in transformers, and computes its log-probabilities for the tokens that
+        the worker generated.
+        """
         reference, model = self._reference, self._reference.load()
         adapted, plain, effects = [], [], []
         for finding, probe, answer in self._answers:

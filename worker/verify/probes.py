@@ -1,4 +1,7 @@
-"""The prompts that verify gives to the worker and to the reference: built in, or the user's."""
+"""Make the test prompts (probes) that verify gives both to the worker and to transformers.
+
+The prompts are either built in or read from the user's file.
+"""
 
 import json
 import re

@@ -26,7 +26,9 @@ _MEDIA_TOKEN = re.compile(r"image|video|audio|vision|img", re.IGNORECASE)
 
 
 class Reference:
-    """The reference for the model, or for the adapter named `adapter` in LORA_MODULES.
+    """The model as transformers and peft load it, which the worker's answers are compared with.
+
+    If `adapter` names an adapter in LORA_MODULES, that adapter is applied too.
 
     The constructor locates the files and checks their tensors, which can be slow. `tokenizer` and
     `template` are loaded on first use. The weights are loaded only by `load`.
@@ -81,7 +83,11 @@ class Reference:
 
     @cached_property
     def template(self) -> str | None:
-        """The model's chat template, else CHAT_TEMPLATE, else one made from its role tokens."""
+        """The chat template to use, or None.
+
+        This is the model's own template if it has one, else CHAT_TEMPLATE, else a template made
+        from the model's user and assistant tokens.
+        """
         text = self._own_template()
         if not text and (given := chat_template.find(Path(), self._given_template or "none")):
             self.notes.append("The model has no template, so both sides use CHAT_TEMPLATE.")

@@ -1,4 +1,4 @@
-"""Compare a model that gives vectors or scores."""
+"""Compare the worker's embeddings or scores with those of transformers, the reference."""
 
 import json
 from pathlib import Path
@@ -40,7 +40,8 @@ class Pooling:
                 expected = reference.tokenizer.encode(text)
                 self._criteria.compare_ids(finding, served, expected, reference.tokenizer)
                 self._answers.append((finding, (text,), self._values(text)))
-        if not self._embeds and self._answers and len(self._answers[0][2]) == 1:  # A reranker.
+        # A classifier with a single score is a reranker, so also try a query with a document.
+        if not self._embeds and self._answers and len(self._answers[0][2]) == 1:
             body = {"text_1": _PAIR[0], "text_2": _PAIR[1], "use_activation": False}
             self._findings.append(finding := Finding("query and document"))
             self._answers.append((finding, _PAIR, [self._post("/score", body)["data"][0]["score"]]))
@@ -51,7 +52,7 @@ class Pooling:
         return self._post("/classify", {"input": text, "use_activation": False})["data"][0]["probs"]
 
     def compare(self) -> list[Finding]:
-        """Load the reference, run the same texts through it, and return all findings."""
+        """Run the texts that `ask` sent through transformers, and return the report's rows."""
         import torch
         from torch.nn.functional import normalize
 

@@ -144,7 +144,7 @@ def reasons_to_merge(source: Source, base: Path, *, alone: bool, towers: bool = 
 
 
 def require_plain(source: Source, base: Path, settings: Settings) -> None:
-    """Raise if the adapter needs a merge, which is impossible when it shares its base model."""
+    """Raise if the adapter needs a merge, which is impossible when the base model is shared."""
     towers = bool(settings.engine.get("enable_tower_connector_lora"))
     if reasons := reasons_to_merge(source, base, alone=False, towers=towers):
         raise ModelError(
@@ -187,7 +187,7 @@ def request_defaults(folder: Path, settings: Settings) -> dict[str, Any]:
 
 
 def _added_tokens(folder: Path, base: Path) -> int:
-    """Count the tokens of the adapter in `folder` whose ids lie beyond the base's vocabulary."""
+    """Count the adapter's tokens whose ids lie beyond the vocabulary of the model in `base`."""
     ids, _ = _token_ids(folder)
     if not ids:
         return 0
@@ -199,7 +199,10 @@ def _added_tokens(folder: Path, base: Path) -> int:
 
 
 def _token_ids(folder: Path) -> tuple[set[int], bool]:
-    """Return the token ids in a tokenizer's JSON files, and whether that set is complete."""
+    """Return the token ids in a tokenizer's JSON files, and whether those are all of its ids.
+
+    Without a tokenizer.json, only the ids of the added tokens are known.
+    """
     tokenizer = files.read_json(folder / "tokenizer.json")
     vocabulary = tokenizer.get("model", {}).get("vocab", {})
     ids = set(vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary)))

@@ -57,7 +57,7 @@ def require_tensors(name: str, found: Headers) -> None:
 
 
 class AdapterTensors:
-    """An adapter's tensor headers (`found`) and its adapter_config.json (`config`)."""
+    """Checks an adapter's tensor headers (`found`) and its adapter_config.json (`config`)."""
 
     def __init__(self, name: str, config: dict[str, Any], found: Headers, base_name: str) -> None:
         self._name, self._config, self._found = name, config, found
@@ -143,8 +143,9 @@ class AdapterTensors:
     def _match_layers(self, model: Any, tensors: list[Tensor], stored: Headers) -> dict[str, str]:
         """Map each layer name in the adapter to the name of that layer in the model.
 
-        Layers are matched one stack at a time (see `_split`). If the model has no stack of the
-        adapter's name, exactly one stack with the same last name and the right shapes must exist.
+        Layers are matched one stack at a time. A stack is a list of numbered blocks, such as
+        `model.layers`. If the model has no stack with the name that the adapter uses, it must have
+        exactly one whose name has the same last part and whose layers have the right shapes.
         """
         shapes = {
             name.rpartition(".")[0]: one.shape
@@ -205,8 +206,9 @@ class AdapterTensors:
         checked = {name for name in adapted if name in layers and not _EXPERTS.search(name)}
         if not adapted and self._config.get("target_modules"):
             raise self._error("it has no LoRA matrices", "Save the adapter again.")
-        # Only stacks with at least one adapted layer must be complete. The config's patterns often
-        # also match heads, or vision and audio towers, that were left out of training.
+        # Look for missing layers only in the lists of blocks (stacks) where some layer is adapted.
+        # The config's patterns often also match heads, or vision and audio towers, that were left
+        # out of training.
         stacks = {_split(name)[0] for name in checked if _STACK.match(name)}
         old_stacks = {_split(new)[0]: _split(old)[0] for old, new in matches.items()}
         lacking = [
@@ -234,7 +236,10 @@ class AdapterTensors:
         return config | dict.fromkeys(_LAYER_FILTERS) | {"target_modules": sorted(adapted)}
 
     def _require_head(self, model: Any, matched: list[Tensor], base: Headers) -> None:
-        """Raise if neither the base model nor the adapter has the head, which would stay random."""
+        """Raise if neither the base model nor the adapter has weights for the task's output head.
+
+        The head would otherwise keep its random initial values.
+        """
         if not base or model.base_model is model:
             return
         supplied = {f"{one.layer}.{one.part}" for one in matched} | base.keys()
@@ -261,10 +266,10 @@ def _layer_shapes(model: Any) -> dict[str, tuple[int, ...]]:
 
 
 def _fits(tensor: Tensor, layer: tuple[int, ...] | None) -> bool:
-    """Whether an adapter's tensor has the right shape for a layer; None is a missing layer.
+    """Whether an adapter's tensor fits a layer of the shape `layer`. False if `layer` is None.
 
-    The number of outputs is not compared for layers outside a stack, such as the vocabulary head or
-    a classifier, because a merge resizes those.
+    The number of outputs is not compared for layers outside the numbered blocks, such as the
+    vocabulary head or a classifier, because a merge resizes those layers.
     """
     if layer is None or len(layer) != 2 or len(tensor.shape) != 2:
         return layer is not None

@@ -30,11 +30,15 @@ class CheckResult:
     """What a check found. The fields' names are also the keys of the stored JSON."""
 
     repairs: list[str] = field(default_factory=list)  # A description of each repair, for the log.
-    config: dict[str, Any] | None = None  # Replaces config.json or adapter_config.json.
-    renamed: dict[str, str | None] = field(default_factory=dict)  # Old name to new; None omits it.
+    # A corrected config.json or adapter_config.json, if needed.
+    config: dict[str, Any] | None = None
+    # Maps a tensor's old name to its new name, or to None if the tensor is to be left out.
+    renamed: dict[str, str | None] = field(default_factory=dict)
     leftovers: list[str] = field(default_factory=list)  # Files that must not be loaded.
     doubt: str = ""  # Why the check was inconclusive. Empty if it was conclusive.
-    fault: str = ""  # A mismatch with transformers' class. vLLM's class may still load the model.
+    # How the tensors differ from transformers' model class, in cases where vLLM's class may still
+    # load them.
+    fault: str = ""
     # Whether the architecture ties its output head to its embeddings by default. vLLM's class may
     # then have no separate head.
     usually_tied: bool = False

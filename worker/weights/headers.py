@@ -35,8 +35,9 @@ _TORCH_DTYPES = {
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
-    dtype: str  # As torch names it, such as "bfloat16".
-    # Set for pickles only. Tensors that share their storage have equal values here.
+    dtype: str  # The dtype's name in torch, such as "bfloat16".
+    # Identifies the tensor's storage, so tensors that share their data have equal values here. It
+    # is set only for tensors in a pickle (.bin or .pt).
     data: object = None
 
 

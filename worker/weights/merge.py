@@ -47,11 +47,11 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
     stamps = _file_stamps(inputs)
     content = _file_hashes(adapter, adapter_weights)
     key = cache.digest(_base_identity(base, base_weights), content, dtype)
-    # A local base model has no revision, and its small files, which are copied into the result, can
-    # change. They are therefore part of the key.
+    # A local base model has no revision, and its configs, tokenizer and code can change. Those
+    # files are copied into the merged model, so their hashes are added to the cache key.
     if not base.revision:
-        # The first release left the small files out of the key. Its result is reused if they still
-        # match.
+        # The worker's first release stored merged models under the key without those hashes. Reuse
+        # such a model if its copies of the files are still up to date.
         earlier = cache.find(settings, f"merged/{key}")
         if earlier and _has_current_small_files(adapter, base, earlier):
             logger.info("Serving the merged model in %s.", earlier)
@@ -114,7 +114,7 @@ def _file_hashes(source: Source, weights: list[str]) -> dict[str, str]:
 
 
 def _local_files(source: Source, weights: list[str]) -> list[Path]:
-    """Return the input files that can change during a merge: those of a source with no revision."""
+    """Return the source's files that could change during a merge. Only a local folder has any."""
     paths = [source.folder / name for name in (*files.small(source.listing), *weights)]
     return [] if source.revision else list(filter(Path.is_file, paths))
 
@@ -125,10 +125,11 @@ def _file_stamps(paths: list[Path]) -> list[object]:
 
 
 def _has_current_small_files(adapter: Source, base: Source, folder: Path) -> bool:
-    """Whether the merged model in `folder` has the small files that a merge would copy today."""
+    """Whether the merged model in `folder` has the configs, tokenizer and code of its inputs."""
     paths = _small_files(adapter, base)
     copies = {name for name in files.small(files.listing(folder)) if not name.endswith(_INDEX)}
-    # `save_pretrained` writes config.json, and derives a generation config if there was none.
+    # Do not compare the files that `save_pretrained` generates: config.json always, and
+    # generation_config.json if the inputs have none.
     generated = {"config.json"}
     if _GENERATION not in paths and files.read_json(folder / _GENERATION).get("_from_model_config"):
         generated.add(_GENERATION)
@@ -138,10 +139,10 @@ def _has_current_small_files(adapter: Source, base: Source, folder: Path) -> boo
 
 
 def _small_files(adapter: Source, base: Source) -> dict[str, Path]:
-    """Return the small files to copy into the merged model, by name.
+    """Return the configs, tokenizer files and code to copy into the merged model, by name.
 
-    They are the base model's, such as processor configs and code, overlaid with the adapter's. An
-    adapter with a tokenizer replaces all of the base model's tokenizer files.
+    The adapter's files take precedence over the base model's files of the same name. An adapter
+    with a tokenizer replaces all of the base model's tokenizer files.
     """
     paths = {name: base.folder / name for name in files.small(base.listing)}
     if files.has_tokenizer(adapter.listing):
@@ -163,7 +164,8 @@ def _merge(
     import torch
     import transformers
 
-    # transformers' progress bars would be drawn over ours, and into logs.
+    # Turn off transformers' progress bars, which would be drawn over the worker's bar and into
+    # logs.
     transformers.logging.disable_progress_bar()
     trust.forbid_prompts(settings.trust_remote_code)
     saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
@@ -186,7 +188,8 @@ def _merge(
     tied = getattr(model.config, "tie_word_embeddings", False)
     _untie(model)
     with warnings.catch_warnings():
-        # The code below decides whether the head is tied again.
+        # Hide peft's warning about untied weights, because the code below ties them again if they
+        # are still equal.
         warnings.filterwarnings("ignore", ".*no longer tied")
         model = adapted.merge_and_unload(safe_merge=True)
     if (head := model.get_output_embeddings()) is not None:
@@ -208,19 +211,26 @@ def _merge(
 
 
 def auto_class(adapter_config: dict[str, Any]) -> str | None:
-    """Return the name of the auto class for an adapter's task; None means the base's own class."""
+    """Return the name of transformers' auto class for the adapter's task, such as classification.
+
+    Returns None if the base model's own class is to be used.
+    """
     return _AUTO_CLASSES.get(adapter_config.get("task_type") or "")
 
 
 def _load_base(
     settings: Settings, adapter: Source, base: Source, dtype: str, shapes: dict[str, Any]
 ) -> Any:
-    """Load the base model in the class for the adapter's task. `shapes` are the adapter's."""
+    """Load the base model with the head that the adapter's task needs.
+
+    `shapes` has the shape of each of the adapter's tensors, by name.
+    """
     import transformers
 
     task = adapter.json("adapter_config.json").get("task_type")
     architecture = (base.json("config.json").get("architectures") or [""])[0]
-    # Newer releases of transformers would fetch kernels from the Hub and run them.
+    # Without `use_kernels=False`, newer releases of transformers would fetch kernels from the Hub
+    # and run them.
     options: dict[str, Any] = {"use_kernels": False}
     options |= {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     if task in _AUTO_CLASSES:
@@ -229,8 +239,9 @@ def _load_base(
     else:
         loader = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
     model, info = loader.from_pretrained(base.folder, output_loading_info=True, **options)
-    # The earlier checks cannot build a model that has its own code, so this is the first place that
-    # notices a parameter which is missing from the files and would stay random.
+    # Refuse a base model whose files lack a parameter, which would keep its random initial value.
+    # `model_check` finds this earlier for most models, but cannot build a model that has its own
+    # code.
     parameters = dict(model.named_parameters()).keys() & info["missing_keys"]
     needed = (name for name in parameters if task == "SEQ_CLS" or "pooler." not in name)
     if lacking := sorted(name for name in needed if f"base_model.model.{name}" not in shapes):

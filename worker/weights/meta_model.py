@@ -25,8 +25,8 @@ _BUFFER = re.compile(
     |masked_spec_embed
     |_extra_state|\.(attn|attention)\.bias|embed_positions(\.weights)?|_float_tensor|\.([qkv]|kv|prob)_scale)$"""
 )
-# Quantization data such as `weight_scale`. transformers would mistake it for the weight of a
-# similar name, and stack the two.
+# Matches quantization data such as `weight_scale`, which is left out of a comparison. transformers
+# would mistake such a tensor for the weight of a similar name, and stack the two.
 _QUANTIZED_PART = re.compile(r"\.weight_\w+$|_scales$")
 # Tensors of a quantized layer other than its matrix.
 _BESIDE_MATRIX = re.compile(r"bias|scale|zero|idx|shape|format|SCB")
@@ -40,7 +40,10 @@ class CannotTellError(Exception):
 
 @dataclass
 class Comparison:
-    """How a checkpoint differs from `model`. Names are the model's, and may not be the files'."""
+    """How a checkpoint differs from `model`.
+
+    Tensors are listed under their names in `model`, which may differ from their names in the files.
+    """
 
     model: Any
     missing: list[str] = field(default_factory=list)
@@ -108,7 +111,7 @@ def compare(config: Mapping[str, Any], found: Headers, *, quantized: bool) -> Co
 
 
 def missing_experts(found: Headers) -> list[str]:
-    """List the experts' matrices that are missing although other experts of the layer have them.
+    """List the matrices that one expert lacks although other experts of the same layer have them.
 
     vLLM stacks the experts of a layer into one tensor, and would not notice the gap.
     """
@@ -141,7 +144,10 @@ def is_packed(header: Header) -> bool:
 
 
 def _is_learned(header: Header | None) -> bool:
-    """Whether a tensor may be a trained parameter. None is a tensor that transformers renamed."""
+    """Whether a tensor may be a trained parameter.
+
+    `header` is None if transformers has renamed the tensor, which then counts as trained.
+    """
     return header is None or "float" in header.dtype
 
 

@@ -31,10 +31,10 @@ _LAYER = re.compile(r".*?\.\d+(?=\.)")
 
 
 class ModelTensors:
-    """A model's tensor headers (`found`) and its config.json (`config`).
+    """Checks a model's tensor headers (`found`) against its config.json (`config`).
 
-    `options` are vLLM's. `pools` means that the model embeds or classifies, and so needs no head
-    that predicts tokens.
+    `options` are vLLM's engine options. `pools` means that the model embeds or classifies, and so
+    needs no head that predicts tokens.
     """
 
     def __init__(
@@ -174,7 +174,7 @@ class ModelTensors:
             yield self._with_renames(result, what, dict.fromkeys(heads))
 
     def _config_repairs(self, result: CheckResult, comparison: Comparison) -> Iterator[CheckResult]:
-        """Propose another vocabulary size or other bias flags, if every tensor then matches."""
+        """Propose a config with another vocabulary size or bias flags, if all tensors fit it."""
         if self._quantized:
             return
         text = comparison.model.config.get_text_config().to_dict()
@@ -238,7 +238,10 @@ class ModelTensors:
     def _with_renames(
         self, result: CheckResult, what: str, renames: Mapping[str, str | None]
     ) -> CheckResult:
-        """Return `result` plus the repair `what`. `renames` starts from the names in `result`."""
+        """Return `result` with one more repair, which renames tensors and is described by `what`.
+
+        The keys of `renames` are the names that the tensors have after the repairs in `result`.
+        """
         renamed = {}
         for old in self._found:
             now = result.renamed.get(old, old)

@@ -14,7 +14,8 @@ _WIDTHS = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2}  # 
 def read(source: Source, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the model's config with HF_OVERRIDES applied, or {} if the model has no config.
 
-    A model in Mistral's format has params.json in place of config.json. `options` are vLLM's.
+    A model in Mistral's format has params.json in place of config.json. `options` are vLLM's engine
+    options.
     """
     config = source.json("config.json") or source.json("params.json")
     return config and with_overrides(config, options)

@@ -22,7 +22,7 @@ _INDEX = "model.safetensors.index.json"
 
 
 def identity(source: Source, weights: Sequence[str]) -> str:
-    """Return a cache key that changes whenever the source's small files or `weights` change.
+    """Return a cache key that changes whenever the configs, tokenizer, code or `weights` change.
 
     A local folder is identified by its files' sizes and times, because hashing would take too long.
     """
@@ -45,9 +45,10 @@ def apply(
 ) -> list[str]:
     """Point `source` at a repaired copy with only these `weights`, and return their new names.
 
-    `contents` replaces small files, and a value of None removes one. The small files are written
-    now. The weights are written when they are fetched: as symbolic links, or through `convert` if
-    it is given. `key` must identify what `convert` does, because it is part of the cache key.
+    `contents` replaces files such as configs, and a value of None removes a file. The configs,
+    tokenizer and code are written now. The weights are written when they are fetched: as symbolic
+    links, or through `convert` if it is given. `key` must identify what `convert` does, because it
+    is part of the cache key.
     """
     original, changed = dataclasses.replace(source), dict(contents or {})
     main = main_files(source, weights)

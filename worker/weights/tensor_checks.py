@@ -78,7 +78,8 @@ class TensorChecker:
             config = model_json.with_overrides(base.json("config.json"), settings.engine)
             own = source.json("adapter_config.json")
             adapter = AdapterTensors(source.name, own, self.read(source, weights), base.name)
-            # The base's tensors matter for a multimodal model's names, and to find a task's head.
+            # Read the base model's tensors only to learn a multimodal model's layer names, or to
+            # find the head for a task other than text generation.
             needs_base = "text_config" in config or own.get("task_type") != "CAUSAL_LM"
             stored = self.read(base, self._main()) if self.applies and needs_base else {}
             own_code = self.applies and has_own_code(config)
@@ -93,7 +94,10 @@ class TensorChecker:
             self._repair(source, weights, result, "adapter_config.json")
 
     def key(self, adapters: Sequence[Source], *roles: object) -> str:
-        """Return the cache key of a dry load with `adapters`; `roles` say how they are served."""
+        """Return the cache key for checking the model and `adapters` in vLLM without data.
+
+        `roles` are further parts of the key, which say how the adapters are served.
+        """
         parts = [repair.identity(one, files.adapter_weights(one.listing)) for one in adapters]
         base = repair.identity(self._base, self.weights)
         return check_result.key(self._settings, "vLLM", base, parts, roles)
@@ -142,7 +146,10 @@ class TensorChecker:
         return self._found[key]
 
     def _only_encoder(self) -> bool:
-        """Whether the model is a masked BERT that has to embed texts, which vLLM's class cannot."""
+        """Whether the model is a `BertForMaskedLM` that is to embed texts.
+
+        vLLM's class for that architecture cannot embed, so only the encoder is served.
+        """
         base, options = self._base, self._settings.engine
         config = model_json.with_overrides(base.json("config.json"), options)
         masked = config.get("architectures") == [sentence_modules.MASKED_BERT]
@@ -166,10 +173,10 @@ class TensorChecker:
         return result or CheckResult()
 
     def _warn_of_two_formats(self) -> None:
-        """Warn if the model has weights in both Mistral's format and transformers'.
+        """Warn if the model has weights both in Mistral's format and in transformers' format.
 
-        Mistral publishes both, and vLLM prefers Mistral's. When transformers saves a fine-tune into
-        such a folder, the files in Mistral's format still hold the old weights.
+        Mistral publishes both formats, and vLLM prefers Mistral's format. When transformers saves a
+        fine-tune into such a folder, the files in Mistral's format still hold the old weights.
         """
         base, is_chosen = self._base, "load_format" in self._settings.engine
         if is_chosen or base.name.lower().startswith("mistralai/"):
@@ -229,7 +236,7 @@ def warn_if_inconclusive(name: str, answer: CheckResult) -> None:
 
 
 def _leftovers(source: Source, wanted: list[str], main: list[str]) -> list[str]:
-    """List the stale files that vLLM would load in addition to the model's own, or instead."""
+    """List the files from earlier saves that vLLM would load with, or instead of, the weights."""
     index = "model.safetensors.index.json"
     shards = files.indexed(source.folder, index)
     if shards == main:

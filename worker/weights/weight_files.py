@@ -30,7 +30,10 @@ def weight_names(source: Source, settings: Settings) -> list[str]:
 
 
 def weight_file(path: Path) -> None:
-    """Raise if the file is a Git LFS pointer or a truncated safetensors file. It need not exist."""
+    """Raise if the file is a Git LFS pointer or a truncated safetensors file.
+
+    A file that does not exist is accepted.
+    """
     if path.is_file():
         files.refuse_lfs_pointer(path)
         if path.suffix == ".safetensors":

@@ -37,7 +37,8 @@ def difference(original: Any, replacement: Any, vocabulary: Vocabulary) -> str |
             return text
         if replacement.encode(text, add_special_tokens=False) != ids:
             return text
-        # Old code adds spaces around special tokens, so texts with those are not compared.
+        # Old code decodes special tokens with spaces around them, so the decoded text is compared
+        # only if it has no special tokens.
         decoded = replacement.decode(ids)
         if decoded != text and special.isdisjoint(ids) and decoded != original.decode(ids):
             return text
@@ -52,7 +53,8 @@ def _probe(vocabulary: Vocabulary, special: set[int]) -> Iterator[str]:
     numbers = sorted(vocabulary.names)
     texts = [vocabulary.names[n] if n in special else vocabulary.decode([n]) for n in numbers]
     special_texts = [vocabulary.names[n] for n in sorted(special)]
-    # Reserved tokens are at either end of a vocabulary, so both ends are tried in full.
+    # Besides the samples, try every token near the start and the end of the vocabulary, where the
+    # reserved tokens are.
     for text in (
         _sample(special_texts) + _sample(texts) + texts[:_TRIED_ALONE] + texts[-_TRIED_ALONE:]
     ):

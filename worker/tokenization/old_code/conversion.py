@@ -53,7 +53,8 @@ def _from_tiktoken(original: Any, vocabulary: Vocabulary) -> tuple[Any, Iterable
     converted = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=True))
     if original.encode("e\N{COMBINING ACUTE ACCENT}") == original.encode("é"):
         converted.normalizer = normalizers.NFC()
-    # In tiktoken's regexes `{1,3}+` is possessive, but in tokenizers' the `+` means repetition.
+    # Remove the `+` from quantifiers such as `{1,3}+`. In tiktoken it makes the quantifier
+    # possessive, but in the tokenizers library it means repetition.
     pattern = re.sub(r"(\{\d+,\d+\})\+", r"\1", vocabulary.tiktoken._pat_str)
     split = pre_tokenizers.Split(Regex(pattern), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -13,12 +13,16 @@ _NOT_FOR_THE_CLASS = """tokenizer_class auto_map added_tokens_decoder init_input
     special_tokens_map_file""".split()
 
 
-# A class with this base is mixed into transformers' PythonBackend, which is imported late.
+# The placeholder base of classes that are combined with transformers' `PythonBackend` at run time,
+# so that importing this module does not import transformers.
 Mixin: Any = object
 
 
 class _OldBase(Mixin):  # type: ignore[misc]
-    """Restores the old base class's behaviour. It sits between the model's class and its base."""
+    """Makes transformers' tokenizer base class behave as it did in version 4.33.
+
+    `load` inserts this class between the model's tokenizer class and `PythonBackend`.
+    """
 
     _starting = False
 
@@ -47,7 +51,7 @@ class _OldBase(Mixin):  # type: ignore[misc]
         self.extra_special_tokens = tokens
 
     def _encode_plus(self, *texts: Any, **options: Any) -> Any:
-        # Old versions passed neither of these options on to `tokenize`.
+        # Drop the two options that old versions of transformers did not pass on to `tokenize`.
         for name in ("return_offsets_mapping", "split_special_tokens"):
             options.pop(name, None)
         return super()._encode_plus(*texts, **options)
@@ -121,10 +125,12 @@ def load(own_class: Any, folder: Path) -> Any:
     for option, name in own_class.vocab_files_names.items():
         options[option] = str(folder / name) if (folder / name).is_file() else None
     base = type("OldBase", (_OldBase, PythonBackend), {})
-    # An old `_pad` lacks an argument that transformers now passes. The worker never pads.
+    # Use transformers' `_pad`, because an old class's own `_pad` lacks an argument that
+    # transformers now passes. The worker never pads.
     adapted = type(own_class.__name__, (own_class, base), {"_pad": PythonBackend._pad})
     loaded = adapted(**options | {"name_or_path": str(folder)})
-    # The clean-up removes spaces, which is impossible once they have been streamed.
+    # Turn off the removal of spaces before punctuation, because a space cannot be taken back once
+    # it has been streamed.
     loaded.clean_up_tokenization_spaces = False
 
     for role, value in files.read_json(folder / "special_tokens_map.json").items():

@@ -57,9 +57,10 @@ class Replacement:
         return f"tokenizers/{cache.digest(self._key(), self._generates, _FORMAT)}"
 
     def keep_downloads(self) -> None:
-        """Point tiktoken's cache at a folder in ours, with links to what our other caches hold.
+        """Make tiktoken keep its downloads in the worker's cache, unless the user chose a folder.
 
-        Each tokenizer has its own folder, because tiktoken also caches local files by their path.
+        Files that the worker's other caches already hold are linked into the folder. Each tokenizer
+        has its own folder, because tiktoken also caches local files by their path.
         """
         if {"TIKTOKEN_CACHE_DIR", "DATA_GYM_CACHE_DIR"} & self._settings.environ.keys():
             return
@@ -102,8 +103,9 @@ class Replacement:
         loaded = original.load(own_class, self._folder)
         vocabulary = Vocabulary(loaded)
         name = own_class.__name__
-        # Without a model config, vLLM logs an error and waits two seconds for one. Without a
-        # version in that config, transformers mistakes a large vocabulary for Mistral's faulty one.
+        # Write a placeholder config.json. Without one, vLLM logs an error and waits two seconds.
+        # Without a version in that config, transformers mistakes a large vocabulary for Mistral's
+        # faulty one.
         neutral = {"model_type": "llama", "transformers_version": "5.0.0"}
         cache.write_files(target, {"config.json": json.dumps(neutral).encode()})
 
@@ -149,7 +151,8 @@ class Replacement:
     def _write_wrapped(self, target: Path, own_class: type, reference: str) -> None:
         copied, name = self._files(), own_class.__name__
         repository, _, reference = reference.rpartition("--")
-        if repository:  # Copy the code from that repository, so that a start need not fetch it.
+        # The class is in another repository. Copy its code, so that a start need not fetch it.
+        if repository:
             copied |= {p.name: p for p in Path(inspect.getfile(own_class)).parent.glob("*.py")}
         code = _WRAPPER_CODE.format(name=name, reference=reference)
         config = files.read_json(self._folder / _CONFIG)
@@ -179,7 +182,8 @@ def own_code(settings: Settings, folder: Path) -> Path | None:
     """
     if not (settings.trust_remote_code and tokenizer_files.custom_tokenizer(folder)):
         return None
-    wrapped = Replacement(settings, folder, generates=False)  # This one is never converted.
+    # With `generates=False`, the model's code is always wrapped and never converted.
+    wrapped = Replacement(settings, folder, generates=False)
     if not (wrapped.find() or Replacement(settings, folder, generates=True).find()):
         return None
     wrapped.keep_downloads()

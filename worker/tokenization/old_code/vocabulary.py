@@ -1,4 +1,4 @@
-"""The inside of a model's own tokenizer: its SentencePiece or tiktoken object, and token names."""
+"""Find the SentencePiece or tiktoken object in a model's own tokenizer, and name its tokens."""
 
 import contextlib
 import functools
@@ -28,7 +28,9 @@ class Vocabulary:
             token = self.tiktoken.decode_single_token_bytes(number)
             return token.decode() if self.tiktoken.is_special_token(number) else spelled(token)
         token = self._original.convert_ids_to_tokens(number)
-        if not token and number < len(self.sentencepiece or ()):  # ChatGLM hides control tokens.
+        # ChatGLM's tokenizer returns an empty name for a control token, so ask SentencePiece for
+        # the name.
+        if not token and number < len(self.sentencepiece or ()):
             token = self.sentencepiece.id_to_piece(number)
         return spelled(token) if isinstance(token, bytes) else str(token or "")
 

@@ -44,7 +44,7 @@ class Wrapper(original.Mixin):  # type: ignore[misc]
         return self._vocabulary.ids
 
     def get_added_vocab(self) -> dict[str, int]:
-        return {}  # vLLM would stream added tokens with spaces around them.
+        return {}  # Report no added tokens, because vLLM would stream them with spaces around them.
 
     def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
         return 0  # The vocabulary already holds every token.
