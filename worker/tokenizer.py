@@ -199,15 +199,14 @@ def _load_repaired(settings: Settings, model_config: Any) -> Any:
             name,
             tokenizer_checks.class_name(loaded),
         )
-        _edit(settings, model_config, tokenizer_class="PreTrainedTokenizerFast", auto_map=None)
-        loaded = _load(settings, model_config)
+        generic = "PreTrainedTokenizerFast"
+        loaded = _edited(settings, model_config, tokenizer_class=generic, auto_map=None)
     continues = model_config.runner_type == "generate" and not model_config.is_encoder_decoder
     repairs = settings.repair_model and continues and tokenizer_checks.is_transformers(loaded)
     if repairs and turns.ends_prompts(loaded):
         start, end = turns.added_around(loaded)
         problem = f"The tokenizer of {name} ends every prompt with {loaded.decode(end)}"
-        _edit(settings, model_config, add_bos_token=bool(start), add_eos_token=False)
-        loaded = _load(settings, model_config)
+        loaded = _edited(settings, model_config, add_bos_token=bool(start), add_eos_token=False)
         if turns.added_around(loaded) == (start, []):
             logger.warning("%s; leaving that out.", problem)
         elif settings.tokenizer_checks == "error":
@@ -265,8 +264,7 @@ def _with_role_template(
         return loaded, None
     if not role_tokens.survive_as_text(loaded, ids):
         special = role_tokens.as_special_tokens(loaded, ids)
-        _edit(settings, model_config, extra_special_tokens=special)
-        loaded = _load(settings, model_config)
+        loaded = _edited(settings, model_config, extra_special_tokens=special)
     if not role_tokens.survive_as_text(loaded, ids):
         logger.warning("No text gives the role tokens %s; chats need a CHAT_TEMPLATE.", ids)
         return loaded, None
@@ -299,10 +297,10 @@ def _load(settings: Settings, model_config: Any) -> Any:
         raise ModelError(cause, "Set TOKENIZER to a working one for this model.") from error
 
 
-def _edit(settings: Settings, model_config: Any, **changes: object) -> None:
-    """Point `model_config` at a cached copy of the tokenizer with a changed tokenizer_config.json.
+def _edited(settings: Settings, model_config: Any, **changes: object) -> Any:
+    """Load a cached copy of the tokenizer that has these `changes` in its tokenizer_config.json.
 
-    A change with the value None removes that key.
+    `model_config` is pointed at the copy. A change with the value None removes that key.
     """
     folder = Path(model_config.tokenizer)
     names = [name for name in files.small(files.listing(folder)) if name != "config.json"]
@@ -317,3 +315,4 @@ def _edit(settings: Settings, model_config: Any, **changes: object) -> None:
         content["post_processor"] = turns.without_end(content.get("post_processor"))
         contents["tokenizer.json"] = json.dumps(content).encode()
     model_config.tokenizer = str(cache.overlay(settings, contents))
+    return _load(settings, model_config)

@@ -22,8 +22,8 @@ Config = Mapping[str, Any]
 
 _FORMAT = 1  # Part of the cache key. Increase it when the conversion changes.
 _HEAD = re.compile(r"(.*\.)?lm_head(\.(modules_to_save|original_module)(\.\w+)?)?\.weight")
-_LAYER_LISTS = ("target_modules", "exclude_modules", "modules_to_save")
-_LAYER_PATTERNS = ("rank_pattern", "alpha_pattern")
+# The keys of adapter_config.json that name layers.
+_LAYER_KEYS = "target_modules exclude_modules modules_to_save rank_pattern alpha_pattern".split()
 # With these values of `init_lora_weights`, peft changes the base model's matrix when it loads the
 # adapter. It would change the three parts of a split matrix differently than the fused one.
 _CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|loftq", re.IGNORECASE)
@@ -132,7 +132,7 @@ def _adapter_config(source: Source, fused: Mapping[str, Sequence[str]]) -> Confi
                 f"split like the {layer} that it adapts.",
                 "Merge it with peft's merge_and_unload, and serve the merged model.",
             )
-        for key in (*_LAYER_LISTS, *_LAYER_PATTERNS):
+        for key in _LAYER_KEYS:
             if config.get(key):
                 config[key] = _with_parts(config[key], layer, parts)
     return config

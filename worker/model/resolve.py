@@ -5,10 +5,9 @@ and fetches the weights.
 """
 
 import contextlib
-import dataclasses
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +103,7 @@ class ModelFiles:
     _sizes: Weights | None
     _must_merge: str
     # The model as it is known before its tensors are checked or its weights are fetched.
-    model: Model = dataclasses.field(init=False)
+    model: Model = field(init=False)
 
     def check_tensors(self, *, fetch: bool = True) -> Model:
         """Check every tensor, apply the repairs, and return the model.
@@ -119,7 +118,7 @@ class ModelFiles:
         def download_meanwhile() -> None:
             # The base's weights are not needed if the merged model is already in the cache.
             if fetch and not self.model.merged_for:
-                downloads.append(pool.submit(dataclasses.replace(self.base).fetch, self.weights))
+                downloads.append(pool.submit(replace(self.base).fetch, self.weights))
 
         for source in adapters if fetch else ():
             source.fetch(files.adapter_weights(source.listing))
@@ -147,7 +146,7 @@ class ModelFiles:
         by_lora = adapters[1:] if model.merged_for else adapters
         loads = not fetch or bool(tensors.verdict.doubt and not model.merged_for)
         request = tensors.dry_load_request(key, by_lora, model.config, loads=loads)
-        return dataclasses.replace(model, question=request)
+        return replace(model, question=request)
 
     def fetch(self) -> Model:
         """Download the weights, merge the served adapter if needed, and return the model."""
@@ -158,7 +157,7 @@ class ModelFiles:
             dtype = hardware.dtype(self.settings, self.config)
             folder = merge.merged(self.settings, self.adapter, self.base, dtype)
             listing = files.listing(folder)
-            return dataclasses.replace(
+            return replace(
                 model,
                 folder=folder,
                 has_weights=True,
@@ -168,7 +167,7 @@ class ModelFiles:
         self.base.fetch(self.weights)
         for name in self.weights:
             weight_files.weight_file(self.base.folder / name)
-        return dataclasses.replace(model, folder=self.base.folder, has_weights=True)
+        return replace(model, folder=self.base.folder, has_weights=True)
 
     def adapters(self) -> list[Source]:
         """Return the served adapter, if there is one, followed by those in LORA_MODULES."""

@@ -122,10 +122,9 @@ def named(name: str) -> list[Card]:
         and (size is None or 0.9 < card.memory / (size * 2**30) < 1.01)
     ]
     if not found:
-        names = list(_BY_NAME)
         raise SettingsError(
-            f"The GPU {excerpt(name)} is not known.{did_you_mean(name, [*names, *INSTANCES])}",
-            f"Give a RunPod pool, a SageMaker instance type, or one of: {', '.join(names)}.",
+            f"The GPU {excerpt(name)} is not known.{did_you_mean(name, [*_BY_NAME, *INSTANCES])}",
+            f"Give a RunPod pool, a SageMaker instance type, or one of: {', '.join(_BY_NAME)}.",
         )
     return [max(found, key=lambda card: len(_words(card.name)))]
 

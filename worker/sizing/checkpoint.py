@@ -4,9 +4,8 @@ This works on any computer. Unlike a start, it needs no tokenizer, runs none of 
 and does not check which packages are installed.
 """
 
-import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from worker.errors import ModelError, SettingsError
@@ -56,7 +55,7 @@ def read(settings: Settings, context: int | None = None) -> Checkpoint:
     names = weight_files.weight_names(source, settings)
     disk = sum(source.listing[name] for name in [*names, *files.small(source.listing)])
     weights, draft = weight_sizes.Weights.read(source, names, shape), _draft_bytes(settings)
-    weights = dataclasses.replace(weights, packed={**weights.packed, "draft model": draft})
+    weights = replace(weights, packed={**weights.packed, "draft model": draft})
     # Allow disk space for a second copy, in case the adapter has to be merged.
     copies = 2 if served_adapter else 1
     return Checkpoint(shape, weights, engine, disk * copies + draft)

@@ -1,8 +1,7 @@
 """Find the RunPod GPUs and SageMaker instances on which a model fits."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from worker.errors import ModelError, SettingsError, gib
@@ -65,7 +64,7 @@ def options(
     for machine in sorted(machines, key=lambda one: (one.card.memory * one.gpus, one.gpus)):
         option = _option(model, machine, context)
         if (last := previous.get(option.platform)) and not last.fits:
-            option = dataclasses.replace(option, smaller=f"{last.label}: {last.reason}")
+            option = replace(option, smaller=f"{last.label}: {last.reason}")
         previous[option.platform] = option
         found.append(option)
     return found
@@ -123,12 +122,12 @@ def _option(model: checkpoint.Checkpoint, machine: _Machine, context: int | None
     copies = engine.get("data_parallel_size", 1)
     used = engine[parallelism.TENSOR] * engine.get(parallelism.PIPELINE, 1) * copies
     if used > gpus:
-        fit = dataclasses.replace(fit, verdict="no", reason=f"the settings need {used} GPUs")
+        fit = replace(fit, verdict="no", reason=f"the settings need {used} GPUs")
     elif instance_type and (disk := cards.INSTANCES[instance_type].disk) < model.disk_bytes:
         reason = f"the files take {gib(model.disk_bytes)}, and its disk has {gib(disk)}"
-        fit = dataclasses.replace(fit, verdict="no", reason=reason)
+        fit = replace(fit, verdict="no", reason=reason)
     elif used < gpus and fit.reason and (why := parallelism.obstacle(model.shape, gpus)):
-        fit = dataclasses.replace(fit, reason=f"{fit.reason}; {why}")
+        fit = replace(fit, reason=f"{fit.reason}; {why}")
     variables = {name: size for name, size in split.items() if gpus > 1}
     variables |= {"max_model_len": context} if context else {}
     variables |= {"max_num_seqs": fit.max_num_seqs} if fit.max_num_seqs else {}

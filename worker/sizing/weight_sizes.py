@@ -1,11 +1,10 @@
 """Compute how many bytes of a checkpoint's weights each GPU holds."""
 
-import dataclasses
 import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from worker.errors import HostError
@@ -56,7 +55,7 @@ class Weights:
             return cls.of_tensors(headers.read(source, readable), shape)
         except HostError as error:
             logger.warning("%s Sizing the model by its files instead.", error.cause)
-            return dataclasses.replace(by_size, certain=False)
+            return replace(by_size, certain=False)
 
     @classmethod
     def of_tensors(cls, tensors: headers.Headers, shape: Shape) -> "Weights":

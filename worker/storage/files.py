@@ -91,7 +91,8 @@ def weights(folder: Path, files: Listing, load_format: str = "auto") -> list[str
     standard = {suffix: _usual_files(folder, names, suffix) for suffix, names in found.items()}
     for suffix, main in (*standard.items(), *found.items()):
         if main:
-            return sorted({*main, *_extra_weights(used, files, suffix)})
+            extra = (n for n in filter(_WEIGHTS.fullmatch, used) if _is_extra(n, files, suffix))
+            return sorted({*main, *extra})
     return [] if load_format in _SUFFIXES else indexed(folder, "model.safetensors.index.json")
 
 
@@ -105,20 +106,13 @@ def _usual_files(folder: Path, found: list[str], suffix: str) -> list[str]:
     return [single] if single in found and single not in shards else shards
 
 
-def _extra_weights(used: list[str], files: Listing, suffix: str) -> list[str]:
-    """Return weights that some models load in addition: a small head, or a sub-model's."""
-    found = []
-    for name in filter(_WEIGHTS.fullmatch, used):
-        parent = os.path.dirname(name)
-        if parent:
-            other_format = name.endswith(".bin") and f"{parent}/model.safetensors" not in files
-            wanted = f"{parent}/config.json" in files and (name.endswith(suffix) or other_format)
-        else:
-            head = name.endswith((".safetensors", ".pt")) and not MAIN_WEIGHTS.fullmatch(name)
-            wanted = head and files[name] < _SMALL_BYTES
-        if wanted:
-            found.append(name)
-    return found
+def _is_extra(name: str, files: Listing, suffix: str) -> bool:
+    """Whether a weight file holds a sub-model or a small head, which some models also load."""
+    if parent := os.path.dirname(name):
+        other_format = name.endswith(".bin") and f"{parent}/model.safetensors" not in files
+        return f"{parent}/config.json" in files and (name.endswith(suffix) or other_format)
+    head = name.endswith((".safetensors", ".pt")) and not MAIN_WEIGHTS.fullmatch(name)
+    return head and files[name] < _SMALL_BYTES
 
 
 def indexed(folder: Path, index: str) -> list[str]:

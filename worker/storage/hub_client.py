@@ -227,6 +227,7 @@ class Client:
         what, code, message = self.what, headers.get("x-error-code"), headers.get("x-error-message")
         token = "HF_TOKEN has no access" if self.settings.token else "HF_TOKEN is not set"
         detail = f"HTTP {status}" + (f", {excerpt(message, 300)}" if message else "")
+        refused = f"The Hub refused {what}: {detail}."
         if code == "GatedRepo":
             return ModelError(
                 f"{what} is gated, and {token}.",
@@ -234,9 +235,7 @@ class Client:
                 "token of that account.",
             )
         if code == "EgressLimitReached":
-            return ModelError(
-                f"The Hub refused {what}: {detail}.", "Raise the account's download allowance."
-            )
+            return ModelError(refused, "Raise the account's download allowance.")
         if is_transient_status(status):
             cause = f"The Hub did not deliver {what}: {detail}."
             return Outage(cause, _KEEP_A_COPY, backoff.retry_after(headers))
@@ -250,9 +249,7 @@ class Client:
                 f"{what} was not found on the Hub, or it is private and {token}.",
                 "Check the spelling (owner/name), or set HF_TOKEN.",
             )
-        return ModelError(
-            f"The Hub refused {what}: {detail}.",
-            "Set HF_TOKEN to a token whose permissions include reading this repository."
-            if status == 403
-            else "Check the model's page, and HF_ENDPOINT if it is set.",
-        )
+        if status == 403:
+            remedy = "Set HF_TOKEN to a token whose permissions include reading this repository."
+            return ModelError(refused, remedy)
+        return ModelError(refused, "Check the model's page, and HF_ENDPOINT if it is set.")

@@ -104,8 +104,7 @@ def _check_files(loaded: Any, folder: Path, report: Report) -> None:
 
 def _check_ids(loaded: Any, rows: int, always_used: set[int], report: Report) -> None:
     """Report token ids without an embedding row. A few unused added tokens are only a warning."""
-    beyond = {number for number in loaded.get_vocab().values() if number >= rows}
-    if beyond:
+    if beyond := {number for number in loaded.get_vocab().values() if number >= rows}:
         spare = beyond <= loaded.added_tokens_decoder.keys() and len(beyond) <= _SPARE_TOKENS
         (report.doubts if spare and not beyond & always_used else report.faults).append(
             f"{len(beyond)} token ids, up to {max(beyond)}, lie beyond the {rows} rows of the "

@@ -5,7 +5,6 @@ the base model.
 """
 
 import re
-from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,6 +12,8 @@ from worker.weights import merge, meta_model
 from worker.weights.check_result import CheckResult, TensorMismatchError, list_a_few
 from worker.weights.headers import Headers
 from worker.weights.model_check import TOWER, WRAPPER
+
+Shapes = dict[str, tuple[int, ...]]  # Maps the name of a layer to the shape of its weight.
 
 PREFIX = "base_model.model."
 _NAME = re.compile(
@@ -96,9 +97,10 @@ class AdapterTensors:
             # A multimodal model's layers have other names in its files than in transformers' class,
             # and an adapter may use either set of names.
             stored = base if "text_config" in base_config else {}
-            matches = self._match_layers(model, list(tensors.values()), stored)
+            layers = _layer_shapes(model)
+            matches = self._match_layers(layers, list(tensors.values()), stored)
             matched = [one._replace(layer=matches[one.layer]) for one in tensors.values()]
-            result.config = self._check_targets(model, matched, matches)
+            result.config = self._check_targets(layers, matched, matches)
             if head_class:
                 self._require_head(model, matched, base)
         for old in self._found:
@@ -140,23 +142,21 @@ class AdapterTensors:
                     "The rank sets the adapter's strength. Use the config that it was saved with.",
                 )
 
-    def _match_layers(self, model: Any, tensors: list[Tensor], stored: Headers) -> dict[str, str]:
+    def _match_layers(
+        self, layers: Shapes, tensors: list[Tensor], stored: Headers
+    ) -> dict[str, str]:
         """Map each layer name in the adapter to the name of that layer in the model.
 
         Layers are matched one stack at a time. A stack is a list of numbered blocks, such as
         `model.layers`. If the model has no stack with the name that the adapter uses, it must have
         exactly one whose name has the same last part and whose layers have the right shapes.
         """
-        shapes = {
-            name.rpartition(".")[0]: one.shape
-            for name, one in stored.items()
-            if name.endswith(".weight")
-        }
-        shapes |= _layer_shapes(model)
+        weights = [name for name in stored if name.endswith(".weight")]
+        shapes = {name.removesuffix(".weight"): stored[name].shape for name in weights} | layers
         groups: dict[str, list[Tensor]] = {}
         for one in tensors:
             groups.setdefault(_split(one.layer)[0], []).append(one)
-        model_stacks = {_split(name)[0] for name in _layer_shapes(model)}
+        model_stacks = {_split(name)[0] for name in layers}
         matches: dict[str, str] = {}
         for stack, group in groups.items():
             checked = [one for one in group if not _EXPERTS.search(one.layer)]
@@ -179,9 +179,7 @@ class AdapterTensors:
             raise self._error("it names some layers in two ways", "Save the adapter again.")
         return matches
 
-    def _mismatch_error(
-        self, tensors: list[Tensor], shapes: Mapping[str, tuple[int, ...]]
-    ) -> TensorMismatchError:
+    def _mismatch_error(self, tensors: list[Tensor], shapes: Shapes) -> TensorMismatchError:
         if unknown := sorted({one.layer for one in tensors if one.layer not in shapes}):
             return self._error(f"the model has no {list_a_few(unknown)}", _OTHER_BASE)
         wrong = [
@@ -192,7 +190,7 @@ class AdapterTensors:
         return self._error(list_a_few(wrong), _OTHER_BASE)
 
     def _check_targets(
-        self, model: Any, matched: list[Tensor], matches: dict[str, str]
+        self, layers: Shapes, matched: list[Tensor], matches: dict[str, str]
     ) -> dict[str, Any] | None:
         """Compare `target_modules` with the layers that the adapter has tensors for.
 
@@ -201,7 +199,6 @@ class AdapterTensors:
         """
         if self._config.get("peft_type", "LORA") != "LORA" or self._config.get("layer_replication"):
             return None
-        layers = _layer_shapes(model)
         adapted = {one.layer for one in matched if one.part.startswith("lora_")}
         checked = {name for name in adapted if name in layers and not _EXPERTS.search(name)}
         if not adapted and self._config.get("target_modules"):
@@ -255,7 +252,7 @@ class AdapterTensors:
         )
 
 
-def _layer_shapes(model: Any) -> dict[str, tuple[int, ...]]:
+def _layer_shapes(model: Any) -> Shapes:
     """Return the weight's shape for each module that has one. A matrix is (outputs, inputs)."""
     shapes = {}
     for name, module in model.named_modules():

@@ -1,11 +1,10 @@
 """The result of a check of tensors, and how results are stored in the cache."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from typing import Any
 
@@ -69,7 +68,7 @@ def store(settings: Settings, key: str, verdict: CheckResult) -> None:
     """Store the result `verdict` under `key`. A failure is ignored, as the check can run again."""
     with contextlib.suppress(StartupError, OSError):
         path = cache.writable_place(settings, f"verdicts/{key}.json")
-        cache.write_atomically(path, json.dumps(dataclasses.asdict(verdict)))
+        cache.write_atomically(path, json.dumps(asdict(verdict)))
 
 
 def refuse(settings: Settings, cause: str, remedy: str = "") -> None:

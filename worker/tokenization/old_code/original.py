@@ -120,8 +120,7 @@ def load(own_class: Any, folder: Path) -> Any:
     from transformers import PythonBackend
 
     config = files.read_json(folder / "tokenizer_config.json")
-    options = {key: _with_token_objects(value) for key, value in config.items()}
-    options = {key: value for key, value in options.items() if key not in _NOT_FOR_THE_CLASS}
+    options = {k: _with_token_objects(v) for k, v in config.items() if k not in _NOT_FOR_THE_CLASS}
     for option, name in own_class.vocab_files_names.items():
         options[option] = str(folder / name) if (folder / name).is_file() else None
     base = type("OldBase", (_OldBase, PythonBackend), {})
