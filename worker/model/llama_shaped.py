@@ -4,6 +4,7 @@ The converted copy is kept in the cache, and none of the model's code runs. To a
 give it a row in `ARCHITECTURES`.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -79,14 +80,9 @@ def convert(settings: Settings, base: Source, adapters: Sequence[Source]) -> Non
     normalises = differences.normalises_head(config)
 
     def rewrite(source: Source, weights: list[str], file: str, content: Config) -> None:
-        repair.apply(
-            settings,
-            source,
-            weights,
-            key=(_FORMAT, name, normalises),
-            contents={file: json.dumps(content, indent=2).encode()},
-            convert=lambda tensors: _as_llama(tensors, differences.fused, normalises=normalises),
-        )
+        key, contents = (_FORMAT, name, normalises), {file: json.dumps(content, indent=2).encode()}
+        as_llama = functools.partial(_as_llama, fused=differences.fused, normalises=normalises)
+        repair.apply(settings, source, weights, key=key, contents=contents, convert=as_llama)
 
     logger.info("Serving the %s of %s as a Llama.", name, base.name)
     llama = {key: value for key, value in config.items() if key != "auto_map"}

@@ -111,11 +111,8 @@ def _pooling_config(model: Model) -> dict[str, Any]:
 def _require_supported(model: Model, modules: list[tuple[str, Path]]) -> None:
     """Raise if vLLM lacks the model's pooling mode or one of its modules, or files are missing."""
     config = _pooling_config(model)
-    named = config.get("pooling_mode") or [
-        key.removeprefix("pooling_mode_")
-        for key, value in config.items()
-        if key.startswith("pooling_mode_") and value is True
-    ]
+    flags = [key for key in config if key.startswith("pooling_mode_") and config[key] is True]
+    named = config.get("pooling_mode") or [key.removeprefix("pooling_mode_") for key in flags]
     modes = [named] if isinstance(named, str) else named
     if not modes:
         raise ModelError(

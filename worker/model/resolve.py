@@ -156,14 +156,9 @@ class ModelFiles:
         if self.adapter and model.merged_for:
             dtype = hardware.dtype(self.settings, self.config)
             folder = merge.merged(self.settings, self.adapter, self.base, dtype)
-            listing = files.listing(folder)
-            return replace(
-                model,
-                folder=folder,
-                has_weights=True,
-                config=files.read_json(folder / "config.json"),
-                weights={name: listing[name] for name in files.weights(folder, listing)},
-            )
+            listing, config = files.listing(folder), files.read_json(folder / "config.json")
+            weights = {name: listing[name] for name in files.weights(folder, listing)}
+            return replace(model, folder=folder, has_weights=True, config=config, weights=weights)
         self.base.fetch(self.weights)
         for name in self.weights:
             weight_files.weight_file(self.base.folder / name)
@@ -241,12 +236,9 @@ def _locate_tokenizer(
     if not {"tokenizer_config.json", "added_tokens.json"} & own.listing.keys():
         return base
     # The adapter has a tokenizer's settings but no vocabulary, so combine the two folders.
-    contents = {
-        name: (source.folder / name).read_bytes()
-        for source in (base, own)
-        for name in files.small(source.listing)
-        if "/" not in name and name != "adapter_config.json"
-    }
+    paths = {name: one.folder / name for one in (base, own) for name in files.small(one.listing)}
+    names = [name for name in paths if "/" not in name and name != "adapter_config.json"]
+    contents = {name: paths[name].read_bytes() for name in names}
     # The base model's template file would take precedence over the adapter's template.
     if chat_template.find(own.folder):
         for name in {chat_template.FILE, chat_template.PROCESSORS_FILE} - own.listing.keys():

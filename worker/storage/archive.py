@@ -16,6 +16,8 @@ from worker.settings import Settings
 from worker.storage import cache, files
 from worker.storage.source import Source
 
+Opener = Callable[[], IO[bytes]]  # Opens an archive for reading.
+
 SUFFIXES = (".tar.gz", ".tgz")
 _BLOCK_BYTES = 2**18
 
@@ -38,12 +40,7 @@ def from_file(settings: Settings, name: str, variable: str, path: Path) -> Sourc
 
 
 def unpack(
-    settings: Settings,
-    name: str,
-    variable: str,
-    version: str,
-    stream: Callable[[], IO[bytes]],
-    checksum: str = "",
+    settings: Settings, name: str, variable: str, version: str, stream: Opener, checksum: str = ""
 ) -> Source:
     """Unpack the archive that `stream` opens into the cache, unless it is there already.
 

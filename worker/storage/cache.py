@@ -73,9 +73,8 @@ def build_once(
                         staging.remove(target)
                 partial.rename(target)
             except OSError:
-                if not _is_complete(
-                    target, stamp
-                ):  # Otherwise another worker finished the entry first.
+                # The error is harmless if another worker finished the entry first.
+                if not _is_complete(target, stamp):
                     raise
     return target
 

@@ -55,13 +55,8 @@ def size_of(path: Path) -> int | None:
 
 def small(files: Listing) -> list[str]:
     """Return the configs, tokenizer files and code, which are enough to check a model."""
-    return [
-        name
-        for name, size in files.items()
-        if not _UNUSED.fullmatch(name)
-        and not _WEIGHTS.fullmatch(name)
-        and (size < _SMALL_BYTES or VOCABULARY.fullmatch(name))
-    ]
+    others = [name for name in files if not (_UNUSED.fullmatch(name) or _WEIGHTS.fullmatch(name))]
+    return [name for name in others if files[name] < _SMALL_BYTES or VOCABULARY.fullmatch(name)]
 
 
 def has_tokenizer(files: Listing) -> bool:

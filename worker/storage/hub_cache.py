@@ -57,12 +57,9 @@ def unnamed_snapshots(repo: Path) -> list[Path]:
     RunPod's cached models can come without a `refs` folder.
     """
     named = {_read_ref(ref) for ref in (repo / "refs").rglob("*") if ref.is_file()}
-    return [
-        snapshot
-        for snapshot in (repo / "snapshots").glob("*/")
-        if snapshot.name not in named
-        and (not (record := read_record(snapshot)) or record.get("revision") == "main")
-    ]
+    unnamed = [path for path in (repo / "snapshots").glob("*/") if path.name not in named]
+    records = {path: read_record(path) for path in unnamed}
+    return [p for p, record in records.items() if not record or record.get("revision") == "main"]
 
 
 def _read_ref(ref: Path) -> str:

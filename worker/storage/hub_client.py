@@ -79,9 +79,8 @@ class Client:
         """Download a file into the transfer's temporary folder, and return its path."""
         if metadata.xet_file_data and (path := self._through_xet(commit, name, transfer)):
             return path
-        in_parts = size > UNSPLIT_BYTES and retries.call(
-            lambda: self._supports_ranges(commit, name, metadata.location)
-        )
+        supports_ranges = functools.partial(self._supports_ranges, commit, name, metadata.location)
+        in_parts = size > UNSPLIT_BYTES and retries.call(supports_ranges)
         reader = functools.partial(self.read, commit, name, size, location=metadata.location)
         return transfer.fetch(reader, size, f"{name} of {self.what}", retries, in_parts=in_parts)
 

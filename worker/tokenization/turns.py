@@ -54,9 +54,8 @@ def turn_end(loaded: Any, template: str | None) -> int | str | None:
     occurs within answers. If nothing closes the last turn, the token that opens the next one is
     used.
     """
-    added = loaded.get_added_vocab() | dict(
-        zip(loaded.all_special_tokens, loaded.all_special_ids, strict=False)
-    )
+    special = zip(loaded.all_special_tokens, loaded.all_special_ids, strict=False)
+    added = loaded.get_added_vocab() | dict(special)
     for texts in ((QUESTION, ANSWER), (QUESTION, ANSWER, QUESTION)):
         _, found, rest = try_render(loaded, template, *texts, prompt=False).rpartition(ANSWER)
         if found and (rest := rest.lstrip()):

@@ -141,10 +141,9 @@ class Generation:
             default = self._answer(prompt, seed=seed, cache_salt=f"default {seed}")
             pairs = enumerate(zip(default.ids, given.ids, strict=False), 1)
             if at := next((at for at, (ours, theirs) in pairs if ours != theirs), None):
-                finding.fail(
-                    f"token {at} differs from that drawn with the model's own values",
-                    "generation_config.json is not applied, or a setting overrides it",
-                )
+                what = f"token {at} differs from that drawn with the model's own values"
+                cause = "generation_config.json is not applied, or a setting overrides it"
+                finding.fail(what, cause)
 
     def _compare_numbers(self, finding: Finding, answer: Answer, table: Any) -> None:
         criteria, differences = self._criteria, _differences(answer, table)

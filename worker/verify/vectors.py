@@ -74,10 +74,9 @@ class Pooling:
             finding.difference = float((served - right).norm())
             if criteria.is_too_far(finding.difference, tolerance):
                 at = int((served - right).abs().argmax())
-                finding.fail(
-                    f"value {at + 1} is {served[at]:.4f}, not {right[at]:.4f}",
-                    criteria.engine_causes or "vLLM pools, or reads the weights, differently",
-                )
+                what = f"value {at + 1} is {served[at]:.4f}, not {right[at]:.4f}"
+                cause = "vLLM pools, or reads the weights, differently"
+                finding.fail(what, criteria.engine_causes or cause)
         return self._findings
 
     def _vector(self, model: Any, output: Any) -> Any:
@@ -87,14 +86,10 @@ class Pooling:
         first.
         """
         states, folder = output.last_hidden_state[0].float().cpu(), self._reference.own_folder()
-        pooled = {
-            "cls": states[0],
-            "mean": states.mean(0),
-            "max": states.amax(0),
-            "last": states[-1],
-        }
+        first, last = states[0], states[-1]
+        pooled = {"cls": first, "mean": states.mean(0), "max": states.amax(0), "last": last}
         decodes = any(getattr(module, "is_causal", False) for module in model.modules())
-        vector = pooled["last" if decodes else "cls"]
+        vector = last if decodes else first
         listed = folder / "modules.json"
         for module in json.loads(listed.read_bytes()) if listed.is_file() else ():
             kind = module["type"].rpartition(".")[2]

@@ -25,6 +25,7 @@ _NAME = re.compile(
 # `lora_A.default.weight`. peft's `save_pretrained` removes that name, but other ways of saving do
 # not.
 _ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.(?!weight|bias)[^.]+|\.modules_to_save\.[^.]+(?=\.)")
+_MATRIX_LETTER = re.compile(r"(?<=lora_)[AB]|(?<=lora_embedding_)[AB]")
 _STACK = re.compile(r"(.*?)\.(\d+\..+)")
 # transformers stacks the experts of a layer into one tensor and renames their routers. Only peft
 # and vLLM can match such layers to the model, so they are not checked here.
@@ -123,10 +124,7 @@ class AdapterTensors:
         """Raise if a LoRA matrix lacks its A or B partner, or has another rank than configured."""
         names = {f"{one.layer}.{one.part}" for one in tensors}
         other = {"A": "B", "B": "A"}
-        partners = {
-            re.sub(r"(?<=lora_)[AB]|(?<=lora_embedding_)[AB]", lambda m: other[m[0]], name)
-            for name in names
-        }
+        partners = {_MATRIX_LETTER.sub(lambda m: other[m[0]], name) for name in names}
         if lacking := sorted(partners - names):
             raise self._error(f"it lacks {list_a_few(lacking)}", "Save the adapter again.")
         if self._config.get("peft_type", "LORA") != "LORA":

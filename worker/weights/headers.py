@@ -162,10 +162,8 @@ def _from_pickle(file: Any, label: str) -> dict[str, Header]:
         place = getattr(storage, "_checkpoint_offset", None) or storage.data_ptr()
         return label, place, tensor.storage_offset()
 
-    return {
-        name: one._replace(data=storage_id(tensors[name]))
-        for name, one in describe(tensors).items()
-    }
+    found = describe(tensors)
+    return {name: one._replace(data=storage_id(tensors[name])) for name, one in found.items()}
 
 
 class _RemoteFile(io.RawIOBase):

@@ -21,6 +21,8 @@ from worker.storage import cache, files
 from worker.storage.source import Source
 from worker.weights import check_result, model_json, weight_files
 
+Advance = Callable[[int], None]  # Reports that this many more steps are done.
+
 _STEPS = 4  # Load the base, load the adapter, merge, save.
 _INDEX, _GENERATION = ".index.json", "generation_config.json"
 _DTYPES = {"half": "float16", "float": "float32"}
@@ -152,12 +154,7 @@ def _small_files(adapter: Source, base: Source) -> dict[str, Path]:
 
 
 def _merge(
-    settings: Settings,
-    adapter: Source,
-    base: Source,
-    dtype: str,
-    folder: Path,
-    advance: Callable[[int], None],
+    settings: Settings, adapter: Source, base: Source, dtype: str, folder: Path, advance: Advance
 ) -> None:
     """Merge the adapter with peft and save the model in `folder`. `advance` reports each step."""
     import peft

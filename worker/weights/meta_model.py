@@ -83,24 +83,14 @@ def compare(config: Mapping[str, Any], found: Headers, *, quantized: bool) -> Co
     loader, parsed = _class_and_config(config)
     with _library_call(RuntimeError, TypeError):  # torch refuses an invalid shape or dtype.
         tensors = headers.on_meta(given)
+    options = {"dtype": "float32", "device_map": "meta", "use_kernels": False}
+    options |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
     with _library_call():
-        model, info = loader.from_pretrained(
-            None,
-            config=parsed,
-            state_dict=tensors,
-            dtype="float32",
-            device_map="meta",
-            use_kernels=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        model, info = loader.from_pretrained(None, config=parsed, state_dict=tensors, **options)
     buffers = {name for name, _ in model.named_buffers()}
     missing = [name for name in info["missing_keys"] if not _BUFFER.search(name)]
-    unused = [
-        name
-        for name in info["unexpected_keys"]
-        if not _BUFFER.search(name) and name not in buffers and _is_learned(given.get(name))
-    ]
+    extra = [name for name in info["unexpected_keys"] if not _BUFFER.search(name)]
+    unused = [name for name in extra if name not in buffers and _is_learned(given.get(name))]
     if quantized:
         modules = {name for name, _ in model.named_modules()}
         weights = [name for name in unused if name.endswith(".weight")]
@@ -130,11 +120,8 @@ def missing_experts(found: Headers) -> list[str]:
 def missing_scales(found: Headers) -> list[str]:
     """List the quantized matrices that lack a scale although others in the model have one."""
     scaled = {re.sub(r"\.(weight\..*|[^.]+)$", "", name) for name in found if _SCALE.search(name)}
-    packed = {
-        name.rpartition(".")[0]
-        for name, header in found.items()
-        if name.endswith((".weight", ".qweight", ".weight_packed")) and is_packed(header)
-    }
+    matrices = [name for name in found if name.endswith((".weight", ".qweight", ".weight_packed"))]
+    packed = {name.rpartition(".")[0] for name in matrices if is_packed(found[name])}
     return [f"the scale of {layer}" for layer in sorted(packed - scaled)] if packed & scaled else []
 
 

@@ -6,9 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from worker.weights import headers, meta_model, model_json
+from worker.weights import meta_model, model_json
 from worker.weights.check_result import CheckResult, TensorMismatchError, list_a_few
+from worker.weights.headers import Headers
 from worker.weights.meta_model import CannotTellError, Comparison
+
+Options = Mapping[str, Any]  # vLLM's engine options.
 
 # The parts that torch.compile, DDP, FSDP, activation checkpointing and Lightning add to tensor
 # names.
@@ -38,13 +41,7 @@ class ModelTensors:
     """
 
     def __init__(
-        self,
-        name: str,
-        config: dict[str, Any],
-        found: headers.Headers,
-        options: Mapping[str, Any],
-        *,
-        pools: bool,
+        self, name: str, config: dict[str, Any], found: Headers, options: Options, *, pools: bool
     ) -> None:
         self._name, self._config, self._found = name, config, found
         self._options, self._pools = options, pools
@@ -111,20 +108,14 @@ class ModelTensors:
             optional += ["pooler.", f"{model.base_model_prefix}.pooler."]
         limits = self._options.get("limit_mm_per_prompt") or {}
         text_only = self._options.get("language_model_only") or 0 in limits.values()
-        comparison.missing = [
-            name
-            for name in comparison.missing
-            if not name.startswith(tuple(optional)) and not (text_only and TOWER.search(name))
-        ]
+        needed = [name for name in comparison.missing if not name.startswith(tuple(optional))]
+        comparison.missing = [name for name in needed if not (text_only and TOWER.search(name))]
         text = config.get("text_config") or config
         last = text.get("num_hidden_layers", 0)
         # Layers for multi-token prediction are numbered after the model's own.
         heads = [f"layers.{last + n}." for n in range(text.get("num_nextn_predict_layers") or 0)]
-        comparison.unused = [
-            name
-            for name in comparison.unused
-            if not _PREDICTION_HEAD.search(name) and not any(head in name for head in heads)
-        ]
+        unused = [name for name in comparison.unused if not _PREDICTION_HEAD.search(name)]
+        comparison.unused = [name for name in unused if not any(head in name for head in heads)]
         return comparison
 
     def _without_wrappers(self) -> CheckResult:

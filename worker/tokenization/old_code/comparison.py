@@ -55,9 +55,8 @@ def _probe(vocabulary: Vocabulary, special: set[int]) -> Iterator[str]:
     special_texts = [vocabulary.names[n] for n in sorted(special)]
     # Besides the samples, try every token near the start and the end of the vocabulary, where the
     # reserved tokens are.
-    for text in (
-        _sample(special_texts) + _sample(texts) + texts[:_TRIED_ALONE] + texts[-_TRIED_ALONE:]
-    ):
+    ends = texts[:_TRIED_ALONE] + texts[-_TRIED_ALONE:]
+    for text in _sample(special_texts) + _sample(texts) + ends:
         yield from (text, f"a{text}b {text} c\n{text}{text}\n你{text}")
     for start in range(0, len(texts), _TOKENS_IN_A_TEXT):
         yield from (gap.join(texts[start : start + _TOKENS_IN_A_TEXT]) for gap in ("", " "))

@@ -82,16 +82,10 @@ def _from_sentencepiece(vocabulary: Vocabulary) -> tuple[Any, Iterable[int]]:
     # would follow each of them. So with a dummy prefix, the pre-tokenizer isolates them instead,
     # which runs after the prefix has been added.
     split_symbols = bool(symbols and normalization.add_dummy_prefix)
-    converted = Tokenizer(
-        models.BPE(
-            vocabulary.ids,
-            _merges(normal),
-            unk_token=next(iter(pieces(kinds.UNKNOWN)), None),
-            fuse_unk=True,
-            byte_fallback=training.byte_fallback,
-            ignore_merges=split_symbols,
-        )
-    )
+    unknown = next(iter(pieces(kinds.UNKNOWN)), None)
+    options = {"unk_token": unknown, "fuse_unk": True, "byte_fallback": training.byte_fallback}
+    bpe = models.BPE(vocabulary.ids, _merges(normal), ignore_merges=split_symbols, **options)
+    converted = Tokenizer(bpe)
     converted.normalizer = _normalizer(normalization)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if normalization.add_dummy_prefix:
