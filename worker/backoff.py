@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping
 
 
 def pauses(first: float, longest: float, deadline: float = math.inf) -> Iterator[float]:
-    """Seconds to wait, doubling up to `longest`, until `time.monotonic()` reaches `deadline`.
+    """Yield the seconds to wait before each retry, until `time.monotonic()` reaches `deadline`.
 
-    Each is shortened by up to half at random, so that an endpoint's workers do not retry together.
+    The pause doubles from `first` up to `longest`. Each pause is shortened by up to half at random,
+    so that an endpoint's workers do not retry together.
     """
     while (left := deadline - time.monotonic()) > 0:
         yield min(first * random.uniform(0.5, 1), left)
@@ -20,9 +21,9 @@ def pauses(first: float, longest: float, deadline: float = math.inf) -> Iterator
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds that a response asks us to wait, or 0.
+    """Return the seconds that a response's headers ask us to wait, or 0.
 
-    Retry-After holds seconds or a date. The Hub says it in a RateLimit header instead.
+    Retry-After holds seconds or a date. The Hugging Face Hub uses a RateLimit header instead.
     """
     asked = headers.get("retry-after", "").strip()
     if asked.isdecimal():

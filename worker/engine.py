@@ -53,7 +53,10 @@ def import_app() -> None:
 
 
 def finished_totals() -> tuple[float, float]:
-    """Requests finished so far, and their prompt and output tokens. Zero with DISABLE_LOG_STATS."""
+    """Return the number of requests that vLLM has finished, and their prompt plus output tokens.
+
+    Both numbers are zero with DISABLE_LOG_STATS.
+    """
     from vllm.v1.metrics.reader import get_metrics_snapshot
 
     names = ("vllm:request_prompt_tokens", "vllm:request_generation_tokens")
@@ -62,7 +65,10 @@ def finished_totals() -> tuple[float, float]:
 
 
 class _RequestDefaults(dict[str, Any]):
-    """A server's sampling defaults, overlaid by the present request's. vLLM reads them by `get`."""
+    """Sampling defaults for one of vLLM's chat routes, which the current request can override.
+
+    Only `get` sees the request's values, because that is how vLLM reads the defaults.
+    """
 
     def __init__(self, own: Mapping[str, Any], of_request: Callable[[], Mapping[str, Any]]) -> None:
         super().__init__(own)
@@ -73,14 +79,17 @@ class _RequestDefaults(dict[str, Any]):
 
 
 class Engine:
-    """Make one with `from_settings`, then use `async with` on the event loop that will serve."""
+    """A vLLM engine and the ASGI app that serves it.
+
+    Make one with `from_settings`, then use `async with` on the event loop that will serve.
+    """
 
     made_from: tuple[Settings, Model] | None = None
     tokenizer: Tokenizer | None = None  # The checked tokenizer, which the engine itself uses.
     parsers = selection.Parsers()  # The parsers of tool calls and of reasoning that are in use.
 
     def __init__(self, arguments: Sequence[str]) -> None:
-        """`arguments` are those of `vllm serve`."""
+        """Parse `arguments`, which are the arguments of `vllm serve`. Loads nothing."""
         self.args, self._engine_args = vllm_config.parse(arguments)
         self._start_method = os.environ.get(environment.START_METHOD, "fork")
         self._created_at = time.time()
@@ -97,7 +106,7 @@ class Engine:
     def from_settings(
         cls, settings: Settings, model: Model | None = None, *, for_serving: bool = True
     ) -> Self:
-        """An engine that has loaded no weights yet. The model is fetched unless it is given.
+        """Return an engine that has loaded no weights yet. Fetches the model unless it is given.
 
         With `for_serving` off, the engine needs no GPU and has only its config and tokenizer.
         """
@@ -119,7 +128,11 @@ class Engine:
         spawn: bool = False,
         after_step: Callable[[str, object], object] = lambda step, result: None,
     ) -> Self:
-        """The steps between fetching a model and loading its weights, which every start shares."""
+        """Return an engine for a fetched model, with its config, tensors and tokenizer checked.
+
+        Also chooses the parsers, but loads no weights. `after_step` is called with the name and the
+        result of each step.
+        """
         engine = cls(engine_options.arguments(engine_options.options(settings, model)))
         engine.made_from = settings, model
         engine._start_method = "spawn" if spawn else environment.start_method(settings)
@@ -151,7 +164,8 @@ class Engine:
             return
         self.tokenizer = Tokenizer.from_settings(settings, model, self.model_config())
         self.args.chat_template = self.tokenizer.template or self.args.chat_template
-        if model.has_weights or not model.merged_for:  # A merge may yet add the processor's files.
+        # Skip the check while a merge is pending, because the merge may add the processor's files.
+        if model.has_weights or not model.merged_for:
             vllm_config.require_processor(self.model_config())
 
     def _choose_parsers(self, settings: Settings) -> None:
@@ -161,7 +175,7 @@ class Engine:
                 serving.configure(settings, self.parsers, self.args, self.config)
 
     def model_config(self) -> Any:
-        """vLLM's `ModelConfig`, which is the part of its configuration that needs no device."""
+        """Return vLLM's `ModelConfig`, which is the part of its config that needs no device."""
         if not self._model_config:
             self._model_config = self._engine_args.create_model_config()
         return self._model_config
@@ -174,9 +188,10 @@ class Engine:
         self.config = self._engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         self._model_config = self.config.model_config
         if not cpu_tuning.may_keep_forking(self.config):
-            # A platform of vLLM's that needs spawn says so by overwriting the variable.
+            # vLLM overwrites this variable if the device needs spawn, so read it back.
             self._start_method = os.environ[environment.START_METHOD]
-        if self.made_from and self.tokenizer:  # The new config lacks what these steps had written.
+        # Repeat the two steps whose results were written into the config that we just replaced.
+        if self.made_from and self.tokenizer:
             self._load_tokenizer(*self.made_from)
             self._choose_parsers(self.made_from[0])
 
@@ -246,7 +261,7 @@ class Engine:
         memory.trim_heap()
 
     def extend_chat_defaults(self, of_request: Callable[[], Mapping[str, Any]]) -> None:
-        """Give the chat routes sampling defaults that `of_request` supplies for each request."""
+        """Make vLLM's chat routes call `of_request` to get each request's sampling defaults."""
         if "generate" in self.tasks:
             overlay = functools.partial(_RequestDefaults, of_request=of_request)
             patches.apply(patches.SAMPLING_DEFAULTS, lambda _, own: overlay(own), self.app.state)
@@ -255,7 +270,7 @@ class Engine:
         return await fetch_audio(url, self.model_config().allowed_media_domains)
 
     def request_fields(self) -> dict[str, frozenset[str]]:
-        """By route, the request fields that vLLM knows. vLLM silently ignores all others."""
+        """Return, for each route, the request fields that vLLM knows. It ignores other fields."""
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
@@ -292,10 +307,11 @@ class Engine:
         return "The engine died; the worker's log has its last lines."
 
     async def wait_for_failure(self, stall_seconds: float) -> str:
-        """Return the cause once the engine is dead, or has not completed a step for too long.
+        """Wait until the engine dies or completes no step for `stall_seconds`. Returns the cause.
 
-        The engine answers a query only between two steps, so an answer shows progress. Sleeps are
-        counted rather than seconds, because the clock jumps when a platform suspends the worker.
+        We keep sending the engine a query, which it answers only between two steps, so an answer
+        shows progress. We count our own sleeps instead of reading the clock, because the clock
+        jumps when a platform suspends the worker.
         """
         while True:
             query = asyncio.ensure_future(self.client.is_sleeping())

@@ -94,7 +94,7 @@ def reraise_if_ours(error: Exception) -> None:
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.75) -> str | None:
-    """The known name that `name` is probably a misspelling of."""
+    """Return the name in `known` that `name` is probably a misspelling of, or None."""
     return next(iter(difflib.get_close_matches(name[:100], list(known), 1, cutoff)), None)
 
 

@@ -1,6 +1,7 @@
 """Logging for the whole process: secrets are masked and each message stays on one line.
 
-Both are done in the log record factory, because vLLM replaces its handlers in every process.
+Both changes are made in the log record factory and not in a handler, because vLLM replaces its
+handlers in every process.
 """
 
 import logging
@@ -26,7 +27,7 @@ _secrets: set[str] = set()
 
 
 def hide(secret: str) -> None:
-    """Mask this text from now on. A text under 6 characters is skipped: it may be a common word."""
+    """Mask `secret` in all later output, unless it has under 6 characters and could be a word."""
     if len(secret) >= 6:
         _secrets.add(secret)
 
@@ -38,7 +39,7 @@ def mask(text: str) -> str:
 
 
 def masked_json(value: Any, key: str = "") -> Any:
-    """A copy of nested dicts and lists without their secrets."""
+    """Return a copy of nested dicts and lists, with their secrets masked."""
     if isinstance(value, dict):
         return {name: masked_json(inner, str(name)) for name, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -51,7 +52,7 @@ def one_line(text: str) -> str:
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error and the chain of errors that led to it."""
+    """Yield the error, and then each error in the chain that led to it."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -64,7 +65,7 @@ def configure(on_error: Callable[[BaseException], None] = lambda error: None) ->
 
     def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = logging.LogRecord(*args, **kwargs)
-        if record.name == "uvicorn.access":  # Its formatter needs the unformatted arguments.
+        if record.name == "uvicorn.access":  # uvicorn's access formatter needs the raw arguments.
             return record
         try:
             record.msg, record.args = one_line(mask(record.getMessage())), None

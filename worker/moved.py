@@ -1,7 +1,8 @@
 """Forward the module paths and names of earlier releases to where they are now.
 
-moved.txt is the table. An old module path gives the very module that it has moved to. What only old
-callers need is in `worker.legacy`, which is imported when one of them asks for it.
+moved.txt lists each old path or name with its new one. Importing an old module path gives the same
+module object as importing the new path. Code that only old callers need is in `worker.legacy`,
+which is imported when one of them asks for it.
 """
 
 import importlib
@@ -21,12 +22,14 @@ _WITH_OLD_NAMES = {old.partition(":")[0] for old in NAMES}
 
 
 class Finder:
-    """An import hook for the modules that have moved, and for those that have lost a name."""
+    """An import hook for modules that have moved, and for modules from which a name has moved."""
 
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
         if name not in MODULES and name not in _WITH_OLD_NAMES:
             return None
-        if MODULES.get(name) == "worker.-":  # An empty package, so that its old modules import.
+        # "-" in moved.txt marks a package that no longer exists. Python must import a package
+        # before its modules, so supply an empty one.
+        if MODULES.get(name) == "worker.-":
             return ModuleSpec(name, _Loader(name, ""), is_package=True)
         spec = find_spec(MODULES[name]) if name in MODULES else PathFinder.find_spec(name, path)
         assert spec and spec.origin

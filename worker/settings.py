@@ -201,7 +201,7 @@ class Settings(BaseSettings):
 
     # These fields are derived from the others and from the platform. No variable sets them.
     engine: Annotated[Mapping[str, Any], SkipValidation] = Field({}, repr=False)  # vLLM's options.
-    # By setting, the variable, flag or file that gave its value.
+    # Maps each setting that was given to the variable, flag or file that gave its value.
     origins: Annotated[Mapping[str, str], SkipValidation] = {}
     warnings: tuple[str, ...] = ()
     environ: Annotated[Mapping[str, str], SkipValidation] = Field({}, repr=False, exclude=True)
@@ -280,7 +280,10 @@ class Settings(BaseSettings):
         return self.hf_token.get_secret_value() if self.hf_token else None
 
     def variable(self, setting: str) -> str:
-        """Return the name for a setting in a message: the one the user set, else the usual one."""
+        """Return the name by which a message should call a setting.
+
+        That is the variable or flag with which the user set it, or else its usual variable.
+        """
         usual = {"model": "MODEL_NAME", "revision": "MODEL_REVISION"}.get(setting, setting.upper())
         return self.origins.get(setting, usual)
 

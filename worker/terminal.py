@@ -27,7 +27,7 @@ def say(text: str) -> None:
 def table(
     rows: Sequence[Sequence[object]], header: Sequence[str] = (), *, file: TextIO | None = None
 ) -> None:
-    """Print columns, to stdout unless `file` is given. Long rows wrap only on a terminal."""
+    """Print a table, to stdout unless `file` is given. Long rows wrap only on a terminal."""
     file = file or sys.stdout
     if not file.isatty():
         print(columns([header, *rows] if header else rows), file=file, flush=True)
@@ -46,7 +46,7 @@ def table(
 
 
 def columns(rows: Sequence[Sequence[object]]) -> str:
-    """Rows of equal length as plain text, one line each."""
+    """Format rows as plain text in aligned columns. All rows need the same number of cells."""
     cells = [[_shown(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -121,8 +121,10 @@ def _bar(
     streams = [handler.stream for handler in handlers]
     try:
         with bar:
-            bar.console.show_cursor(True)  # A killed process could not show the cursor again.
-            for handler in handlers:  # rich has replaced sys.stderr, to print above the bar.
+            # rich hides the cursor. Show it now, because a killed process could not restore it.
+            bar.console.show_cursor(True)
+            # Log to the sys.stderr that rich has installed, which prints above the bar.
+            for handler in handlers:
                 handler.setStream(sys.stderr)
             yield (
                 lambda count: bar.advance(task, count),

@@ -21,7 +21,7 @@ class Training:
 
     # The token ids that the tokenizer puts before every prompt.
     start_ids: list[int] = field(default_factory=list)
-    start_text: str = ""  # The same tokens as text.
+    start_text: str = ""  # The tokens of `start_ids`, as text.
     turn_end: int | str | None = None  # The token id, or the text, that ends the assistant's turn.
     special_tokens: Mapping[str, int] = field(default_factory=dict)  # Token ids by their text.
     # By adapter name, the default request fields from that adapter's generation_config.json.

@@ -13,7 +13,8 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
-_BUFFER_BYTES = 256 * 1024  # With more unread bytes than this, the app waits for the reader.
+# The app is paused while more than this many bytes of its response are unread.
+_BUFFER_BYTES = 256 * 1024
 _HANG_UP_SECONDS = 5  # How long the app gets to finish after a disconnect.
 # Keeps running tasks alive: the event loop holds only weak references to them.
 _tasks: set[asyncio.Task[None]] = set()
@@ -30,7 +31,7 @@ async def together(work: Iterable[Awaitable[None]]) -> None:
 
 
 class Call:
-    """One request to an app, started by the constructor. The owner must always call `close`."""
+    """One request to an app. The constructor starts it, and the caller must always call `close`."""
 
     def __init__(
         self, app: App, method: str, path: str, body: bytes, headers: Mapping[str, str]

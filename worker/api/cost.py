@@ -24,14 +24,15 @@ _NUMBERS = {int, float, bool, type(None)}
 _RESPONSES_WEIGHT = 4
 _BYTES_PER_VALUE = 8
 _MOST_COPIED_BYTES = 32 * 2**20
-# vLLM compiles or tokenizes these fields for each prompt, on the event loop. Each number gives that
-# cost as a number of copies of the field.
+# vLLM compiles or tokenizes these fields for each prompt, on the event loop. `check_cost` counts
+# each field as if it were copied this many times for each prompt.
 _COST_IN_COPIES = {"structured_outputs": 24, "response_format": 24, "text": 24, "bad_words": 128}
 # For `return_token_strs`, vLLM converts every token to text on the event loop.
 _MOST_TOKEN_STRS_BYTES = 1_000_000
 # The time to compile a schema grows faster than the square of an object's property count.
 _MOST_PROPERTIES = 1000
-# Less text than this is always safe to tokenize, at up to 400 bytes of memory per byte.
+# Text below this size is always safe to tokenize, although tokenizing takes up to 400 bytes of
+# memory for each byte of text.
 _CHEAP_TEXT_BYTES = 200_000
 _USUAL_BYTES_PER_TOKEN = 5
 _SLICE_CHARS = 32_000
@@ -57,7 +58,8 @@ async def measure(value: object, key: str = "") -> Size:
     Yields to the event loop regularly, so that a large value does not block other requests.
     """
     size, visited = Size(), 0
-    # Each entry is a key, a value, whether the value is in a list, and the weight of its items.
+    # Each entry holds a key, its value, whether the value is an item of a list, and how much each
+    # item of the value adds to `Size.objects`.
     pending = [(key, value, False, 0.0)]
     while pending:
         key, value, in_list, weight = pending.pop()
@@ -140,8 +142,8 @@ async def check_cost(
         must_fit = path in routes.GENERATING and not _truncates(body)
         for prompt in prompt_sizes:
             if must_fit and encode and await is_far_beyond(prompt, context, encode):
-                # Clients recognize a prompt that is too long by these first words, which are
-                # vLLM's.
+                # The message begins with vLLM's own words, because clients look for them to
+                # recognize a prompt that is too long.
                 raise RequestError(
                     f"This model's maximum context length is {context} tokens. However, the "
                     f"request has {prompt.text_bytes} bytes of text, over {2 * context} tokens."

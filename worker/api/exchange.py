@@ -26,7 +26,7 @@ class Exchange:
         self.query = dict(request.query_params)
         self.headers = dict(request.headers.items())
         self.body = b""
-        self.extra_headers: dict[str, str] = {}  # Added to the response.
+        self.extra_headers: dict[str, str] = {}  # Headers to add to the response.
         self.begun = False  # Whether the status and the headers have been sent.
         # A dialect replaces these two functions, so that errors have the format that its clients
         # read. The first gives a status and a body, the second the last event of a stream.

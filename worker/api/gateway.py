@@ -34,7 +34,8 @@ class Served:
     max_model_len: int
     tasks: tuple[str, ...] = ("generate",)
     adapters: list[str] = field(default_factory=list)
-    base_name: str | None = None  # The base model's name, if `names` are the names of an adapter.
+    # The base model's name. It is set only if the served model is an adapter, which takes `names`.
+    base_name: str | None = None
     tokenizer: Tokenizer | None = None
     request_fields: Mapping[str, frozenset[str]] = field(default_factory=dict)
     revision: str | None = None
@@ -43,7 +44,7 @@ class Served:
     tools: Tools | None = None  # Only for a model that generates text.
     pooling: Pooling | None = None  # Only for a pooling model.
     fetch_audio: audio.Fetch | None = None  # Only for a speech-to-text model.
-    # By adapter name, the `src` that was posted to /adapters.
+    # Maps an adapter's name to the `src` that was posted to /adapters to register it.
     adapter_sources: dict[str, str] = field(default_factory=dict)
     # Checks an adapter's folder and raises if it cannot be served. Returns None, or the folder to
     # load (which may be a repaired copy) and the adapter's request defaults.
@@ -149,7 +150,7 @@ class Gateway:
         return result
 
     async def events(self, call: Call) -> AsyncIterator[list[str]]:
-        """Yield a stream's complete events, as one list for all that have arrived.
+        """Yield a stream's events in lists. Each list has the events completed since the last one.
 
         An error event is raised as `RequestError`, after the events before it have been yielded.
         """
@@ -201,5 +202,6 @@ class Gateway:
 
     def _error(self, status: int, content: dict[str, Any]) -> RequestError:
         error = vllm_errors.translate(status, content, pooling=bool(self.served.pooling))
-        # When the engine has died, vLLM's message only points to the log. Ours gives the cause.
+        # When the engine has died, vLLM's message only points to the log. `_engine_failure` gives
+        # the cause.
         return (self._engine_failure() or error) if error.status >= 500 else error

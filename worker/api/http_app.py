@@ -32,7 +32,9 @@ class HttpApp:
         refusal: Callable[[], RequestError | None] = lambda: None,
         check_adapter: Callable[[str], Any] = lambda path: None,
     ) -> None:
-        """`refusal` returns the reason why no request can be served now, or None.
+        """Make the ASGI app that serves HTTP requests through `gateway`.
+
+        `refusal` returns the reason why no request can be served now, or None.
 
         `check_adapter` becomes the gateway's `Served.check_adapter`, for the /adapters routes.
         """

@@ -27,7 +27,8 @@ class Row:
     # Called with the gateway, the exchange and, if `takes_json`, the parsed body.
     answer: Callable[..., Awaitable[None]]
     takes_json: bool = False
-    # The error format: "tgi", "tei", "inputs" for that of INPUTS_DIALECT, or "" for vLLM's.
+    # The format of this route's errors: "tgi", "tei", "inputs" (whichever INPUTS_DIALECT names), or
+    # "" (vLLM's format).
     errors: str = ""
 
 
@@ -39,7 +40,7 @@ def row_for(scope: asgi.Message) -> Row:
 
 
 def use_errors(row: Row, settings: Settings, exchange: Exchange) -> None:
-    """Make the exchange report errors in the row's format."""
+    """Make the exchange report errors in the format of the route that `row` describes."""
     if name := settings.inputs_dialect if row.errors == "inputs" else row.errors:
         _ERROR_SHAPES[name].use_errors(exchange)
 
@@ -173,5 +174,5 @@ TABLE = (
     ),
     VLLM_API,
 )
-# Starlette's matcher for each row before VLLM_API, which needs none.
+# A Starlette `Route` for matching each row of `TABLE`, except the catch-all VLLM_API.
 _ROUTES = [(Route(row.path, row.answer, methods=[row.method]), row) for row in TABLE[:-1]]

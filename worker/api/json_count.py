@@ -5,7 +5,8 @@ import json
 from worker.api import failures
 from worker.errors import RequestError
 
-NUMBERS_PER_VALUE = 10  # A number costs about a tenth of a string, a list or an object.
+# Parsing a number costs about a tenth as much as parsing a string, a list or an object.
+NUMBERS_PER_VALUE = 10
 _LONGEST_NUMBER = 400  # In digits. The time to parse or print a number is quadratic in its length.
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 

@@ -12,7 +12,8 @@ from worker.settings import Settings
 MAX_TOKENIZE_CHARS = 2_000_000  # Tokenizing takes some 200 bytes of memory per character.
 _QUICK_BYTES = 100_000  # A body up to this size is parsed on the event loop.
 _MOST_KEYS = 1000
-# By route, the fields that can hold a batch. On any other route, every list counts as a batch.
+# Maps a route to the fields that can hold a batch of inputs. On a route that is not listed, every
+# list in the body counts as a batch.
 _BATCH_KEYS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((*routes.GENERATING, "/v1/messages/count_tokens", "/tokenize"), ()),
     routes.COMPLETIONS: ("prompt", "prompt_embeds"),

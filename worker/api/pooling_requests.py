@@ -22,7 +22,9 @@ class Pooling:
     problem_type: str | None = None
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""  # Set only if the settings ask for a default prompt.
-    pools_prompt: bool = True  # sentence-transformers' `include_prompt`.
+    # Whether the prompt's tokens are part of the pooling (`include_prompt` in
+    # sentence-transformers).
+    pools_prompt: bool = True
     lower_case: bool = False
     # True for a decoder that reranks. Its score comes from the last token of its template, so
     # truncation must not remove the end.
@@ -45,7 +47,9 @@ class Pooling:
         return self.prompts[name]
 
     def truncating(self, body: dict[str, Any]) -> dict[str, Any]:
-        """Return the body with truncation to `longest` turned on, unless the caller has chosen.
+        """Return the body with truncation to `longest` tokens turned on.
+
+        A body that already has `truncate_prompt_tokens` is returned unchanged.
 
         `truncation_side` stays unset on purpose: vLLM then lets the tokenizer truncate, which keeps
         the special tokens.
@@ -58,7 +62,9 @@ class Pooling:
         return body | {"truncate_prompt_tokens": self.longest}
 
     def completed(self, path: str, body: dict[str, Any], truncate: bool | None) -> dict[str, Any]:
-        """Return the body with its prompt and, if `truncate`, with truncation turned on.
+        """Return the body with the model's prompt put before each text to embed.
+
+        If `truncate` is true, truncation is turned on too.
 
         `path` is one of vLLM's routes. Malformed fields are left for vLLM to refuse.
         """

@@ -38,20 +38,27 @@ class Request:
     body: dict[str, Any]
     settings: Settings
     served: ServedModel
-    model_name: Callable[[object], str]  # `Gateway.model_name`.
+    # The method `Gateway.model_name`, which resolves the `model` that a caller asked for.
+    model_name: Callable[[object], str]
     response_headers: dict[str, str] = field(default_factory=dict)
     json_values: int = 0  # How many values `limit_cost` found in the body.
     encoded: bytes = b""  # The body as JSON, if `limit_json_values` had to encode it.
 
 
 async def check_tools(request: Request) -> None:
-    """Refuse tools that the model cannot call, and warn if it may not see them."""
+    """Refuse a request with tools if the model cannot call tools.
+
+    Adds a warning header if the model can call tools but its chat template does not show them.
+    """
     if tools := request.served.tools:
         request.response_headers |= tools.check(request.path, request.body, request.settings)
 
 
 async def limit_cost(request: Request) -> None:
-    """Refuse a body that would take vLLM too much time or memory to read."""
+    """Refuse a request with so many messages, prompts or schemas that it would overload vLLM.
+
+    `cost.check_cost` has the limits. This rule also records how many JSON values the body has.
+    """
     context, tokenizer = request.served.max_model_len, request.served.tokenizer
     encode = tokenizer.encode if tokenizer else None
     size = await cost.check_cost(request.path, request.body, request.settings, context, encode)

@@ -34,8 +34,8 @@ class Tools:
         named = self.parser == settings.engine.get("tool_call_parser")
         if self.parser and shown:
             return {}
-        # The model does not see the tools, but may still call one if the operator named the parser
-        # or the request forces a call.
+        # The chat template does not show the tools. Only warn if a call is still possible, because
+        # the operator named the parser or because the request forces a call.
         if self.parser and (named or choice not in (None, "auto")):
             return {WARNING_HEADER: f"{_NOT_SHOWN} {_NEW_TEMPLATE}"}
         if settings.engine.get("enable_auto_tool_choice") is False:

@@ -19,14 +19,14 @@ _NOT_SCHEMAS = ("default", "expected", "metadata")
 
 
 def quick_validator(adapter: pydantic.TypeAdapter[Any]) -> SchemaValidator:
-    """A validator that accepts what `adapter` accepts, but reports one bad item of each list."""
+    """Return a validator like `adapter`'s that stops at the first bad item of each list."""
     return SchemaValidator(_failing_fast(adapter.core_schema), _use_prebuilt=False)
 
 
 class _BodyValidator:
     """Turns the crashes of vLLM's own checks into validation errors, so they give 400 and not 500.
 
-    Those checks run before pydantic has checked the types, and some assume the right ones.
+    vLLM's checks run before pydantic has checked the types, and some crash on a wrong type.
     """
 
     def __init__(self, validator: SchemaValidator) -> None:
@@ -43,7 +43,9 @@ class _BodyValidator:
 
 @functools.cache
 def use_quick_validator(app: App, path: str) -> _BodyValidator | None:
-    """Give a FastAPI app's route a `quick_validator`, and return that. Other apps are left alone.
+    """Install a `quick_validator` on a FastAPI app's route, and return the installed validator.
+
+    Returns None if the app is not FastAPI's or has no such route.
 
     FastAPI has no option for this, so it is a patch: BODY_VALIDATORS in vllm_glue/patches.py.
     """
@@ -64,7 +66,8 @@ def _failing_fast(schema: Any) -> Any:
         return type(schema)(map(_failing_fast, schema))
     if not isinstance(schema, dict):
         return schema
-    is_schema = isinstance(schema.get("type"), str)  # If not, its keys are field names.
+    # A dict without a string `type` is not a schema; its keys are the names of fields.
+    is_schema = isinstance(schema.get("type"), str)
     copy = {
         key: value if is_schema and key in _NOT_SCHEMAS else _failing_fast(value)
         for key, value in schema.items()

@@ -16,7 +16,10 @@ def parse(data: bytes) -> Any:
 
 
 def translate(status: int, content: dict[str, Any], *, pooling: bool) -> RequestError:
-    """Build the error from a response or a stream event. `pooling` is true for a pooling model.
+    """Turn the JSON of vLLM's error response or error event into a `RequestError`.
+
+    Some messages are reworded to say what to change. `pooling` says whether the model is a pooling
+    model, whose callers are told how to truncate a text that is too long.
 
     A status code inside the error object wins over `status`.
     """

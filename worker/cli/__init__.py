@@ -1,4 +1,7 @@
-"""Parse the command line and run the command's module. Its imports wait, to keep `--help` quick."""
+"""Parse the command line and run the command's module.
+
+A command's module is imported only when the command runs, to keep `--help` quick.
+"""
 
 import argparse
 import contextlib
@@ -36,7 +39,8 @@ SDK_OPTIONS = ("--rp_api_host", "--rp_api_port", "--rp_api_concurrency", "--rp_l
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = list(sys.argv[1:] if argv is None else argv)
-    if argv and argv[0] in ENDPOINT_COMMANDS:  # These start no worker, and skip its Linux setup.
+    # These commands start no worker, so they skip `process.enter`, which needs Linux.
+    if argv and argv[0] in ENDPOINT_COMMANDS:
         importlib.import_module("worker.cli.endpoint").main(argv[0], argv[1:])
     if argv[:1] == ["plan"]:
         importlib.import_module("worker.cli.plan").main(*_parse(argv)[1:])

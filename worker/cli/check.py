@@ -22,8 +22,8 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
     if stdout.isatty():
         terminal.say("Checking the settings and the model...")
     with tempfile.TemporaryFile("a+", buffering=1) as kept:
-
-        def keep_warning(record: logging.LogRecord) -> bool:  # Forked children run it too.
+        # Forked children run this filter too, so the warnings are collected in a file.
+        def keep_warning(record: logging.LogRecord) -> bool:
             if record.levelno == logging.WARNING:
                 kept.write(f"{record.getMessage()}\n")
             return True
@@ -58,7 +58,7 @@ def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
         report |= {"settings": settings.describe(), "warnings": list(settings.warnings)}
 
         def describe_model(step: str, result: object) -> None:
-            if isinstance(result, Model):  # It stays in the report if a later step fails.
+            if isinstance(result, Model):  # Report the model now, in case a later step fails.
                 report.update(_about(settings, result))
 
         started = boot(settings, purpose="check", after_step=describe_model)

@@ -1,4 +1,4 @@
-"""`llm-worker deploy`, `invoke`, `logs` and `delete`: each runs one module of a platform."""
+"""`llm-worker deploy`, `invoke`, `logs` and `delete`, which run modules of `worker.deploy`."""
 
 import argparse
 import importlib

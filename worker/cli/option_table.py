@@ -26,7 +26,7 @@ _KINDS = {
 
 
 def survey() -> dict[str, Any]:
-    """The installed vLLM's options and registered names, as the table holds them."""
+    """Return the installed vLLM's options and registered names, in the format of table.json."""
     environment.use_no_gpu()
     options = {}
     for action in vllm_config.serve_parser()._actions:
@@ -67,7 +67,7 @@ def _kind(action: argparse.Action) -> str:
 
 
 def render(data: dict[str, Any]) -> str:
-    """JSON with one option or one list of names a line, so that a change reads well as a diff."""
+    """Format the table as JSON with one option or one list of names per line, for clear diffs."""
     sections = (
         f'"{section}": {{\n'
         + ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in entries.items())

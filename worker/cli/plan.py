@@ -1,4 +1,4 @@
-"""`llm-worker plan`: which GPUs the model fits on, from its config and headers alone."""
+"""`llm-worker plan`: say which GPUs the model fits on, without downloading its weights."""
 
 import argparse
 import dataclasses
@@ -44,7 +44,7 @@ def main(options: argparse.Namespace, flags: Sequence[str]) -> NoReturn:
 
 
 def _show(offered: Sequence[rentals.Option], every_count: bool) -> None:
-    """Print the options that fit, and why the next smaller one does not."""
+    """Print the GPU choices that the model fits on, and why the next smaller one is too small."""
     fitting = [option for option in offered if option.fits]
     if not fitting:
         last = offered[-1]

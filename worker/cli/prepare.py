@@ -23,7 +23,10 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
 
 
 def prepare(settings: Settings, *, bake: bool) -> None:
-    """Fill the caches. `bake` puts them in BAKED_DIR, with the settings that name the model."""
+    """Download the model, merge its adapter if needed, and fill vLLM's caches.
+
+    With `bake`, the results go in BAKED_DIR, together with the settings that name the model.
+    """
     if bake:
         baked = settings.baked_dir
         baked.mkdir(parents=True, exist_ok=True)

@@ -33,7 +33,7 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
         verify(load_settings(), prompts, report)
     except StartupError as error:
         report["error"] = {"cause": mask(error.cause), "remedy": error.remedy}
-    process.stop_children()  # First, so that the report is the last thing on a terminal.
+    process.stop_children()  # Stop them before printing, so that the report comes last.
     if options.json:
         print(json.dumps(report, indent=2), file=stdout, flush=True)
     else:
@@ -42,7 +42,10 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
 
 
 def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> None:
-    """Fill in the report. The engine stops before the reference loads, so one GPU is enough."""
+    """Compare the worker's answers with those of transformers, and write the results to `report`.
+
+    The engine stops before transformers loads the model, so one GPU is enough.
+    """
     service = start(settings)
     served, criteria = service.gateway.served, _criteria(settings, service.model_config())
     report |= {"model": served.names[0], "dtype": criteria.dtype, "quantized": criteria.quantized}
@@ -85,7 +88,7 @@ def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> No
 
 def _criteria(settings: Settings, model_config: Any) -> findings.Criteria:
     def causes(names: list[str]) -> str:
-        """Blame those of these settings that the user has set."""
+        """Return a likely cause that lists the settings in `names` that the user has set."""
         given = {path.partition(".")[0]: origin for path, origin in settings.origins.items()}
         found = [given[name] for name in names if name in given]
         return f"{', '.join(found)} differs from the model's own" if found else ""

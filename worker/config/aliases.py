@@ -66,7 +66,7 @@ VLLM = {
 
 RENAMED = WORKER_VLLM | TGI | LMI | VLLM
 
-# These names are read only with the prefix `OPTION_`, or as `option.x` in serving.properties.
+# These names are accepted only with the prefix `OPTION_`, or as `option.x` in serving.properties.
 LMI_OPTIONS = {
     "PIPELINE_PARALLEL_DEGREE": "pipeline_parallel_size",
     "MAX_ROLLING_BATCH_SIZE": "max_num_seqs",
@@ -77,7 +77,8 @@ LMI_OPTIONS = {
     "MODEL_LOADING_TIMEOUT": "startup_timeout",
 }
 
-# These are read only as flags. The variable HOSTNAME, for example, holds the container's name.
+# These names are accepted as flags but not as variables. The variable HOSTNAME, for example, holds
+# the container's name.
 FLAGS = {"--hostname": "HOST", "-p": "PORT"}
 
 
@@ -153,7 +154,7 @@ CONVERTED: dict[str, Callable[[str], dict[str, object]]] = {
     "OPTION_TASK": lambda raw: _TASKS[raw.lower().replace("_", "-")],
 }
 
-# Other spellings of a value, by setting. None means unset.
+# For each setting, other spellings of its values. A spelling that maps to None unsets the setting.
 SYNONYMS: dict[str, dict[str, str | None]] = {
     "dtype": {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"},
     "kv_cache_dtype": {"fp8_e4m3fn": "fp8_e4m3"},
@@ -161,8 +162,8 @@ SYNONYMS: dict[str, dict[str, str | None]] = {
     "log_level": {"warn": "WARNING", "trace": "DEBUG"},
 }
 
-# Web consoles send 0 for an empty number field. 0 is not valid for these settings, so it means
-# unset.
+# For these settings a value of 0 is read as "not set". 0 is never valid for them, and web consoles
+# send it for a number field that was left empty.
 ZERO_IS_UNSET = frozenset(
     """max_model_len max_num_batched_tokens max_num_seqs max_cpu_loras block_size
     max_parallel_loading_workers num_gpu_blocks_override max_concurrency

@@ -21,14 +21,16 @@ def on_runpod(environ: Mapping[str, str]) -> bool:
 def on_sagemaker(environ: Mapping[str, str]) -> bool:
     """Whether a variable that only SageMaker itself sets is present.
 
-    False does not rule SageMaker out: it guarantees no variable on every endpoint.
+    The worker may be on SageMaker even if this is false, because no variable is set on every kind
+    of endpoint.
     """
     return any(environ.get(name) for name in _SET_ON_SAGEMAKER)
 
 
 def looks_like_sagemaker(environ: Mapping[str, str]) -> bool:
     """Whether /opt/ml or an `SM_*` or `SAGEMAKER_*` variable exists, and this is not RunPod."""
-    ours = "SAGEMAKER_CONTAINER_LOG_LEVEL"  # Not evidence: the worker sets this one for vLLM.
+    # The worker itself sets this variable for vLLM, so it is no sign of SageMaker.
+    ours = "SAGEMAKER_CONTAINER_LOG_LEVEL"
     named = any(name.startswith(("SM_", "SAGEMAKER_")) for name in environ if name != ours)
     return (named or _SAGEMAKER_MOUNT.is_dir()) and not on_runpod(environ)
 
@@ -77,7 +79,7 @@ def from_platform(
         fields.setdefault("inputs_dialect", "lmi")
 
     model_dir = stack.model_dir
-    # The folder as the user gave it, since this path becomes the served model name.
+    # Keep the folder as the user gave it, because this path becomes the served model name.
     as_given = str(Path(fields.get("model_dir", _SAGEMAKER_MOUNT / "model")))
     named_by = stack.origins["model"].given.name if "model" in stack.origins else None
     for_aws_vllm = any(name.startswith("SM_VLLM_") for name in stack.names)

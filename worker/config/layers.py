@@ -31,13 +31,13 @@ class Stack:
     """The combined result of the layers that have been read."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    # The winning value for each `Value.path`.
+    # For each `Value.path`, the value from the strongest layer that sets it.
     origins: dict[str, Value] = field(default_factory=dict)
     # Every name that was given, even one that has no effect.
     names: set[str] = field(default_factory=set)
     # The names that were given as container arguments.
     flags: set[str] = field(default_factory=set)
-    model_dir: Path = Path()  # MODEL_DIR, or the folder inside it if that is its only entry.
+    model_dir: Path = Path()  # MODEL_DIR, or its subfolder if MODEL_DIR holds nothing else.
     warnings: list[str] = field(default_factory=list)
 
 
@@ -83,8 +83,9 @@ class Layer(PydanticBaseSettingsSource):
     def __call__(self) -> dict[str, Any]:
         """Read this layer, and return the winning value of each setting that the layer names.
 
-        pydantic-settings merges the dicts of two sources, but our stronger layer must replace the
-        weaker one's dict. Returning the winning value from both makes that merge harmless.
+        When two sources give a dict for one setting, pydantic-settings merges the dicts, but we
+        want the stronger layer's dict alone. So both layers return the stronger layer's dict, and
+        the merge changes nothing.
         """
         reading, stack = self.reading, self.reading.stack
         reading.layers.append(layer := self.read(reading))

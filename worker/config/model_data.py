@@ -11,8 +11,8 @@ from pathlib import Path
 
 from worker.config.names import Value
 
-# Always allowed: how the model is loaded, sized and prompted. The last two options can only
-# restrict access.
+# A model's serving.properties may always set these options, which say how the model is loaded,
+# sized and prompted. The last two options can only restrict access.
 _ALLOWED = frozenset(
     """revision tokenizer_revision base_model_revision served_model_name merge_adapter
     runner convert pooler_config model_impl config_format load_format safetensors_load_strategy
@@ -55,9 +55,10 @@ _MODEL_CONFIGS = ("config.json", "adapter_config.json", "params.json")
 
 
 def unwrapped(folder: Path) -> Path:
-    """Return the only entry of `folder` if that is a folder, and otherwise `folder` itself.
+    """Return the folder that holds the model's files: `folder`, or its only subfolder.
 
-    Archives are often packed with the model's folder around the files. Hidden entries do not count.
+    Archives are often packed with one extra folder around the files. The subfolder is used if
+    `folder` holds nothing else, apart from hidden entries.
     """
     entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
     return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
@@ -96,7 +97,10 @@ def permitted(
 
 
 def _why_forbidden(value: Value, folder: Path, trusted: bool) -> str | None:
-    """Return the middle of the warning if the model's file may not set this value, else None."""
+    """Return why a model's serving.properties may not set this value, or None if it may.
+
+    The reason is a fragment that `permitted` puts into its warning.
+    """
     setting = value.setting
     turns_off = value.value is False and re.match("enable_|allow_|trust_", setting)
     if setting in _ALLOWED or turns_off:
@@ -111,7 +115,7 @@ def _why_forbidden(value: Value, folder: Path, trusted: bool) -> str | None:
 
 
 def _paths(value: Value) -> list[str]:
-    """Return the paths that a value names. An inline template or a keyword names none."""
+    """Return the file paths in a setting's value. An inline template or a keyword has none."""
     if value.setting == "lora_modules":
         return [module.path for module in value.value]
     inline = value.setting == "chat_template" and "{" in value.value

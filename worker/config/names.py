@@ -63,8 +63,8 @@ class Names:
     def read(self, given: Given, *, ambient: bool = False) -> list[Value]:
         """Return the setting values that one given name stands for: none, one or several.
 
-        `ambient` is true for environment variables. There an unknown name may belong to another
-        program, so it is an error only with the prefix `SM_VLLM_`.
+        `ambient` is true for environment variables. An unknown variable may belong to another
+        program, so it is an error only if it has the prefix `SM_VLLM_`.
         """
         if ambient and given.name in aliases.NOT_READ_BARE:
             return []

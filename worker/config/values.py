@@ -41,7 +41,7 @@ def clean(text: str) -> str:
 
 def clean_template(text: str) -> str:
     """Like `clean`, but the spaces around an inline template stay: they are part of the prompt."""
-    if "{" not in text:  # A path.
+    if "{" not in text:  # The text is a path, not an inline template.
         return clean(text)
     text = text.lstrip("\ufeff").removesuffix("\r")
     is_quoted = clean(text) != text.strip()

@@ -1,3 +1,5 @@
-"""The machine: GPUs, disks, processes, the libraries' variables, and the guards
-against prompts and against media URLs that lead to private addresses.
+"""The machine that the worker runs on: its GPUs, disks, processes and environment variables.
+
+Two guards are here too: one stops transformers from asking questions on the terminal, and one
+refuses media URLs that lead to private addresses.
 """

@@ -19,7 +19,7 @@ class Child:
     pipe: Connection
 
     def receive(self, seconds: float | None = None) -> Any:
-        """The child's next message, the last of which is its function's result.
+        """Return the child's next message. Its last message is the result of its function.
 
         Raises the child's error as a `StartupError`, `EOFError` if the child has died, and
         `TimeoutError` after `seconds`.
@@ -36,7 +36,10 @@ class Child:
 
 
 def fork(activity: str, work: Callable[[Connection], object]) -> Child:
-    """Start `work`, which gets the child's end of the pipe. `activity` names it in an error."""
+    """Run `work` in a forked process, passing it the child's end of the pipe.
+
+    `activity` describes the work in error messages, as in "Preparing the model failed".
+    """
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
 

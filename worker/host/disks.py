@@ -19,7 +19,7 @@ _MORE_DISK = "Give the container or the volume more disk, or set CACHE_DIR and D
 
 
 def default_caches(settings: Settings, name: str) -> list[Path]:
-    """Where a cache goes if no folder is named for it, in order of preference.
+    """Return the folders to try, best first, for a cache whose folder the user has not set.
 
     SageMaker mounts an instance's large volume at /tmp, and the home folder is on a small one.
     """
@@ -46,7 +46,7 @@ def _temporary_disk_is_larger() -> bool:
 
 
 def hub_caches(settings: Settings) -> list[Path]:
-    """The Hub caches that may be written to, in order of preference."""
+    """Return the folders to try, best first, for downloads from the Hugging Face Hub."""
     volume = settings.base_path / "huggingface-cache" / "hub"
     roots = [
         settings.download_dir,
@@ -69,7 +69,7 @@ def is_writable(folder: Path) -> bool:
 
 
 def first_writable(candidates: Sequence[Path], purpose: str) -> Path:
-    """The first of these folders that can be written to, or else one in the temporary directory."""
+    """Return the first writable folder of `candidates`, or else one in the temporary directory."""
     for folder in (*candidates, _temporary() / purpose):
         if is_writable(folder):
             if folder != candidates[0]:
@@ -81,7 +81,8 @@ def first_writable(candidates: Sequence[Path], purpose: str) -> Path:
 def require_space(folder: Path, needed: int, what: str) -> None:
     disk = shutil.disk_usage(folder)
     if needed > disk.free:
-        # A disk that is too small will be so on every host. One that is only full may not be.
+        # A disk that is too small is too small on every host, so that error is permanent. A disk
+        # that is only full may have room on another host.
         error = ModelError if needed > disk.total else HostError
         raise error(
             f"Too little disk: {what} needs {gib(needed)}, and {folder} has {gib(disk.free)} free.",

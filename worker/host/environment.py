@@ -36,7 +36,8 @@ def export(settings: Settings) -> Path:
         # TRUST_REMOTE_CODE. This points it at a file that cannot exist.
         "CUSTOM_SCRIPT_FILENAME": f"{os.devnull}/none.py",
         "VLLM_CACHE_ROOT": str(engine_cache),
-        # For what vLLM and transformers fetch themselves: draft models, code in other repositories.
+        # The cache for what vLLM and transformers download themselves, such as draft models and
+        # code from other repositories.
         "HF_HUB_CACHE": str(hub_cache),
     }
     if settings.token:
@@ -47,7 +48,8 @@ def export(settings: Settings) -> Path:
 
     modules = disks.first_writable([home / "huggingface" / "modules"], "modules")
     defaults = {
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # For a program that never calls `process.enter`.
+        # `process.enter` sets this too, but a Python program that uses the engine may not call it.
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         "VLLM_NO_USAGE_STATS": "1",
         # The worker enforces STARTUP_TIMEOUT itself. vLLM's own limit stays constant, because it is
         # part of the key of vLLM's compile cache.
@@ -55,11 +57,13 @@ def export(settings: Settings) -> Path:
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_MODULES_CACHE": str(modules),
         "TOKENIZERS_PARALLELISM": "false",  # The tokenizer's threads do not survive a fork.
-        "SAGEMAKER_CONTAINER_LOG_LEVEL": "ERROR",  # Or vLLM's SageMaker layer reads LOG_LEVEL.
+        # Without this variable, vLLM's SageMaker layer would read our LOG_LEVEL.
+        "SAGEMAKER_CONTAINER_LOG_LEVEL": "ERROR",
         "TORCHINDUCTOR_CACHE_DIR": str(engine_cache / "inductor"),
         "TRITON_CACHE_DIR": str(engine_cache / "triton"),
         "FLASHINFER_WORKSPACE_BASE": str(engine_cache / "flashinfer"),
-        "CUDA_CACHE_PATH": str(engine_cache / "cuda"),  # What the driver compiles from PTX.
+        # Where the CUDA driver caches the kernels that it compiles from PTX.
+        "CUDA_CACHE_PATH": str(engine_cache / "cuda"),
     }
     if hardware.asks_for_a_quick_start(settings):
         defaults["VLLM_DEEP_GEMM_WARMUP"] = "skip"
@@ -74,10 +78,11 @@ def export(settings: Settings) -> Path:
 
 
 def _cpu_tuning(settings: Settings) -> dict[str, str]:
-    """The variables that only help an engine on a CPU."""
+    """Return the environment variables that tune an engine that runs on a CPU."""
     variables = {"THP_MEM_ALLOC_ENABLE": "1"}  # With huge pages, weights and KV cache fill faster.
     if settings.engine.get("enforce_eager", not hardware.asks_to_compile(settings)):
-        variables["TORCH_COMPILE_DISABLE"] = "1"  # Else log-probabilities need a C++ compiler.
+        # Without this variable, computing log-probabilities needs a C++ compiler.
+        variables["TORCH_COMPILE_DISABLE"] = "1"
     if os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # One engine process rather than two.
         # Leave one core to this process. OpenMP threads spin while they wait for each other, so one
@@ -89,13 +94,14 @@ def _cpu_tuning(settings: Settings) -> dict[str, str]:
 
 
 def _engine_cache(settings: Settings) -> Path:
-    """The folder on the container's own disk where vLLM keeps its caches."""
+    """Return the folder on the container's own disk where vLLM is to keep its caches."""
     if named := os.environ.get("VLLM_CACHE_ROOT"):
         return disks.first_writable([Path(named)], "vllm")
     *_, usual = candidates = disks.default_caches(settings, "vllm")
     chosen = disks.first_writable(candidates, "vllm")
     if chosen != usual:
-        with contextlib.suppress(OSError):  # Bring along the model registry that the image has.
+        # Copy the image's cache of vLLM's model registry, if it has one.
+        with contextlib.suppress(OSError):
             shutil.copytree(usual / "modelinfos", chosen / "modelinfos")
     return chosen
 
@@ -106,8 +112,9 @@ def use_no_gpu() -> None:
 
 
 def start_method(settings: Settings) -> str:
-    """How the engine's process is to be started: "fork", unless the settings need "spawn"."""
-    if settings.engine.get("numa_bind"):  # It needs spawn, but vLLM looks for it only in sys.argv.
+    """Return how to start the engine's process: "fork", unless the settings need "spawn"."""
+    # NUMA binding needs spawn, but vLLM notices the option only if it is in sys.argv.
+    if settings.engine.get("numa_bind"):
         return "spawn"
     return values.clean(settings.environ.get(START_METHOD, "")) or "fork"
 
@@ -121,7 +128,8 @@ def use_tiktoken_cache(folder: Path) -> None:
 
 
 def use_media_connector(name: str) -> None:
-    if os.environ.get("VLLM_MEDIA_CONNECTOR", "http") == "http":  # Else the user has chosen one.
+    # Keep a connector that the user has chosen. "http" is vLLM's default.
+    if os.environ.get("VLLM_MEDIA_CONNECTOR", "http") == "http":
         os.environ["VLLM_MEDIA_CONNECTOR"] = name
 
 

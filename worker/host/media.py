@@ -22,7 +22,7 @@ def is_allowed(address: str, networks: Sequence[str]) -> bool:
 
 
 def guarded_session(networks: Sequence[str]) -> Any:
-    """An aiohttp session that checks each address as it connects.
+    """Return an aiohttp session that refuses to connect to private addresses outside `networks`.
 
     The check comes after name resolution and runs for every redirect, so neither a host name nor a
     redirect can evade it. The session uses no proxy, because a proxy would hide the address.

@@ -1,4 +1,4 @@
-"""How much memory this container may use. psutil alone would report the whole host's."""
+"""Measure the memory that this container may use. psutil alone reports the whole host's memory."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,8 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
-# For cgroup v2 and v1: the folder, the files of limit and usage, and the counters' prefix.
+# One row for cgroup v2 and one for v1: the controller's folder, the file with the limit, the file
+# with the usage, and the prefix of the counters in memory.stat.
 _VERSIONS = (
     ("", "memory.max", "memory.current", ""),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -18,7 +19,7 @@ _VERSIONS = (
 
 
 def available() -> int:
-    """Bytes that can be allocated now. The page cache counts as free: the kernel evicts it."""
+    """Return the bytes that can be allocated now. The page cache counts as free memory."""
     return min([int(psutil.virtual_memory().available), *_left_in_cgroups()])
 
 
@@ -29,7 +30,10 @@ def trim_heap() -> None:
 
 
 def free_shared() -> int | None:
-    """Free bytes in /dev/shm, through which vLLM's processes communicate; None if it is absent."""
+    """Return the free bytes in /dev/shm, or None if there is no such folder.
+
+    vLLM's processes communicate through shared memory there.
+    """
     try:
         return shutil.disk_usage("/dev/shm").free
     except OSError:

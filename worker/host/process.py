@@ -1,4 +1,4 @@
-"""Rules for every process of the worker.
+"""Set up the worker's processes, collect their errors, and end them.
 
 No process can wait on stdin, and no child outlives the worker. A child's errors reach the parent
 through a shared file, because vLLM itself reports only "engine core initialization failed".
@@ -28,7 +28,10 @@ _private_sockets: list[socket.socket] = []
 
 
 def enter() -> None:
-    """Apply the rules to the worker's main process and its future children. Call this first."""
+    """Set up the main process: detach stdin, set up logging, and tie later children's lives to it.
+
+    Call this before anything else.
+    """
     # Without this variable, torch.cuda.is_available() makes CUDA unusable in a later fork. vLLM
     # sets it too, but only once vLLM is imported.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -43,7 +46,10 @@ def enter() -> None:
 
 
 def enter_if_spawned() -> None:
-    """Apply the rules in a spawned child, which calls this when it imports the main module."""
+    """Set up this process as a child of the worker, if it was started with spawn.
+
+    A spawned child calls this when it imports the main module.
+    """
     if "--multiprocessing-fork" in sys.orig_argv and _REPORTS in os.environ:
         _become_child()
         _follow_forks()
@@ -62,7 +68,7 @@ def keep_from_children(listener: socket.socket) -> None:
 
 
 def reserve_stdout() -> TextIO:
-    """Send all that is printed to stderr, and return the real stdout for the result alone."""
+    """Redirect stdout to stderr, and return the original stdout for printing the result."""
     sys.stdout.flush()
     result = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -70,7 +76,7 @@ def reserve_stdout() -> TextIO:
 
 
 def silence() -> None:
-    """Drop all that this process and its later children write to stdout and stderr."""
+    """Discard everything that this process and its later children write to stdout and stderr."""
     with open(os.devnull, "w") as nowhere:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
@@ -79,7 +85,10 @@ def silence() -> None:
 
 
 def first_child_error(since: float) -> str | None:
-    """The first error that a child logged after this `time.time()`, which caused any others."""
+    """Return the first error that a child logged at or after `since`, a `time.time()` value.
+
+    The first error is the useful one, because later errors follow from it.
+    """
     with contextlib.suppress(KeyError, OSError), open(os.environ[_REPORTS]) as reports:
         for when, message in map(json.loads, reports):
             if when >= since:
@@ -88,14 +97,14 @@ def first_child_error(since: float) -> str | None:
 
 
 def describe(error: BaseException) -> str:
-    """An error's type and text, followed by its root cause if that says anything more."""
+    """Return an error's type and text, followed by its root cause if that adds anything."""
     *_, root = log.causes(error)
     text = f"{type(error).__name__}: {error}"
     return text if str(root) in text else f"{text} (caused by {type(root).__name__}: {root})"
 
 
 def ending(child: BaseProcess) -> str:
-    """How a process ended, as the rest of a sentence that begins with its name."""
+    """Return how a process ended, such as "exited with 1", to follow its name in a sentence."""
     code = child.exitcode or 0
     if code == -signal.SIGKILL:
         return "was killed by SIGKILL, which usually means that the machine ran out of memory"
@@ -123,7 +132,7 @@ def stop_children() -> None:
 
 
 def leave(status: int, last_words: str = "") -> NoReturn:
-    """End the worker now. The children go first, so that `last_words` is the log's last line."""
+    """Kill the children, log `last_words` as the log's last line, and exit with `status`."""
     stop_children()
     if last_words:
         log.logger.critical("%s", last_words)
@@ -134,8 +143,9 @@ def leave(status: int, last_words: str = "") -> NoReturn:
 
 
 def _nameless_file() -> int:
-    """The descriptor of a new file that has no path, and so disappears with the worker."""
-    if hasattr(os, "memfd_create"):  # Needs no writable folder. uv's older Pythons lack it.
+    """Open a file that has no path, and so disappears with the worker. Returns its descriptor."""
+    # memfd_create needs no writable folder, but uv's older builds of Python lack it.
+    if hasattr(os, "memfd_create"):
         return os.memfd_create("llm-worker-reports")
     import tempfile
 
@@ -144,7 +154,7 @@ def _nameless_file() -> int:
 
 
 def _follow_forks() -> None:
-    """Have every fork of this process apply the rules to itself."""
+    """Make every process that is forked from this one call `_become_child`."""
     parent = os.getpid()
 
     def before() -> None:

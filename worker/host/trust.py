@@ -10,10 +10,10 @@ _RESOLVER = "resolve_trust_remote_code"
 
 
 def forbid_prompts(trusted: bool) -> None:
-    """Have every load in this process take `trusted` as the answer to transformers' prompt.
+    """Answer transformers' question whether to run a model's code with `trusted`, without asking.
 
-    That includes loads that do not pass `trust_remote_code`, such as those in a model's own code.
-    This is the patch TRUST_PROMPT in vllm_glue/patches.py.
+    The answer applies to every later load in this process that does not pass `trust_remote_code`,
+    such as a load in a model's own code. This is the patch TRUST_PROMPT in vllm_glue/patches.py.
     """
     from transformers import dynamic_module_utils as loader
 

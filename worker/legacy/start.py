@@ -35,7 +35,7 @@ class Preparation:
 
 
 class Start:
-    loop = None  # The engine's, once `run` has loaded it.
+    loop = None  # The engine's event loop, set once `run` has loaded the engine.
 
     def __init__(
         self, settings: Settings, purpose: steps.Purpose, meanwhile: Callable[[], object] = object
@@ -44,14 +44,15 @@ class Start:
         self._boot = functools.partial(steps.boot, settings, meanwhile)
 
     def run(self, until: str = "app") -> None:
-        """Take the steps up to this one, and keep their results as attributes."""
+        """Run the start through the step named `until`, and keep each result as an attribute."""
         attributes = {"checks": "model", "weights": "model", "config": "engine"}
 
         def keep(step: str, result: object) -> None:
             if result:
                 setattr(self, attributes.get(step, step), result)
             if step == until != ("app" if self._purpose == "serve" else "parsers"):
-                raise GeneratorExit  # Not an `Exception`, so the start lets it through.
+                # Stop the start. `boot` does not catch this, because it is not an `Exception`.
+                raise GeneratorExit
 
         with contextlib.suppress(GeneratorExit):
             vars(self).update(vars(self._boot(purpose=self._purpose, after_step=keep)))

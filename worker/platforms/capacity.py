@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 _FIRST_GUESS_TOKENS = 128
 _SAMPLE_REQUESTS = 16
-_HEADROOM = 1.25  # Spare jobs, because the SDK refills a full worker only once a second.
+# Take 25% more jobs than fit, because RunPod's SDK refills a full worker only once a second.
+_HEADROOM = 1.25
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Capacity:
 
 
 def worth_changing(current: int, wanted: int, *, idle: bool) -> bool:
-    """Whether to give the SDK a new concurrency.
+    """Whether to change the concurrency of RunPod's SDK from `current` to `wanted`.
 
     After a change the SDK takes no job until it is idle. So a busy worker changes only if the new
     value is under half or over twice the current one.

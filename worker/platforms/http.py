@@ -16,7 +16,8 @@ from worker.platforms.service import start
 from worker.settings import Settings
 
 _BACKLOG = 2048
-_UNHEALTHY_SECONDS = 1  # Before the exit: health checks see the failure, and answers are flushed.
+# How long to wait before exiting, so that health checks see the failure and answers are flushed.
+_UNHEALTHY_SECONDS = 1
 
 
 def run(settings: Settings) -> NoReturn:
@@ -43,7 +44,7 @@ def run(settings: Settings) -> NoReturn:
 
 
 async def endpoint_app(engine: Engine) -> App:
-    """The ASGI app that `llm-worker serve` puts on its port, for a program that runs the engine."""
+    """Return the ASGI app of `llm-worker serve`, for a program that runs its own engine."""
     assert engine.made_from and engine.app, "Call this inside `async with` the engine."
     gateway = served_model.gateway_for(*engine.made_from, engine.tokenizer, engine)
     await served_model.check_body_validators(gateway, engine.app)
@@ -91,6 +92,7 @@ def _server(app: App) -> Any:
         backlog=_BACKLOG,
         log_config=None,
         access_log=False,
-        timeout_keep_alive=75,  # Longer than a load balancer's, which should close first.
+        # Longer than a load balancer's idle timeout, so that the load balancer closes first.
+        timeout_keep_alive=75,
     )
     return uvicorn.Server(config)

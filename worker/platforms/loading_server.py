@@ -1,6 +1,6 @@
-"""Answer on the server's sockets while the model loads.
+"""Answer HTTP requests with "still loading" until the model has loaded.
 
-A child process does it, so that health checks are quick while the worker is busy with imports, and
+A child process answers, so that health checks are quick while the worker is busy with imports, and
 so that the worker has no server thread when it forks the engine.
 """
 
@@ -24,7 +24,7 @@ def fork(settings: Settings, listeners: Sequence[socket.socket]) -> child.Child:
 
 
 def dismiss(server: child.Child) -> None:
-    """Have the child stop accepting. New connections then wait in the sockets' backlog."""
+    """Stop the loading server from accepting. New connections then wait in the sockets' backlog."""
     with contextlib.suppress(OSError, EOFError):
         server.pipe.send("stop")
         server.receive()

@@ -1,6 +1,6 @@
 """Run one job from `--test_input` or test_input.json.
 
-The SDK has a test mode for this, but that never runs a handler that is a generator, as ours is.
+RunPod's SDK has a test mode for this, but it cannot run our handler, which is a generator.
 """
 
 import json
@@ -20,7 +20,10 @@ FILE = Path("test_input.json")
 
 
 def run(test_input: str | None, load_settings: Callable[[], Settings]) -> NoReturn:
-    """Print `{"output": [...]}` or `{"error": "..."}`, and nothing else, on stdout."""
+    """Start the worker, run one job, print its result and exit.
+
+    stdout gets `{"output": [...]}` or `{"error": "..."}`, and nothing else.
+    """
     stdout = process.reserve_stdout()
 
     def report(result: dict[str, Any]) -> int:
@@ -41,7 +44,7 @@ def run(test_input: str | None, load_settings: Callable[[], Settings]) -> NoRetu
         return outputs[-1] if failed else {"output": outputs}
 
     result = service.submit(collect()).result()
-    service.stop()  # First, so that the result is the last thing on a terminal.
+    service.stop()  # Stop before printing, so that the result is the last thing on a terminal.
     process.leave(report(result))
 
 

@@ -17,12 +17,14 @@ from worker.errors import RequestError
 from worker.log import logger
 from worker.vllm_glue import patches
 
-CHUNK_SECONDS = 20  # For how long the post of a chunk is retried, and that of a result.
+# For how long the post of a stream chunk, and the post of a job's result, are retried.
+CHUNK_SECONDS = 20
 RESULT_SECONDS = 300
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 5
 _REPLY_SECONDS = 60
-# These statuses show that the queue did not store a post. After any other 5xx, it may have.
+# These statuses show that the queue did not store a post. After any other 5xx status, the post may
+# have been stored.
 _NOT_STORED = (408, 429, 503)
 _HEADERS = {"charset": "utf-8", "Content-Type": "application/x-www-form-urlencoded"}
 
@@ -30,8 +32,8 @@ _HEADERS = {"charset": "utf-8", "Content-Type": "application/x-www-form-urlencod
 @dataclass
 class Outcome:
     failure: str = ""  # Why the last attempt failed, if it did.
-    refused: bool = False  # The queue would give another attempt the same answer.
-    in_doubt: bool = False  # A failed attempt may nevertheless have been stored.
+    refused: bool = False  # Whether the queue refused the post, so that a retry is useless.
+    in_doubt: bool = False  # Whether the queue may have stored an attempt that seemed to fail.
 
 
 # How the post of this job's last chunk went. The SDK posts on the job's own task, just before it
@@ -55,7 +57,8 @@ def install() -> None:
     ) -> None:
         address = url(rp_http.JOB_DONE_URL, given, is_stream)
         outcome = await _post(session, address, result, given["id"], RESULT_SECONDS)
-        if outcome.refused and not outcome.in_doubt:  # A short error may be taken, ending the job.
+        # The queue refused the result. Post a short error instead, so that the job still ends.
+        if outcome.refused and not outcome.in_doubt:
             error = queue_error(
                 f"RunPod refused this job's result ({outcome.failure}). If it is large, ask for "
                 "less in one job and lower MAX_RESULT_BYTES."

@@ -1,4 +1,4 @@
-"""RunPod's queue, through the SDK's public entry point."""
+"""Take jobs from RunPod's queue and run them, through the public entry point of RunPod's SDK."""
 
 import asyncio
 import contextlib
@@ -42,7 +42,10 @@ def run(settings: Settings, sdk_arguments: Sequence[str]) -> NoReturn:
 
 
 def fail_jobs(error: StartupError, seconds: float) -> None:
-    """Tell waiting jobs why this worker cannot serve; otherwise they would wait for a day."""
+    """Take jobs for `seconds`, and fail each with the reason why this worker cannot start.
+
+    Otherwise the jobs would wait in the queue for a day.
+    """
     process.stop_children()
     import_sdk()
     logger.error("%s Failing jobs with this for %g s.", error, seconds)
@@ -62,7 +65,7 @@ def fail_jobs(error: StartupError, seconds: float) -> None:
 
 
 def _stream_formats() -> Settings | None:
-    """Only the settings that shape a stream. They may be valid although others are not."""
+    """Read only the settings for a stream's format, which may be valid when others are not."""
     names = ("STREAM_FORMAT", "RAW_OPENAI_OUTPUT")
     try:
         return Settings(environ={name: os.environ[name] for name in names if name in os.environ})
@@ -75,7 +78,10 @@ def startup_failure(error: StartupError) -> RequestError:
 
 
 def handler_for(service: Supervisor) -> Handler:
-    """A job handler for the SDK's event loop. It pulls each output from the engine's loop."""
+    """Return the job handler for RunPod's SDK.
+
+    The handler runs on the SDK's event loop, and fetches each output from the engine's event loop.
+    """
     settings = service.gateway.settings
 
     async def handler(given: dict[str, Any]) -> AsyncGenerator[Any, None]:
@@ -101,7 +107,8 @@ def handler_for(service: Supervisor) -> Handler:
         task = asyncio.current_task()
         assert task is not None
         task.add_done_callback(lambda _: service.submit(close()))
-        streamed = job.is_streamed(given.get("input"))  # If not, a lost chunk does no harm.
+        # A lost chunk matters only if the job is streamed.
+        streamed = job.is_streamed(given.get("input"))
         error = None
         while (output := await asyncio.wrap_future(service.submit(step(error)))) is not _END:
             yield output
@@ -178,7 +185,7 @@ class Intake:
             runpod.serverless.start(config)
 
     def _concurrency_now(self, current: int) -> int:
-        """How many jobs the SDK may hold. It calls this before each poll, from its polling task."""
+        """Return how many jobs the SDK may hold. Its polling task calls this before each poll."""
         if self._watcher is None:
             process.on_stop_signal(self._on_signal)  # The SDK has just installed its own handlers.
             polling = asyncio.current_task()
@@ -227,7 +234,7 @@ def _let_jobs_begin_before_they_stop() -> None:
 
 
 def _jobs_held() -> int:
-    """Jobs that the SDK has taken and whose result it has not yet posted."""
+    """Return the number of jobs that the SDK has taken and whose result it has not yet posted."""
     from runpod.serverless.modules.worker_state import JobsProgress
 
     return int(JobsProgress().get_job_count())

@@ -1,4 +1,4 @@
-"""Describe a started model in the dialects' terms, and put the gateway in front of its engine."""
+"""Build the `Gateway` for a loaded engine, with the facts about the model that requests need."""
 
 import contextlib
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def gateway_for(
     engine: Engine,
     engine_failure: Callable[[], RequestError | None] = lambda: None,
 ) -> Gateway:
-    """The gateway through which every platform, and a Python program, reaches a loaded engine."""
+    """Return the gateway through which requests reach a loaded engine, on any platform."""
     served = Served(
         names=settings.served_model_name or (settings.model,),
         max_model_len=engine.max_model_len,
@@ -78,7 +78,8 @@ def tools(engine: Engine) -> Tools | None:
     if "generate" not in engine.tasks:
         return None
     found = engine.parsers.found
-    built_in = found.tool if found.tool == "openai" else None  # vLLM always parses gpt-oss.
+    # vLLM parses the tool calls of gpt-oss even if no parser is set.
+    built_in = found.tool if found.tool == "openai" else None
     return Tools(engine.parsers.tool or built_in, found.shows_tools)
 
 

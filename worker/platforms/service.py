@@ -1,4 +1,4 @@
-"""A started engine as the platforms use it: warm it up, watch it, and shut it down."""
+"""Warm up a loaded engine, watch it while the platforms use it, and shut it down."""
 
 import asyncio
 import concurrent.futures
@@ -79,7 +79,7 @@ class Supervisor:
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def refusal(self) -> RequestError | None:
-        """The error to give new requests if the worker is stopping or its engine has died."""
+        """Return the error for new requests, or None if the worker can serve them."""
         return self._refusal
 
     def check_adapter(self, path: str) -> tuple[str, dict[str, Any]]:
@@ -119,7 +119,8 @@ class Supervisor:
 
     def _end_within(self, seconds: float) -> None:
         self.deadline = min(self.deadline, time.monotonic() + seconds)
-        if self._ready:  # A failure before that is a failed start, which ends the process itself.
+        # A failure before the worker is ready is a failed start, which ends the process itself.
+        if self._ready:
             backstop = threading.Timer(seconds + 1, self.exit)
             backstop.daemon = True
             backstop.start()

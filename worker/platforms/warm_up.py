@@ -1,4 +1,4 @@
-"""Send one request down each path, so that the first caller waits for no import and no kernel."""
+"""Send the engine its first requests, so that no caller waits for imports or for compilation."""
 
 from typing import Any
 
@@ -9,7 +9,10 @@ from worker.log import logger
 
 
 async def run(gateway: Gateway, *, has_chat_template: bool) -> None:
-    """Raises `RequestError` if the engine fails. A model may refuse our samples without harm."""
+    """Send a short request to each of the model's main routes.
+
+    Raises `RequestError` if the engine fails. A request that is merely refused is only logged.
+    """
 
     async def send(path: str, body: dict[str, Any]) -> None:
         begin = gateway.call if path in audio.ROUTES else gateway.own_call
@@ -25,7 +28,7 @@ async def run(gateway: Gateway, *, has_chat_template: bool) -> None:
 
 
 def _samples(served: Served, has_chat_template: bool) -> dict[str, dict[str, Any]]:
-    """A short request for each route."""
+    """Return the body of a short request for each route that is to be warmed up."""
     text: Any = "Hello" if served.tokenizer else [0]
     short = {"max_tokens": 2, "ignore_eos": True}
     bodies: dict[str, dict[str, Any]] = {}

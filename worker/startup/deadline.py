@@ -1,4 +1,4 @@
-"""STARTUP_TIMEOUT. vLLM itself waits for its engine without a limit, and a hung load is billed."""
+"""Enforce STARTUP_TIMEOUT. vLLM would wait for its engine for ever, and a hung load costs money."""
 
 import time
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ _DEFAULT_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Deadline:
-    """Counts from the moment when it is made."""
+    """The time limit for loading the engine, counted from when this object is made."""
 
     settings: Settings
     began: float = field(default_factory=time.monotonic)

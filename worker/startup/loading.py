@@ -1,7 +1,7 @@
 """Load the engine on an event loop of its own, while the calling thread prepares vLLM's app.
 
-The engine's tasks are bound to the loop that built it. That loop cannot be on the main thread,
-where RunPod's SDK makes and closes loops of its own.
+The engine's tasks are bound to the loop that built the engine. That loop cannot be on the main
+thread, where RunPod's SDK makes and closes loops of its own.
 """
 
 import asyncio
@@ -21,9 +21,10 @@ def load_engine(
     release_memory: Callable[[], None],
     meanwhile: Callable[[], object],
 ) -> asyncio.AbstractEventLoop:
-    """Returns the engine's loop once the weights are loaded. `meanwhile` runs while they load.
+    """Load the engine on a new event loop, and return that loop once the weights are loaded.
 
-    This thread idles until the engine's process exists, so that it holds no lock at the fork.
+    `meanwhile` runs while the weights load. The calling thread does nothing until the engine's
+    process exists, so that it holds no lock at the fork.
     """
     import uvloop
 

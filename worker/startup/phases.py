@@ -6,7 +6,7 @@ import psutil
 
 
 class Phases:
-    """Seconds per phase, counted from the start of the process."""
+    """Records how many seconds each phase of a start takes, from the start of the process."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}

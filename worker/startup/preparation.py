@@ -30,10 +30,10 @@ def fork(
     must_merge: str = "",
     fetch: bool = True,
 ) -> child.Child:
-    """Start the child, which sends the model twice.
+    """Start the child process that prepares the model. The child sends two `Model`s.
 
-    It first sends the model as the small files describe it, and waits for any message in return.
-    It then sends the model with its tensors checked and, with `fetch`, its weights in place.
+    The first is based on the model's configs alone. The child then waits for any message from the
+    parent. The second has its tensors checked and, with `fetch`, its weights downloaded.
     """
 
     def prepare(parent: Connection) -> None:
@@ -87,4 +87,5 @@ def _read_ahead(model: Model) -> None:
         with ThreadPoolExecutor(_READERS) as pool:
             for name, size in model.weights.items():
                 for start in range(0, size, _READ_PART_BYTES):
-                    pool.submit(read, model.folder / name, start)  # The engine reports errors.
+                    # Errors are ignored here: the engine reports them when it reads the file.
+                    pool.submit(read, model.folder / name, start)

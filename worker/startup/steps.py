@@ -1,4 +1,7 @@
-"""The start, from settings to a loaded engine. `check` and `prepare` stop before the load."""
+"""Run the steps of a start, from settings to a loaded engine.
+
+The commands `check` and `prepare` run the same steps, but stop before the engine loads.
+"""
 
 import asyncio
 import functools
@@ -24,12 +27,13 @@ Purpose = Literal["serve", "check", "prepare"]
 
 @dataclass(frozen=True)
 class Booted:
-    """What a start returns."""
+    """The model, the engine and the other results of `boot`."""
 
     model: Model
     tokenizer: Tokenizer | None
     engine: Engine
-    loop: asyncio.AbstractEventLoop | None  # The engine's; None unless the purpose was "serve".
+    # The engine's event loop. None unless the purpose of the start was "serve".
+    loop: asyncio.AbstractEventLoop | None
     phases: Phases
     keep_caches: Callable[[], None]  # Stores what vLLM compiled. Call it once the engine is warm.
 
@@ -41,10 +45,10 @@ def boot(
     purpose: Purpose = "serve",
     after_step: Callable[[str, object], object] = lambda step, result: None,
 ) -> Booted:
-    """Take the steps of a start, or raise `StartupError`.
+    """Run the steps of a start and return their results, or raise `StartupError`.
 
-    `meanwhile` runs while the weights load. `after_step` gets each step's name and its result.
-    Two failures are retried, once each: a fork that CUDA refuses, and an adapter that vLLM's LoRA
+    `meanwhile` runs while the weights load. `after_step` gets each step's name and its result. Two
+    failures are retried, once each: a fork that CUDA refuses, and an adapter that vLLM's LoRA
     cannot apply. The deadline starts with the first load and covers the retries.
     """
     phases, serving = Phases(), purpose == "serve"
@@ -60,7 +64,8 @@ def boot(
 
     must_merge, spawn, deadline = "", False, None
     while True:
-        # A child finds the model. Once we accept it, the child fetches it while we import vLLM.
+        # A child process finds the model. Once we have checked that the model fits, the child
+        # downloads it while we import vLLM.
         preparer = preparation.fork(
             settings,
             cache_root,
@@ -90,7 +95,7 @@ def boot(
             keep_caches = functools.partial(caches.publish, caches.contents())
             done("weights", model)
 
-            # The steps "config", "tensors", "tokenizer" and "parsers".
+            # `for_model` runs the steps "config", "tensors", "tokenizer" and "parsers".
             engine = Engine.for_model(settings, model, serving, spawn=spawn, after_step=done)
 
             if serving:

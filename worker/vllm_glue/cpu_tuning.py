@@ -1,8 +1,9 @@
 """Tuning that only helps an engine on a CPU. On a GPU, each function here does nothing.
 
-The largest part touches the memory that the engine will need, on another core, while vLLM is being
-imported. A virtual machine's host may supply each page only when it is first touched, at seconds
-per GiB, whereas pages that a process has just freed are quick to take again.
+The main tuning is to pre-fault memory. While vLLM is being imported, a child process on another
+core writes to ("touches") as many pages as the engine will need, and then frees them. A virtual
+machine's host may supply each page only when it is first written, at seconds per GiB, whereas pages
+that a process has just freed are quick to allocate again.
 """
 
 import contextlib
@@ -18,11 +19,14 @@ from worker.settings import Settings
 from worker.vllm_glue import engine_options, patches
 from worker.weights import model_json
 
-_PROCESS_BYTES = 2**29  # The engine's process, before it has weights or a KV cache.
+_PROCESS_BYTES = 2**29  # The memory that the engine's process uses without weights or a KV cache.
 
 
 def engine_bytes(settings: Settings, model: Model) -> int:
-    """How much memory to touch: at most what the engine will take, so the peak does not rise."""
+    """Return how many bytes `start` should allocate ahead of the engine, or 0 for none.
+
+    The amount is at most what the engine will use, so that the peak memory use does not rise.
+    """
     one_core = len(os.sched_getaffinity(0)) == 1
     if not hardware.on_cpu(settings) or one_core or model.merged_for:  # A merge needs the memory.
         return 0
@@ -33,7 +37,7 @@ def engine_bytes(settings: Settings, model: Model) -> int:
 
 
 def start(size: int) -> Callable[[], None]:
-    """Have a child process touch up to `size` bytes. Returns the function that frees them."""
+    """Have a child process allocate and write `size` bytes. Returns a function to free them."""
     return child.fork("Touching memory", lambda _: _hold(size)).stop if size else lambda: None
 
 
@@ -48,19 +52,19 @@ def _hold(size: int) -> None:
 
 
 def may_keep_forking(config: Any) -> bool:
-    """Whether to ignore that vLLM's CPU platform always asks for spawn.
+    """Whether the engine may be forked on a CPU, although vLLM always asks for spawn there.
 
-    Only its multi-process executor needs spawn, to bind OpenMP threads through the environment.
+    Only vLLM's multi-process executor needs spawn, to bind OpenMP threads through the environment.
     """
     single = config.parallel_config.distributed_executor_backend == "uni"
     return bool(config.device_config.device_type == "cpu" and single)
 
 
 def reusing_a_cpus_compiled_model(config: Any) -> contextlib.AbstractContextManager[object]:
-    """Let an engine that is forked within this block load the model that an earlier one compiled.
+    """Let an engine that is forked within this block load a compiled model from the cache.
 
-    vLLM ends that load by calling a method that only its GPU backend has, so on a CPU the load
-    fails. We supply an empty method.
+    After loading a compiled model, vLLM calls `finalize_loading`, which only its GPU backend has.
+    On a CPU the load would fail, so we supply an empty method.
     """
     if config.device_config.device_type != "cpu":
         return contextlib.nullcontext()

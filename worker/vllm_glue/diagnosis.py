@@ -46,7 +46,7 @@ _NETWORK = re.compile(
 
 
 def _error_number(*numbers: int) -> str:
-    """A pattern for these `errno` values, as Python or Rust prints them."""
+    """Return a regex that matches these `errno` values as Python or Rust prints them."""
     return rf"(\[Errno|\(os error) ({'|'.join(map(str, numbers))})[])]"
 
 
@@ -88,22 +88,25 @@ _RULES: list[tuple[str | re.Pattern[str], type[StartupError], str]] = [
 
 
 def explain(error: BaseException, since: float) -> StartupError:
-    """The `StartupError` for a failed step that began at the `time.time()` given as `since`.
+    """Turn the error of a failed start-up step into a `StartupError` with a cause and a remedy.
 
-    If a child process logged an error during that step, the child's error is taken as the cause.
+    `since` is the `time.time()` at which the step began. If a child process has logged an error
+    since then, the child's error is taken as the cause.
     """
     if isinstance(error, SettingsError):
         return SettingsError(_with_variables(error.cause), error.remedy)
     if isinstance(error, StartupError):
         return error
     cause = process.first_child_error(since) or process.describe(error)
-    if "Engine core initialization failed" in cause:  # vLLM's words when no child said why.
+    # vLLM raises this text when its child process has died. Here the child logged no error.
+    if "Engine core initialization failed" in cause:
         killed = re.search(r"': -(\d+)", cause)
         how = f"was killed by signal {killed[1]}" if killed else "ended without a message"
         cause = f"its process {how}, which usually means that the machine ran out of memory."
     else:
         log.logger.debug("The start-up error in full:", exc_info=error)
-    cause = re.sub(r"\s*\[type=\w+, input_value=.*", "", cause, flags=re.DOTALL)  # pydantic's echo.
+    # Remove the copy of the input that pydantic appends to its errors.
+    cause = re.sub(r"\s*\[type=\w+, input_value=.*", "", cause, flags=re.DOTALL)
     cause = " ".join(cause.split()).partition(" Supported architectures:")[0][:1500]
     kind, remedy = next(
         ((kind, remedy) for pattern, kind, remedy in _RULES if re.search(pattern, cause)),
@@ -112,13 +115,14 @@ def explain(error: BaseException, since: float) -> StartupError:
     if last := re.search(r"was supported in vLLM until v([\d.]+\d)", cause):
         remedy = dropped.remedy(last[1])
     free = re.search(r"Free memory on device.*?\(([\d.]+)/([\d.]+) GiB\)", cause)
-    if free and float(free[1]) > 0.9 * float(free[2]):  # The GPU is all but empty already.
+    # The GPU is nearly empty, so the setting asks for too much.
+    if free and float(free[1]) > 0.9 * float(free[2]):
         kind, remedy = SettingsError, "Lower GPU_MEMORY_UTILIZATION."
     return kind(f"vLLM could not start: {_with_variables(cause)}", remedy)
 
 
 def _with_variables(text: str) -> str:
-    """Name vLLM's options as the user sets them: `--max-model-len` is MAX_MODEL_LEN."""
+    """Rewrite vLLM's option names as our variables: `--max-model-len` becomes MAX_MODEL_LEN."""
 
     def rename(found: re.Match[str]) -> str:
         name = found[0].lstrip("-").replace("-", "_")

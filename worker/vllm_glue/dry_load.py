@@ -1,8 +1,8 @@
 """The dry load: build vLLM's model on torch's meta device, and feed it the tensors without data.
 
-This checks what transformers cannot: other layouts of the tensors, architectures that transformers
-lacks, and whether vLLM has the layers that an adapter adapts. It runs in a forked child, because it
-sets up global state in vLLM.
+The dry load checks what transformers cannot: other layouts of the tensors, architectures that
+transformers lacks, and whether vLLM has the layers that an adapter adapts. It runs in a forked
+child, because it sets up global state in vLLM.
 """
 
 import collections
@@ -44,17 +44,18 @@ class DryLoadResult:
     doubt: str = ""  # Why the dry load was inconclusive, if it was.
     failure: str = ""  # An error that vLLM raised, and will raise in a start too.
     missing: list[str] = field(default_factory=list)  # Parameters that no tensor fills.
-    always_ties: bool = False  # vLLM's class uses the embeddings as its head, whatever the config.
+    # Whether vLLM's model class uses the embeddings as its output head, whatever the config says.
+    always_ties: bool = False
     settled: bool = True  # Whether another try would give the same result, so it may be cached.
-    # By adapter, the adapted layers that vLLM lacks.
+    # Maps an adapter's name to the layers that it adapts and that vLLM's LoRA cannot.
     skipped: dict[str, list[str]] = field(default_factory=dict)
 
 
 def check(settings: Settings, model: Model, *, starts: bool) -> None:
     """Run the dry load if the earlier checks requested one, and raise if the tensors do not fit.
 
-    `starts` says that the engine will load next and report its own errors. An error that vLLM
-    raises in the dry load then counts only if transformers found a fault too.
+    `starts` is true if the engine will load next and report its own errors. In that case, an error
+    from vLLM in the dry load is raised only if the earlier checks found a fault too.
     """
     if not (request := model.question):
         return
@@ -114,7 +115,7 @@ def _load_in_a_child(settings: Settings, model: Model, request: DryLoadRequest) 
 
 
 def load_without_data(options: dict[str, Any], question: DryLoadRequest) -> DryLoadResult:
-    """The dry load itself, in this process. `options` are vLLM's."""
+    """Do the dry load in this process, with `options` as the options of `vllm serve`."""
     import torch
     from vllm.config import set_current_vllm_config
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
@@ -125,7 +126,8 @@ def load_without_data(options: dict[str, Any], question: DryLoadRequest) -> DryL
         patches.apply(patches.DRY_LOAD_CONFIG, lambda *_: staticmethod(lambda _: None))
     _, engine_args = vllm_config.parse(engine_options.arguments(options | {"enforce_eager": True}))
     config = engine_args.create_engine_config()
-    config.device_config.device = torch.device("meta")  # vLLM's Transformers backend reads it.
+    # vLLM's Transformers backend builds the model on this device.
+    config.device_config.device = torch.device("meta")
     torch.set_default_dtype(config.model_config.dtype)
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
         init_distributed_environment(1, 0, f"file://{folder}/group", 0, "gloo")
@@ -134,8 +136,9 @@ def load_without_data(options: dict[str, Any], question: DryLoadRequest) -> DryL
             with torch.device("meta"):
                 model = initialize_model(config)
         except Exception as error:
-            # One of vLLM's own classes may fail for lack of a GPU or of the weights, which shows
-            # nothing. A class of transformers needs neither, so its failure is real.
+            # A model class from vLLM may fail only because there is no GPU or no data, so its
+            # failure is inconclusive. A class from transformers needs neither, so its failure is
+            # real.
             wrapped = config.model_config.using_transformers_backend()
             if not wrapped or config.model_config.quantization or _needs_data(error):
                 raise
@@ -159,7 +162,7 @@ def load_without_data(options: dict[str, Any], question: DryLoadRequest) -> DryL
 
 
 def _load(model: Any, request: DryLoadRequest, *, quantized: bool) -> list[str]:
-    """Load the empty tensors. Returns the parameters that are not written, or only in part."""
+    """Load the data-less tensors into the model. Returns the parameters that they do not fill."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     written = collections.Counter[int]()
@@ -186,7 +189,7 @@ def _load(model: Any, request: DryLoadRequest, *, quantized: bool) -> list[str]:
 
 
 def _skipped(model: Any, tensors: list[str]) -> list[str]:
-    """The layers of an adapter for which vLLM has no place."""
+    """Return the layers that an adapter's `tensors` adapt and that vLLM's LoRA would skip."""
     from vllm.lora.utils import get_supported_lora_modules, parse_fine_tuned_lora_name
     from vllm.model_executor.models.interfaces import supports_lora
     from vllm.model_executor.utils import get_packed_modules_mapping

@@ -23,11 +23,12 @@ FUSION_LIMITS: dict[float, dict[int, float]] = {
 
 
 def options(settings: Settings, model: Model) -> dict[str, Any]:
-    """Every vLLM option that the worker sets, from our defaults, the settings and the model."""
+    """Return the options for `vllm serve`, from our defaults, the settings and the model."""
     chosen = _defaults(settings, model) | pooling_config.options(model)
     chosen |= selection.options(settings)
     names = settings.served_model_name or (settings.model,)
-    if model.served_by_lora:  # The adapter takes the served name, and the base keeps its own.
+    # The adapter is served under the model's name, so vLLM gets the base model's name here.
+    if model.served_by_lora:
         names = (f"{model.base_name}:base" if model.base_name in names else str(model.base_name),)
     if hardware.on_cpu(settings) and "block_size" in chosen:
         # Round up: vLLM's attention on a CPU needs a multiple of 32, and RunPod's console sets 16.
@@ -68,7 +69,8 @@ def arguments(chosen: dict[str, Any]) -> list[str]:
         elif kind == "json" or isinstance(value, dict):
             result.append(f"{flag}={json.dumps(value)}")
         else:
-            result.append(f"{flag}={value}")  # With `=`, or argparse takes `-0.5` for a flag.
+            # Without the `=`, argparse would take a value such as `-0.5` for a flag.
+            result.append(f"{flag}={value}")
     return result
 
 
@@ -99,7 +101,8 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
         if any(map(any, map(model.tokenizer.glob, ("tekken.json", "tokenizer.model.v*")))):
             defaults["tokenizer_mode"] = "mistral"
     if hardware.asks_for_a_quick_start(settings):
-        defaults["enforce_eager"] = True  # Unlike level 0 alone, it skips the JIT warm-up too.
+        # Unlike optimization level 0 alone, eager mode skips the JIT warm-up too.
+        defaults["enforce_eager"] = True
     if hardware.on_cpu(settings):
         # Left alone, vLLM claims 92% of the machine's memory and compiles for a minute.
         if not hardware.asks_to_compile(settings):
@@ -110,9 +113,10 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
 
 
 def _fork_safe_fusion(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """State the size limit of fused all-reduces, so that vLLM need not look it up.
+    """Return an option that sets the size limit of fused all-reduces, for vLLM before 0.35.
 
-    Before 0.35 the look-up imports FlashInfer, which initializes CUDA and so breaks the engine's fork.
+    Without the option, vLLM looks the limit up. That imports FlashInfer, which initializes CUDA and
+    so breaks the engine's fork.
     """
     gpus = hardware.gpus(settings)
     if not gpus or table.vllm_release() >= (0, 35):

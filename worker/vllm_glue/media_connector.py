@@ -47,7 +47,7 @@ def guard_media(networks: Sequence[str]) -> None:
     MEDIA_CONNECTOR_REGISTRY.register("llm-worker")(Connector)
     environment.use_media_connector("llm-worker")
     if os.environ["VLLM_MEDIA_CONNECTOR"] == "llm-worker":
-        # The check needs loopback to be forbidden, so it comes before the user's networks.
+        # The check expects loopback to be refused, so it runs before `networks` are allowed.
         in_use = MEDIA_CONNECTOR_REGISTRY.load(envs.VLLM_MEDIA_CONNECTOR)
         patches.verify(patches.MEDIA_CONNECTOR, in_use)
     allowed += networks
@@ -69,7 +69,8 @@ async def fetch_audio(url: str, domains: Sequence[str] | None) -> bytes:
         fetched = connector.load_from_url_async(url, Undecoded(), fetch_timeout=seconds)
         return bytes(await fetched)
     except Exception as error:
-        if not isinstance(error, VLLMValidationError):  # Our guard raises that one on purpose.
+        # Our guard raises VLLMValidationError on purpose, so that error is not a bug of ours.
+        if not isinstance(error, VLLMValidationError):
             reraise_if_ours(error)
         cause = str(error) or f"no end after {seconds} s (VLLM_AUDIO_FETCH_TIMEOUT)"
         raise RequestError(f"The audio cannot be fetched: {cause}", param="file") from None

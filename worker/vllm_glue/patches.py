@@ -1,8 +1,8 @@
-"""The table of all that the worker replaces in vLLM, torch, FastAPI, transformers and RunPod's SDK.
+"""The list of the worker's patches to vLLM, torch, FastAPI, transformers and RunPod's SDK.
 
-Each patch is checked when it is applied. If one that guards correctness or safety did not take
-effect, the start fails. If one that only tunes did not, the start goes on with a line in the log.
-The replacements stand beside the code that needs them. No kernel or scheduler is patched.
+Each patch is checked when it is applied. If a required patch did not take effect, the start fails.
+If an optional patch did not, the worker logs a warning and goes on. The replacement functions are
+in the modules that need them. No kernel or scheduler is patched.
 """
 
 import asyncio
@@ -23,9 +23,10 @@ from worker.log import logger
 
 
 def _is_used(owner: Any, name: str, user: str = "") -> bool:
-    """Whether the library's code still refers to this attribute of a module, class or object.
+    """Whether a library's code uses the attribute `name` of `owner`, so that patching it matters.
 
-    The code that is searched is the module named `user`, or else the owner's own modules.
+    `owner` is a module, a class or an object. We search the bytecode of the module named `user`.
+    Without `user`, we search the modules that define `owner` or, for an object, its vLLM classes.
     """
     if user or inspect.ismodule(owner) or inspect.isclass(owner):
         module = user or getattr(owner, "__module__", owner.__name__)
@@ -69,17 +70,21 @@ class Patch:
     # vLLM's app. `a|b` means the first of the two that exists.
     targets: str
     reason: str  # What goes wrong without the patch.
-    required: bool = True  # The patch guards correctness or safety. If not, it only tunes.
-    # Whether the patch took effect. `applied` passes the patched object and the attribute's name.
+    required: bool = True  # Whether the start fails if the patch does not take effect.
+    # A function that returns whether the patch took effect. `applied` calls it with the patched
+    # object and the attribute's name.
     check: Callable[..., object] = _is_used
     link: str = ""  # The upstream report, which tells when the patch can go.
-    adds: bool = False  # The target does not exist upstream. If it appears, it is left alone.
+    # True if the patch adds an attribute that the library lacks. If the library gains that
+    # attribute, the patch is not applied.
+    adds: bool = False
 
 
 _CHAT_SERVERS = "openai_serving_chat openai_serving_chat_batch anthropic_serving_messages".split()
 _RESPONSES, _SDK = "openai_serving_responses", "runpod.serverless.modules"
 
-# Patches that guard correctness or safety.
+# Required patches. Without one of these the worker could answer wrongly or be unsafe, so the start
+# fails if one does not take effect.
 
 PARSER_CLASSES = Patch(
     " ".join(f"state:{server}.parser_cls" for server in _CHAT_SERVERS)
@@ -126,7 +131,8 @@ STOP_JOB = Patch(
     check=lambda scaler, name: _is_used(scaler, name) and _is_used(scaler, "jobs_tasks"),
 )
 
-# Patches without which a start is slower or larger, or a rare model is refused with an error.
+# Optional patches. Without one of these a start is slower or uses more memory, or a rare model is
+# refused with an error.
 _optional = functools.partial(Patch, required=False)
 
 UNSTATED_LENGTH = _optional(
@@ -167,11 +173,15 @@ COMPILED_MODEL_LOAD = _optional(
     adds=True,
 )
 
-Replace = Callable[[str, Any], Any]  # From a target and its present value to the new value.
+# A function that takes a target and its current value, and returns the new value.
+Replace = Callable[[str, Any], Any]
 
 
 def apply(patch: Patch, replace: Replace, state: object = None) -> None:
-    """Replace the patch's targets for good. `state` is that of vLLM's app."""
+    """Replace the patch's targets permanently.
+
+    `state` is the `state` object of vLLM's app, for targets that begin with `state:`.
+    """
     with applied(patch, replace, state, undo=False):
         pass
 
@@ -199,17 +209,21 @@ def applied(
 
 
 def verify(patch: Patch, *patched: object) -> None:
-    """Run the patch's check. Called directly for a patch that is more than one assignment."""
+    """Run the patch's check, and `report` the patch if the check fails.
+
+    `applied` calls this itself. Call it directly for a patch that is installed in another way.
+    """
     try:
         problem = "" if patch.check(*patched) else "its check failed"
     except (ImportError, AttributeError, LookupError, TypeError) as error:
-        problem = f"its check raised {error!r}"  # What the check itself uses has changed upstream.
+        # The library has changed something that the check itself uses.
+        problem = f"its check raised {error!r}"
     if problem:
         report(patch, problem)
 
 
 def _find(target: str, state: object, adds: bool) -> tuple[Any, str] | None:
-    """The object that has the target as an attribute, and the attribute's name."""
+    """Return the object to patch and the attribute's name, or None if the target has changed."""
     for choice in target.split("|"):
         module, _, path = choice.partition(":")
         parents, _, name = path.rpartition(".")
@@ -222,7 +236,7 @@ def _find(target: str, state: object, adds: bool) -> tuple[Any, str] | None:
 
 
 def report(patch: Patch, problem: str) -> None:
-    """Fail the start, or only log, because this patch did not take effect."""
+    """Report that a patch did not take effect: raise if it is required, and otherwise warn."""
     cause = f"The patch of {patch.targets.split()[0]} took no effect: {problem}."
     if patch.required:
         raise SettingsError(

@@ -1,4 +1,4 @@
-"""Tuning that makes vLLM's start quicker or leaves it smaller, on a GPU as on a CPU."""
+"""Tuning that makes vLLM start faster or use less memory, on both GPUs and CPUs."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -17,7 +17,10 @@ class TokenizerCopies:
 
     @contextlib.contextmanager
     def postponed(self, may_wait: bool) -> Iterator[None]:
-        """Make the copies when this block ends, unless another thread has called `make` by then."""
+        """Postpone the tokenizer copies that vLLM makes within this block, if `may_wait`.
+
+        The copies are made when the block ends, unless another thread has called `make` by then.
+        """
 
         def wait(copy: Callable[..., object], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
             self._waiting.append(partial(copy, tokenizer, *args, **kwargs))

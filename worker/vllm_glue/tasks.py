@@ -1,4 +1,4 @@
-"""Refuse a model for which no route could answer."""
+"""Refuse a model that none of the worker's HTTP routes could serve."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _WITH_A_ROUTE = {"generate", "transcription", "embed", "classify", "token_embed"
 
 
 def require_usable(name: str, model_config: Any) -> None:
-    """Refuse a model whose config already shows, before the load, that it could answer nothing."""
+    """Refuse a model before it loads, if its config shows that it could answer no request."""
     if model_config.runner_type == "draft":
         raise ModelError(
             f"{name} would run as a draft model, which answers no request itself.",

@@ -32,7 +32,7 @@ def import_libraries(settings: Settings, *, use_gpu: bool) -> None:
 
 
 def import_vllm() -> None:
-    """Import the parts of vLLM that the engine needs too, so that its fork inherits them."""
+    """Import the parts of vLLM that the engine's process needs, so that the fork inherits them."""
     if "vllm.v1.engine.async_llm" in sys.modules:
         return
     # The garbage collector would walk the growing heap hundreds of times, and free almost nothing.
@@ -84,7 +84,7 @@ def parse(arguments: Sequence[str]) -> tuple[Any, Any]:
 def _cli_args() -> Any:
     try:
         return importlib.import_module("vllm.entrypoints.common.cli_args")
-    except ModuleNotFoundError:  # Its path before vLLM 0.35.
+    except ModuleNotFoundError:  # Before vLLM 0.35, the module had the path below.
         return importlib.import_module("vllm.entrypoints.launchers.cli_args")
 
 

@@ -70,7 +70,7 @@ async def _register(gateway: Gateway, given: dict[str, Any]) -> str:
 
 
 async def _update(gateway: Gateway, exchange: Exchange, name: str, given: dict[str, Any]) -> None:
-    """Accept an update without changing anything.
+    """Answer a request to update an adapter with success, but change nothing.
 
     In LMI an update sets `pin` and `preload`, but here vLLM decides which adapters stay on the GPU.
     """

@@ -15,7 +15,8 @@ from worker.errors import RequestError, excerpt
 Dispatch = Callable[[Gateway, Exchange, dict[str, Any]], Awaitable[None]]
 _LINES_TYPES = re.compile(r"application/(jsonlines|jsonl|x-ndjson|x-jsonlines)\b", re.IGNORECASE)
 _RECORDS_AT_ONCE = 128
-# Roughly the most JSON values in all running records, so that few large records run at once.
+# The records that run at once may hold about this many JSON values in total. So the larger the
+# records are, the fewer run at once.
 _VALUES_AT_ONCE = 16_384
 _MOST_RECORDS = 400_000
 _LINES_PER_WRITE = 1000
@@ -37,8 +38,8 @@ def named_route(exchange: Exchange) -> str | None:
 def names_the_endpoint(gateway: Gateway, body: dict[str, Any]) -> bool:
     """Whether `model` should be ignored because it is probably the SageMaker endpoint's name.
 
-    Clients often send that name as `model`. Any unknown name counts, unless it could mean an
-    adapter.
+    Clients often send the endpoint's name as `model`. Any unknown name is taken for the endpoint's,
+    unless the worker serves adapters or can load them.
     """
     served = gateway.served
     has_choice = served.adapters or served.base_name or gateway.settings.allow_adapter_routes
@@ -91,7 +92,7 @@ async def transform(gateway: Gateway, exchange: Exchange, dispatch: Dispatch) ->
     async def work() -> None:
         for index, record in pending:
             results[index] = await _transform_one(gateway, exchange, record, dispatch)
-            await asyncio.sleep(0)  # A run of bad records must not starve /ping.
+            await asyncio.sleep(0)  # Let /ping be answered during a long series of bad records.
 
     await asgi.together(work() for _ in range(at_once))
     await exchange.begin(JSON_LINES)

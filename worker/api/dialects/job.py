@@ -36,7 +36,8 @@ async def run(gateway: Gateway, given: object) -> AsyncGenerator[Any, None]:
         total = _ENVELOPE_BYTES
         async with contextlib.aclosing(_outputs(gateway, job)) as groups:
             async for outputs in groups:
-                # RunPod drops a larger result and shows the job as complete and empty.
+                # RunPod drops a result that is over its limit, and shows the job as complete and
+                # empty.
                 total += sum(_size(output) + 2 for output in outputs)
                 if total > settings.max_result_bytes:
                     raise failures.too_large(
@@ -54,7 +55,7 @@ async def run(gateway: Gateway, given: object) -> AsyncGenerator[Any, None]:
         logger.exception("A job failed unexpectedly.")
         problem = failures.internal(f"Internal error: {error!r}")
     for output in refusal(given, problem, settings):
-        # Ignore an error that is thrown in now: the first one is being reported.
+        # If the consumer throws in a second error, ignore it and go on reporting the first.
         with contextlib.suppress(RequestError):
             yield f"\n\n{output}" if inside_event and isinstance(output, str) else output
 
@@ -158,7 +159,10 @@ def _groups(items: list[Any], limit: int, joined: Any) -> Iterator[Any]:
 
 
 def _text_chunks(events: list[str], limit: int) -> Iterator[list[str]]:
-    """Join events into chunks of SSE text within `limit` bytes, grouped as in `_outputs`."""
+    """Join events into chunks of SSE text that fit in `limit` bytes.
+
+    Each yielded list holds one chunk, or the pieces of one event that is too large for a chunk.
+    """
     step = limit // 6  # A character takes at most six bytes in JSON.
     small = sum(map(len, events)) <= step
     for text in ["".join(events)] if small else _groups(events, limit, "".join):

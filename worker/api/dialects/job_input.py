@@ -80,7 +80,10 @@ def parse(job_input: object, settings: Settings, served: Served) -> Job:
 
 
 def named_route(job_input: Any) -> str | None:
-    """Return the route that a job's input names, even an invalid input. None for a plain job."""
+    """Return the route that a job's input names, or None for a plain job.
+
+    The input need not be valid.
+    """
     named = job_input.get("openai_route") or job_input.get("route")
     if named or job_input.get("openai_input") is not None:
         return named if named and isinstance(named, str) else routes.CHAT
@@ -111,10 +114,11 @@ def _plain(given: dict[str, Any], settings: Settings, served: Served) -> Job:
         if key in all_fields:
             if params.setdefault(key, value) != value:
                 raise RequestError(f"{key} is given twice, with different values.", param=key)
-        # An unknown key that is not close to one of ours is the caller's metadata, and is ignored.
+        # Refuse a likely misspelling. Any other unknown key is ignored as the caller's metadata.
         elif match := closest(key, (*_JOB_KEYS, *known), 0.85):
             raise RequestError(f"Unknown key {excerpt(key)}. Did you mean {match}?", param=match)
-    if params.get("best_of") in (None, 1, params.get("n")):  # These values have no effect.
+    # These values of `best_of` have no effect.
+    if params.get("best_of") in (None, 1, params.get("n")):
         params.pop("best_of", None)
     for key in params:
         if key not in known or key in ("prompt", "messages"):

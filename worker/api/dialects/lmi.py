@@ -79,7 +79,7 @@ async def generate(
         # Begin only at the first token, so that an earlier error keeps its HTTP status.
         if not exchange.begun:
             await exchange.begin(JSON_LINES if frame is json_line else sse.MEDIA_TYPE)
-        # `index` numbers the choice, not the token.
+        # `index` is the number of the completion, which is always 0, and not that of the token.
         unfinished: dict[str, Any] = {"index": 0, "generated_text": None, "details": None}
         events = [unfinished | {"token": _token(token)} for token in run.tokens[seen:]]
         if run.finish_reason:

@@ -10,7 +10,10 @@ from worker.settings import Settings
 def request(
     given: dict[str, Any], settings: Settings, served: gateway.Served
 ) -> tuple[str, dict[str, Any]]:
-    """Return the route and the body for a job. Keys other than `docs` and `return_docs` pass on."""
+    """Return the route and the body for a job.
+
+    Every key of the job except `docs` and `return_docs` is passed on to vLLM.
+    """
     assert served.pooling
     body = {key: value for key, value in given.items() if key not in ("docs", "return_docs")}
     if "docs" in given and body.setdefault("documents", given["docs"]) != given["docs"]:

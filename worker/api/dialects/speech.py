@@ -21,8 +21,8 @@ _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 def is_upload(gateway: Gateway, exchange: Exchange) -> bool:
     """Whether the body is a form or a bare audio file.
 
-    Clients send a bare file with any media type or none, so for a speech model every body that is
-    not JSON counts.
+    Clients send a bare file with any media type or none. So for a speech model, every body that is
+    not JSON is taken for an audio file.
     """
     declared = _media_type(exchange).startswith(("audio/", "multipart/"))
     transcribes = "transcription" in gateway.served.tasks
@@ -65,8 +65,8 @@ async def upload(gateway: Gateway, exchange: Exchange) -> None:
         given = await _form(exchange)
     elif _JSON_START.match(exchange.body):
         given = await limits.read(exchange.body, gateway.settings)
-    # A bare file. SageMaker drops the query string and the caller's other headers, so options can
-    # also be given in its custom attributes header.
+    # The body is a bare audio file. SageMaker drops the query string and the caller's other
+    # headers, so options can also be given in its custom attributes header.
     else:
         attributes = exchange.headers.get("x-amzn-sagemaker-custom-attributes", "")
         named = dict(re.findall(r"(\w+)=([^,;\s]+)", attributes))

@@ -51,7 +51,11 @@ class Asker:
     async def pair_logits(
         self, firsts: list[str], seconds: list[str], options: Options
     ) -> list[float]:
-        """Return a one-label model's logit for each pair. A single first text pairs with all."""
+        """Score pairs of texts with a model that has one label, and return one logit per pair.
+
+        `firsts[i]` is paired with `seconds[i]`. If `firsts` has only one text, that text is paired
+        with every text in `seconds`.
+        """
         body = {"queries": firsts, "documents": seconds, "use_activation": False}
         return [item["score"] for item in await self._post("/v1/score", body, options)]
 
@@ -84,7 +88,10 @@ class Asker:
         return options.truncation_direction if truncates else None
 
     async def _ids(self, texts: list[str], options: Options) -> list[int]:
-        """Tokenize a pair to classify, or a text to truncate on the left. vLLM can do neither."""
+        """Return the token ids of one text or of a pair, truncated as `options` asks.
+
+        We tokenize because vLLM can neither classify a pair nor truncate a text on the left.
+        """
         if not (tokenizer := self._gateway.served.tokenizer):
             raise RequestError("Text needs a tokenizer, and SKIP_TOKENIZER_INIT is set.")
         limits.require_tokenizable(sum(map(len, texts)))

@@ -84,7 +84,7 @@ async def generate(
 
 
 async def tokenize(gateway: Gateway, exchange: Exchange, body: dict[str, Any]) -> None:
-    """Answer `/tokenize`. The JSON is written in parts, so that a long text blocks nobody else."""
+    """Answer `/tokenize`. The JSON is written in parts, so that other requests can run too."""
     use_errors(exchange)
     request = tgi_request.validated(Request, body)
     text = request.inputs
@@ -108,7 +108,10 @@ async def tokenize(gateway: Gateway, exchange: Exchange, body: dict[str, Any]) -
 
 
 class _ByteOffsets:
-    """Converts character positions to UTF-8 offsets. Fast when each is near the previous one."""
+    """Converts character positions in a text to UTF-8 byte offsets.
+
+    A conversion is fast when its position is near that of the previous conversion.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -163,7 +166,7 @@ async def _new_generations(
     runs = []
     for _ in range(given.best_of):
         seed = given.seed if given.samples else None
-        # `details` reports the seed, so choose one here.
+        # The response's `details` must report the seed, so choose one here.
         if seed is None and given.samples and detailed:
             seed = random.getrandbits(63)
         runs.append(Generation(prompt, common | given.for_vllm(seed), given.stop))

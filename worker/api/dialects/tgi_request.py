@@ -131,7 +131,7 @@ def require_supported(given: Parameters, stream: bool, settings: Settings, limit
 
 
 def _unsupported(given: Parameters, stream: bool, settings: Settings, limit: int) -> Iterator[str]:
-    """Yield a message for each rule that is broken. Each starts with the parameter in backticks."""
+    """Yield an error message for each broken rule, starting with the parameter in backticks."""
     if (given.typical_p or 1) < _MILD_TYPICAL_P:
         yield f"`typical_p` below {_MILD_TYPICAL_P} is not supported by vLLM; use `top_p`"
     if given.watermark:

@@ -1,8 +1,8 @@
 """Choose a tool parser and a reasoning parser by a round trip.
 
-The chat template writes a known tool call or thought, and a parser is chosen only if it reads
-exactly that back. No parser is better than a wrong one: a wrong tool parser loses calls, and a
-wrong reasoning parser empties answers.
+The chat template renders a known tool call or thought, and a parser is chosen only if it reads
+exactly that back. Having no parser is safer than having a wrong one: a wrong tool parser loses
+calls, and a wrong reasoning parser empties answers.
 """
 
 import re
@@ -39,7 +39,8 @@ class Choice:
     tool: str | None = None
     reasoning: str | None = None
     shows_tools: bool = False
-    # The template's switch for thinking, with its default. The reasoning parser must be told it.
+    # The name and the default of the template's option that turns thinking on. The reasoning parser
+    # needs to be given this option.
     thinking: dict[str, bool] = field(default_factory=dict)
 
 
@@ -58,14 +59,14 @@ def choose(loaded: Any, for_tools: Template, plain: Template, model_type: str) -
     thinking = {switch: plain.thinks_by_default(switch)} if switch else {}
     if switch or plain.opens_thought():
         names = _in_order(reasoning_names, [model_type, family[1], tool, *_USUAL_REASONING])
-    else:  # The template shows no sign of thinking, so try only the tool parser's namesake.
+    else:  # The template shows no sign of thinking. Try only a parser named like the tool parser.
         names = [name for name in reasoning_names if name == tool]
     reasoning = _reasoning_parser(loaded, for_tools, plain, names, tool)
     return Choice(tool, reasoning, shows_tools, thinking if reasoning else {})
 
 
 def for_mistral(instructions: str) -> Choice:
-    """The parsers for a Mistral model with this chat template or system prompt.
+    """Return the parsers for a Mistral model, given its chat template or system prompt.
 
     Every newer Mistral has a `[THINK]` token, so a model counts as thinking only if the text tells
     it to use that token, or has a `reasoning_effort` option.
@@ -75,13 +76,16 @@ def for_mistral(instructions: str) -> Choice:
 
 
 def _in_order(names: Sequence[str], first: Sequence[str | None]) -> list[str]:
-    """Sort the names: those in `first` as they stand there, and then the rest by the alphabet."""
+    """Sort `names`: those in `first` come first, in that order, and the rest alphabetically."""
     order = [*first, *sorted(names)]
     return sorted(names, key=order.index)
 
 
 def _tool_parser(loaded: Any, template: Template, names: list[str]) -> str | None:
-    """The first parser that reads two calls in one turn, or else the first that reads one call."""
+    """Return the first tool parser in `names` that reads two calls in one turn.
+
+    If there is none, return the first that reads a single call.
+    """
     if not (one := template.call(CALL)):
         return None
     needed, two = (one, template.answer(tools=TOOLS)), template.call(CALL, OTHER_CALL)
@@ -99,7 +103,10 @@ def _tool_parser(loaded: Any, template: Template, names: list[str]) -> str | Non
 def _reasoning_parser(
     loaded: Any, for_tools: Template, plain: Template, names: list[str], tool: str | None
 ) -> str | None:
-    """The first parser that works with thinking on, with thinking off, and with the tool parser."""
+    """Return the first reasoning parser in `names` that reads every sample correctly.
+
+    The samples have thinking on, thinking off, and a thought before a call for the parser `tool`.
+    """
     switch = plain.switch()
     on, off = ({switch: True}, {switch: False}) if switch else ({}, {})
     if not (thought := plain.thought(**on)):

@@ -1,4 +1,4 @@
-"""What a model would write for a known call or a known thought, going by its chat template."""
+"""Use a model's chat template to predict what the model writes for a known tool call or thought."""
 
 import json
 import os
@@ -66,17 +66,17 @@ class Template:
         return CALL[0] in self._render(None, tools=TOOLS)
 
     def answer(self, **options: Any) -> Sample:
-        """A sample in which the model answers in plain text."""
+        """Return a sample in which the model answers in plain text."""
         prompt = self._render(None, **options)
         return self._sample(prompt, ANSWER, options, answer=ANSWER)
 
     def answer_when_told_not_to_think(self) -> Sample | None:
-        """A plain answer to a chat that says `/no_think`, if the template looks for that."""
+        """Return a sample that answers a `/no_think` chat, if the template knows that command."""
         prompt = self._render(None, "/no_think") if "/no_think" in self.text else ""
         return self._sample(prompt, ANSWER, {}, answer=ANSWER) if prompt else None
 
     def call(self, *calls: Call) -> Sample | None:
-        """A sample in which the model makes these calls and writes nothing else."""
+        """Return a sample in which the model makes these tool calls and writes nothing else."""
         prompt = self._render(None, tools=TOOLS)
         head, _, tail = self._render({"content": ANSWER}, tools=TOOLS).rpartition(ANSWER)
         for encode in (dict, json.dumps):
@@ -101,7 +101,7 @@ class Template:
         return None
 
     def switch(self) -> str | None:
-        """The name of the option that turns thinking on and off."""
+        """Return the name of the template's option that turns thinking on and off, if any."""
         for name in _SWITCHES:
             if self._render(None, **{name: True}) != self._render(None, **{name: False}):
                 return name
@@ -114,7 +114,7 @@ class Template:
         return bool(re.search(rf"{_OPENER}\s*\Z", self._render(None)))
 
     def thought(self, **options: Any) -> Sample | None:
-        """A sample in which the model thinks and then answers."""
+        """Return a sample in which the model thinks and then answers."""
         prompt = self._render(None, **options)
         fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
         parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
@@ -131,7 +131,8 @@ class Template:
             output = f"{THOUGHT}\n</{opened['name']}>\n"
         elif not output and (empty := re.search(rf"({_OPENER})\s*(</(?P=name)>)", turn)):
             output = empty[1] + THOUGHT + empty[3]
-        elif not output and "<|channel>thought" in self.text:  # Gemma's, which needs a call.
+        # Gemma's format. Its template renders a thought only in a turn with a tool call.
+        elif not output and "<|channel>thought" in self.text:
             output = f"<|channel>thought\n{THOUGHT}\n<channel|>"
         if not output:
             return None
@@ -150,7 +151,10 @@ class Template:
         return Sample(prompt, output, others, with_tools="tools" in options, **parts)
 
     def _render(self, message: dict[str, Any] | None, system: str = "", /, **options: Any) -> str:
-        """Render our question, and `message` as the reply if given. Empty if the template fails."""
+        """Render a chat that asks QUESTION, with `message` as the reply if given.
+
+        Returns an empty text if the template fails.
+        """
         messages = _ASKED + ([{"role": "assistant", **message}] if message else [])
         messages[:0] = [{"role": "system", "content": system}] if system else []
         for form in (messages, list(map(_in_parts, messages))):
@@ -188,7 +192,8 @@ def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _after(chat: str, start: str) -> str:
-    """The text after our question in `chat`, without the beginning that it shares with `start`."""
+    """Return the text after QUESTION in `chat`, minus the prefix that it shares with `start`."""
     turn = chat.partition(QUESTION)[2]
     shared = os.path.commonprefix([turn, start.partition(QUESTION)[2]])  # noqa: RUF071
-    return turn[len(re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)) :]  # Keep a marker in one piece.
+    # If the shared text ends inside a marker such as `<think>`, return the entire marker.
+    return turn[len(re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)) :]

@@ -14,24 +14,29 @@ from worker.vllm_glue.parsers import choice, trial
 from worker.vllm_glue.parsers.choice import Choice
 from worker.vllm_glue.parsers.samples import TOOLS, Template
 
-_METHOD = 1  # Part of the cache's key. Increase it when a change of ours may give another choice.
+# This version is part of the cache key. Increase it when a change to our code may change which
+# parsers are chosen.
+_METHOD = 1
 _FILE = "choice.json"
 
 
 @dataclass(frozen=True)
 class Parsers:
     found: Choice = dataclasses.field(default_factory=Choice)  # The automatic choice.
-    tool: str | None = None  # This and the next are the parsers in use.
-    reasoning: str | None = None
+    tool: str | None = None  # The tool parser in use.
+    reasoning: str | None = None  # The reasoning parser in use.
 
 
 def splits_reasoning(settings: Settings) -> bool:
-    """Whether REASONING_PARSER is `auto`, a name that vLLM does not know."""
+    """Whether REASONING_PARSER is `auto`, which asks us to choose the reasoning parser."""
     return _is_auto(settings.engine.get("reasoning_parser"))
 
 
 def options(settings: Settings) -> dict[str, Any]:
-    """The user's vLLM options, without parsers set to `auto`. A named parser turns tools on."""
+    """Return the user's vLLM options without any parser set to `auto`, which vLLM does not know.
+
+    Automatic tool choice is on by default if a tool parser is named, and is left out otherwise.
+    """
     auto = [k for k in ("tool_call_parser", "reasoning_parser") if _is_auto(settings.engine.get(k))]
     result = {key: value for key, value in settings.engine.items() if key not in auto}
     if result.get("tool_call_parser"):
@@ -42,7 +47,10 @@ def options(settings: Settings) -> dict[str, Any]:
 
 
 def select(settings: Settings, model_config: Any, given_template: str | None) -> Parsers:
-    """The parsers to use. `given_template` is the chat template that we pass to vLLM, if any."""
+    """Return the tool parser and the reasoning parser to use for this model.
+
+    `given_template` is the chat template that we pass to vLLM, if any.
+    """
     if model_config.runner_type != "generate":
         return Parsers()
     found, named = _find(settings, model_config, given_template), options(settings)

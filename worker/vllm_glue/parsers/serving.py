@@ -30,7 +30,8 @@ def configure(settings: Settings, verdict: Parsers, args: Any, config: Any) -> N
 def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
     """Replace the parser class in the `state` of vLLM's app by one that adapts to each request.
 
-    It leaves the answers to requests without tools unedited, and holds a forced call to its schema.
+    The new class parses tool calls only if the request has tools, and makes a forced tool call
+    follow the tool's schema.
     """
     from vllm.parser.abstract_parser import DelegatingParser
     from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
@@ -52,7 +53,7 @@ def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
             if forced and has_template and verdict.tool == "mistral":
                 _force_mistral_call(request, self.model_tokenizer)
             request = super().adjust_request(request)
-            # We chose these parsers on text with its special tokens, so they must get those.
+            # We tested these parsers on text that includes special tokens, so keep those tokens.
             if chosen and has_template:
                 request.skip_special_tokens = False
             return request

@@ -11,7 +11,7 @@ from worker.vllm_glue.parsers.samples import TOOLS, Sample
 
 
 def names() -> tuple[list[str], list[str]]:
-    """The names of vLLM's tool parsers, and those of its reasoning parsers."""
+    """Return the names of vLLM's tool parsers, and the names of its reasoning parsers."""
     from vllm.reasoning import ReasoningParserManager
     from vllm.tool_parsers import ToolParserManager
 
@@ -25,7 +25,7 @@ def tokenizer(model_config: Any) -> Any:
 
 
 def template(loaded: Any, model_config: Any, given: str | None, tools: object) -> str:
-    """The chat template that vLLM would use for a request with these tools, or an empty text."""
+    """Return the chat template that vLLM would use for a request with these tools, or ""."""
     from vllm.renderers.chat_utils import load_chat_template
     from vllm.renderers.hf import resolve_chat_template
 
@@ -37,7 +37,7 @@ def template(loaded: Any, model_config: Any, given: str | None, tools: object) -
 
 
 def passes(loaded: Any, sample: Sample, tool: str | None, reasoning: str | None = None) -> bool:
-    """Whether these parsers read the sample exactly, both at once and as a stream."""
+    """Whether these parsers read the sample correctly, both as one text and token by token."""
     expected = sample.thought, sample.answer, list(sample.calls)
     with _silence():
         try:
