@@ -22,17 +22,10 @@ from worker.model import pooling_config
 from worker.model.resolve import NO_LORA_LAYERS, Model, find_model
 from worker.settings import Settings
 from worker.tokenizer import Tokenizer
-from worker.vllm_glue import (
-    cpu_tuning,
-    dry_load,
-    engine_options,
-    patches,
-    start_tuning,
-    tasks,
-    vllm_config,
-)
+from worker.vllm_glue import cpu_tuning, dry_load, engine_options, patches, tasks, vllm_config
 from worker.vllm_glue.media_connector import fetch_audio, guard_media
 from worker.vllm_glue.parsers import selection, serving
+from worker.vllm_glue.start_tuning import TokenizerCopies, trimming_the_engines_heap
 
 _TICK_SECONDS = 0.2
 _LATE_APP_MODULES = """openai.chat_completion.api_router openai.completion.api_router
@@ -99,7 +92,7 @@ class Engine:
         self.app: Any = None
         self.tasks: tuple[str, ...] = ()
         self._lifespan = contextlib.AsyncExitStack()
-        self._tokenizer_copies = start_tuning.TokenizerCopies()
+        self._tokenizer_copies = TokenizerCopies()
         self._children: list[multiprocessing.process.BaseProcess] = []
 
     @classmethod
@@ -216,7 +209,7 @@ class Engine:
         may_wait = not self.config.model_config.is_multimodal_model
         with (
             self._tokenizer_copies.postponed(may_wait),
-            start_tuning.trimming_the_engines_heap(),
+            trimming_the_engines_heap(),
             cpu_tuning.reusing_a_cpus_compiled_model(self.config),
         ):
             self.client = AsyncLLM.from_vllm_config(

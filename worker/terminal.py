@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, TextIO
 
 from worker.errors import gib
@@ -126,10 +127,7 @@ def _bar(
             # Log to the sys.stderr that rich has installed, which prints above the bar.
             for handler in handlers:
                 handler.setStream(sys.stderr)
-            yield (
-                lambda count: bar.advance(task, count),
-                lambda state: bar.update(task, state=_shown(state)),
-            )
+            yield partial(bar.advance, task), lambda state: bar.update(task, state=_shown(state))
     finally:
         for handler, stream in zip(handlers, streams, strict=True):
             handler.setStream(stream)

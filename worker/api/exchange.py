@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from starlette.requests import Request
 
 from worker.api import asgi, sse
 from worker.errors import RequestError
 
+Body = dict[str, Any]  # The parsed JSON of a request.
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"
 

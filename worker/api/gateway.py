@@ -21,6 +21,8 @@ from worker.api.validation import use_quick_validator
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
+_Payload = dict[str, Any] | bytes | None
+_Headers = Mapping[str, str] | None
 # The defaults that client libraries send as `model` when their user has set only a URL.
 _OPENAI_MODELS = ("gpt-3.5-turbo", "gpt-3.5-turbo-instruct", "whisper-1", LANGCHAINS_MODEL)
 _PLACEHOLDERS = (None, "", "tgi", "dummy", *_OPENAI_MODELS)
@@ -76,11 +78,7 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def call(
-        self,
-        method: str,
-        path: str,
-        body: dict[str, Any] | bytes | None = None,
-        headers: Mapping[str, str] | None = None,
+        self, method: str, path: str, body: _Payload = None, headers: _Headers = None
     ) -> AsyncIterator[Call]:
         """Check a caller's request, send it to the app, and yield the call once it has a status.
 
@@ -104,11 +102,7 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def own_call(
-        self,
-        method: str,
-        path: str,
-        body: dict[str, Any] | bytes | None = None,
-        headers: Mapping[str, str] | None = None,
+        self, method: str, path: str, body: _Payload = None, headers: _Headers = None
     ) -> AsyncIterator[Call]:
         """Like `call`, but for the worker's own requests: no route check and no request rules.
 

@@ -2,18 +2,16 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 from starlette.routing import Match, Route
 
 from worker.api import asgi, audio, limits, pooling_requests, routes
 from worker.api.dialects import adapters, invocations, lmi, openai, speech, tei, tgi
-from worker.api.exchange import Exchange
+from worker.api.exchange import Body, Exchange
 from worker.api.gateway import Gateway
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
-Body = dict[str, Any]
 _INPUTS_DIALECTS = {"tgi": tgi, "lmi": lmi}
 _ERROR_SHAPES = _INPUTS_DIALECTS | {"tei": tei}
 

@@ -53,9 +53,8 @@ def use_quick_validator(app: App, path: str) -> _BodyValidator | None:
     flattened = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", list)
     for route in flattened(getattr(app, "routes", ())):
         field = getattr(route, "body_field", None)
-        if getattr(route, "path", None) == path and (
-            adapter := getattr(field, "_type_adapter", None)
-        ):
+        adapter = getattr(field, "_type_adapter", None)
+        if adapter and getattr(route, "path", None) == path:
             adapter.validator = validator = _BodyValidator(quick_validator(adapter))
             return validator
     return None

@@ -14,7 +14,6 @@ from worker.log import logger, mask
 from worker.model.resolve import Model
 from worker.settings import Settings
 from worker.startup.steps import boot
-from worker.vllm_glue.parsers.selection import Parsers
 
 
 def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> NoReturn:
@@ -67,7 +66,11 @@ def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
         report["tokenizer"] = checked and {"class": checked.name, "size": checked.size}
         report["chat_template"] = checked.template if checked else "none"
         report["warnings"] += checked.faults + checked.doubts if checked else []
-        report |= _parsers(started.engine.parsers)
+        parsers = started.engine.parsers
+        report["tool_parser"] = parsers.tool
+        report["template_shows_tools"] = parsers.found.shows_tools
+        report["reasoning_parser"] = parsers.found.reasoning  # What REASONING_PARSER=auto picks.
+        report["reasoning_parser_in_use"] = parsers.reasoning
         report["ok"] = True
     except StartupError as error:
         report["error"] = {"cause": mask(error.cause), "remedy": error.remedy}
@@ -95,10 +98,8 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
         ]
     if "runner" in report:
         found = report["tokenizer"]
-        rows += [
-            ("Tokenizer", f"{found['class']}, {found['size']} tokens" if found else "none"),
-            ("Template", report["chat_template"]),
-        ]
+        tokenizer = f"{found['class']}, {found['size']} tokens" if found else "none"
+        rows += [("Tokenizer", tokenizer), ("Template", report["chat_template"])]
     if report.get("runner") == "generate":
         rows += [("Tools", _tools(report)), ("Reasoning", _reasoning(report))]
     rows += [("Warning", line) for line in report.get("warnings", ())]
@@ -107,15 +108,6 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     else:
         rows += [("Problem", report["error"]["cause"]), ("Remedy", report["error"]["remedy"])]
     return [(label, text) for label, text in rows if text]
-
-
-def _parsers(parsers: Parsers) -> dict[str, Any]:
-    return {
-        "tool_parser": parsers.tool,
-        "template_shows_tools": parsers.found.shows_tools,
-        "reasoning_parser": parsers.found.reasoning,  # What REASONING_PARSER=auto would use.
-        "reasoning_parser_in_use": parsers.reasoning,
-    }
 
 
 def _tools(report: dict[str, Any]) -> str:

@@ -95,9 +95,8 @@ def _criteria(settings: Settings, model_config: Any) -> findings.Criteria:
 
     cache_dtype = settings.engine.get("kv_cache_dtype", "auto")
     dtype = str(model_config.dtype).removeprefix("torch.")
-    quantized = bool(
-        model_config.quantization or cache_dtype not in ("auto", "bfloat16", "float16")
-    )
+    quantized_cache = cache_dtype not in ("auto", "bfloat16", "float16")
+    quantized = bool(model_config.quantization) or quantized_cache
     return findings.Criteria(dtype, quantized, causes(_CHANGE_NUMBERS), causes(_CHANGE_PROMPTS))
 
 

@@ -52,10 +52,7 @@ TGI = {
     "USE_PREFIX_CACHING": "enable_prefix_caching",
 }
 
-LMI = {
-    "HF_REVISION": "revision",
-    "TENSOR_PARALLEL_DEGREE": "tensor_parallel_size",
-}
+LMI = {"HF_REVISION": "revision", "TENSOR_PARALLEL_DEGREE": "tensor_parallel_size"}
 
 VLLM = {
     "VLLM_API_KEY": "api_key",

@@ -1,5 +1,6 @@
 """Find the setting that a given name stands for, and parse the value by that setting's kind."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -168,13 +169,10 @@ class Names:
             known = [*(prefix + name for name in lmi), *aliases.NO_EFFECT]
             self._warn_unknown(given, closest(given.name, known, 0.85))
         elif prefix or not ambient:
-            match = closest(given.name.removeprefix(prefix), self._known)
-            if match:
+            if match := closest(given.name.removeprefix(prefix), self._known):
                 match = prefix + match if prefix else "--" + match.lower().replace("_", "-")
-            raise SettingsError(
-                f"{given.origin} is not an option of this worker or of vLLM.",
-                f"Did you mean {match}?" if match else "Remove it.",
-            )
+            cause = f"{given.origin} is not an option of this worker or of vLLM."
+            raise SettingsError(cause, f"Did you mean {match}?" if match else "Remove it.")
         elif given.name not in table.load().variables and len(given.name) >= 8:
             name = given.name.upper().replace("-", "_").strip()
             if match := closest(name.removeprefix("VLLM_"), self._known, 0.9):
@@ -198,10 +196,8 @@ def _json_key_value(raw: Any) -> Any:
     """Parse the value of one key of a JSON setting as JSON or as a size, else keep it as text."""
     if isinstance(raw, str):
         for parse in (json.loads, values.size):
-            try:
+            with contextlib.suppress(ValueError):
                 return parse(raw)
-            except ValueError:
-                continue
     return raw
 
 

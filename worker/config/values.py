@@ -4,6 +4,7 @@ Each parser takes cleaned text, or a value that YAML has already typed. For an i
 raises `ValueError`, whose message lists the accepted forms.
 """
 
+import contextlib
 import json
 import re
 import shlex
@@ -98,10 +99,8 @@ def json_value(raw: object) -> Any:
         return raw
     # A shell-style env file escapes the inner quotes, and Docker passes them on as they are.
     for text in (raw, raw.replace('\\"', '"')):
-        try:
+        with contextlib.suppress(ValueError, RecursionError):
             return json.loads(text)
-        except (ValueError, RecursionError):
-            continue
     raise ValueError('JSON with double quotes, such as {"key": "value"}')
 
 

@@ -58,10 +58,8 @@ def _listen(settings: Settings, port: int) -> socket.socket:
         listener = socket.create_server((settings.host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         variable = settings.variable("port" if port == settings.port else "port_health")
-        raise HostError(
-            f"Cannot listen on {settings.host} port {port}: {error.strerror}.",
-            f"Set HOST or {variable}.",
-        ) from None
+        cause = f"Cannot listen on {settings.host} port {port}: {error.strerror}."
+        raise HostError(cause, f"Set HOST or {variable}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setblocking(False)
     return listener

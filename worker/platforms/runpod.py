@@ -8,6 +8,7 @@ import platform
 import sys
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -145,6 +146,7 @@ def import_sdk() -> None:
             import runpod  # noqa: F401
 
 
+@dataclass(eq=False)
 class Intake:
     """Runs the SDK's job loop, and ends it without stranding a job.
 
@@ -153,18 +155,13 @@ class Intake:
     cancelled, which closes the poll.
     """
 
-    def __init__(
-        self,
-        wanted: Callable[[], int],
-        closed: Callable[[], bool],
-        deadline: Callable[[], float],
-        on_signal: Callable[[int], None],
-    ) -> None:
-        self._wanted = wanted
-        self._concurrency = wanted()
-        self._closed = closed
-        self._deadline = deadline
-        self._on_signal = on_signal
+    wanted: Callable[[], int]  # Returns how many jobs to hold at once.
+    closed: Callable[[], bool]  # Returns whether to stop taking jobs.
+    deadline: Callable[[], float]  # Returns the `time.monotonic()` at which to abandon jobs.
+    on_signal: Callable[[int], None]
+
+    def __post_init__(self) -> None:
+        self._concurrency = self.wanted()
         self._watcher: asyncio.Task[None] | None = None
 
     def run(self, handler: Handler, sdk_arguments: Sequence[str]) -> None:
@@ -187,21 +184,21 @@ class Intake:
     def _concurrency_now(self, current: int) -> int:
         """Return how many jobs the SDK may hold. Its polling task calls this before each poll."""
         if self._watcher is None:
-            process.on_stop_signal(self._on_signal)  # The SDK has just installed its own handlers.
+            process.on_stop_signal(self.on_signal)  # The SDK has just installed its own handlers.
             polling = asyncio.current_task()
             assert polling is not None
             self._watcher = asyncio.create_task(self._end_when_idle(polling))
-        if not self._closed():
-            wanted = self._wanted()
+        if not self.closed():
+            wanted = self.wanted()
             if capacity.worth_changing(self._concurrency, wanted, idle=not _jobs_held()):
                 self._concurrency = wanted
             return self._concurrency
         return _NoRoom(self._concurrency + 1)
 
     async def _end_when_idle(self, polling: asyncio.Task[Any]) -> None:
-        while not self._closed():
+        while not self.closed():
             await asyncio.sleep(0.05)
-        while _jobs_held() and time.monotonic() < self._deadline():
+        while _jobs_held() and time.monotonic() < self.deadline():
             await asyncio.sleep(_IDLE_CHECK_SECONDS)
         polling.cancel()
 

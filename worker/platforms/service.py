@@ -66,9 +66,8 @@ class Supervisor:
             raise diagnosis.explain(error, phases.last_ended_at) from None
         phases.end("warm-up")
         logger.info("Ready in %s.", phases)
-        logger.info(
-            "Serving %s with a context of %d tokens.", served.names[0], served.max_model_len
-        )
+        name, context = served.names[0], served.max_model_len
+        logger.info("Serving %s with a context of %d tokens.", name, context)
         self._ready = True
         self._cache_saver.start()
 

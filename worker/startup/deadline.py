@@ -25,7 +25,5 @@ class Deadline:
 
     def missed(self, activity: str) -> HostError:
         name = self.settings.variable("startup_timeout")
-        return HostError(
-            f"{activity} after {self.seconds} s.",
-            f"Raise {name} if the model needs longer; else another host may work.",
-        )
+        remedy = f"Raise {name} if the model needs longer; else another host may work."
+        return HostError(f"{activity} after {self.seconds} s.", remedy)

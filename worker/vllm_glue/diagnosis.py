@@ -50,18 +50,12 @@ def _error_number(*numbers: int) -> str:
     return rf"(\[Errno|\(os error) ({'|'.join(map(str, numbers))})[])]"
 
 
+_FULL = _error_number(errno.ENOSPC, errno.EDQUOT) + "|No space left on device|Disk quota exceeded"
+_IO_ERROR = _error_number(errno.EIO, errno.ESTALE) + "|Input/output error|Stale file handle"
 _RULES: list[tuple[str | re.Pattern[str], type[StartupError], str]] = [
     (r"trust.remote.code", ModelError, checks.TRUST_REMEDY),
-    (
-        _error_number(errno.ENOSPC, errno.EDQUOT) + "|No space left on device|Disk quota exceeded",
-        HostError,
-        "Give the container more disk.",
-    ),
-    (
-        _error_number(errno.EIO, errno.ESTALE) + "|Input/output error|Stale file handle",
-        HostError,
-        "Check the volume.",
-    ),
+    (_FULL, HostError, "Give the container more disk."),
+    (_IO_ERROR, HostError, "Check the volume."),
     (r"Free memory on device|Available memory on node", HostError, "Other processes hold it."),
     (r"PTX was compiled with an unsupported", HostError, "Use a host with a newer driver."),
     (r"[Nn]o kernel image is available", HostError, "Use a GPU that this build of vLLM supports."),

@@ -64,8 +64,7 @@ def check(settings: Settings, model: Model, *, starts: bool) -> None:
     if found.failure and request.fault:
         return refuse(request.fault)
     if found.failure and not starts:
-        cause = f"vLLM cannot load {model.name}: {found.failure}"
-        return refuse(cause, CANNOT_LOAD)
+        return refuse(f"vLLM cannot load {model.name}: {found.failure}", CANNOT_LOAD)
     if found.missing:
         cause = f"The weights of {model.name} do not fill {check_result.list_a_few(found.missing)}."
         return refuse(cause, request.fault or "Save or copy the model again.")

@@ -76,8 +76,7 @@ def arguments(chosen: dict[str, Any]) -> list[str]:
 
 def require_fit(settings: Settings, model: Model) -> None:
     """Refuse a model that cannot fit on this machine's GPUs, before its weights are downloaded."""
-    chosen = options(settings, model)
-    gpu_fit.require_fit(settings, model, chosen)
+    gpu_fit.require_fit(settings, model, options(settings, model))
 
 
 def fits_in_page_cache(model: Model) -> bool:
@@ -107,8 +106,7 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
         # Left alone, vLLM claims 92% of the machine's memory and compiles for a minute.
         if not hardware.asks_to_compile(settings):
             defaults["enforce_eager"] = True
-        spare = memory.available() // 4
-        defaults["kv_cache_memory_bytes"] = min(_CPU_KV_CACHE_BYTES, spare)
+        defaults["kv_cache_memory_bytes"] = min(_CPU_KV_CACHE_BYTES, memory.available() // 4)
     return defaults
 
 

@@ -239,8 +239,6 @@ def report(patch: Patch, problem: str) -> None:
     """Report that a patch did not take effect: raise if it is required, and otherwise warn."""
     cause = f"The patch of {patch.targets.split()[0]} took no effect: {problem}."
     if patch.required:
-        raise SettingsError(
-            f"{cause} Without it, {patch.reason}.",
-            "Install the releases of vLLM and of that library that this worker's image has.",
-        )
+        remedy = "Install the releases of vLLM and of that library that this worker's image has."
+        raise SettingsError(f"{cause} Without it, {patch.reason}.", remedy)
     logger.warning("%s Going on, although %s.", cause, patch.reason)

@@ -17,20 +17,14 @@ def require_usable(name: str, model_config: Any) -> None:
             f"{name} would run as a draft model, which answers no request itself.",
             "Serve the model that it drafts for, with this one in SPECULATIVE_CONFIG.",
         )
-    if (
-        model_config.runner_type == "generate"
-        and model_config._model_info.supports_transcription_only
-    ):
+    generates = model_config.runner_type == "generate"
+    if generates and model_config._model_info.supports_transcription_only:
         if missing := [package for package in _DECODERS if not importlib.util.find_spec(package)]:
-            raise ModelError(
-                f"{name} only transcribes speech, and no audio can be decoded here.",
-                f"Run `pip install {' '.join(missing)}`.",
-            )
+            cause = f"{name} only transcribes speech, and no audio can be decoded here."
+            raise ModelError(cause, f"Run `pip install {' '.join(missing)}`.")
         if model_config.skip_tokenizer_init:
-            raise SettingsError(
-                f"{name} only transcribes speech, which needs its tokenizer.",
-                "Unset SKIP_TOKENIZER_INIT.",
-            )
+            cause = f"{name} only transcribes speech, which needs its tokenizer."
+            raise SettingsError(cause, "Unset SKIP_TOKENIZER_INIT.")
 
 
 def require_route(tasks: Sequence[str], model_config: Any) -> None:

@@ -105,11 +105,8 @@ def require_processor(model_config: Any) -> None:
 
     folder = Path(model_config.model)
     has_own_code = getattr(model_config.hf_config, "auto_map", None)
-    if (
-        has_own_code
-        or (folder / "params.json").exists()
-        or any(folder.glob("*processor_config.json"))
-    ):
+    is_mistral_format = (folder / "params.json").exists()
+    if has_own_code or is_mistral_format or any(folder.glob("*processor_config.json")):
         return
     try:
         if model_config.supports_multimodal_inputs:

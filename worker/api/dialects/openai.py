@@ -4,19 +4,14 @@ from typing import Any
 
 from worker.api import routes, sse
 from worker.api.dialects import tgi_chat
-from worker.api.exchange import JSON_LINES, Exchange, json_line
+from worker.api.exchange import JSON_LINES, Body, Exchange, json_line
 from worker.api.gateway import Gateway
 
 _PASSED_ON = ("x-request-id", "traceparent", "tracestate", "anthropic-version", "anthropic-beta")
 
 
 async def forward(
-    gateway: Gateway,
-    exchange: Exchange,
-    path: str,
-    body: dict[str, Any] | None,
-    *,
-    as_lines: bool = False,
+    gateway: Gateway, exchange: Exchange, path: str, body: Body | None, *, as_lines: bool = False
 ) -> None:
     """Send the request to vLLM's route `path`, and relay the response.
 

@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import AsyncGenerator
-from typing import Any
 
 from starlette.datastructures import Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from worker.api import audio, limits
 from worker.api.dialects import invocations, openai
-from worker.api.exchange import Exchange
+from worker.api.exchange import Body, Exchange
 from worker.api.gateway import Gateway, Served
 from worker.errors import RequestError, excerpt
 
-Body = dict[str, Any]
 _AUDIO_KEYS = ("audio", "audio_base64", "audio_url", "file")
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 

@@ -6,11 +6,10 @@ from pydantic import BeforeValidator
 
 from worker.api import limits, pooling_requests
 from worker.api.dialects import invocations, tgi_request
-from worker.api.exchange import Exchange
+from worker.api.exchange import Body, Exchange
 from worker.api.gateway import Gateway
 from worker.errors import RequestError
 
-Body = dict[str, Any]
 Side = Annotated[Literal["left", "right"], BeforeValidator(lambda side: str(side).lower())]
 
 

@@ -177,12 +177,8 @@ async def _stream(
     gateway: Gateway, exchange: Exchange, request: Request, run: Generation, prefix: str
 ) -> None:
     def event(index: int, token: Token) -> str:
-        content = {
-            "index": index,
-            "token": token.as_dict(),
-            "generated_text": None,
-            "details": None,
-        }
+        content: dict[str, Any] = {"index": index, "token": token.as_dict()}
+        content |= {"generated_text": None, "details": None}  # Only the last event has these.
         if token.alternatives:
             content["top_tokens"] = [other.as_dict() for other in token.alternatives]
         if run.finish_reason and index == len(run.tokens):

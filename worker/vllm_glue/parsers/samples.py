@@ -12,16 +12,9 @@ from worker.tokenization.turns import ANSWER, QUESTION
 
 THOUGHT = "Several rivers come to mind"
 _PROPERTIES = {"river": {"type": "string"}, "count": {"type": "integer"}}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": "measure_river",
-            "description": "Measures a river",
-            "parameters": {"type": "object", "properties": _PROPERTIES, "required": ["river"]},
-        },
-    }
-]
+_SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": ["river"]}
+_FUNCTION = {"name": "measure_river", "description": "Measures a river", "parameters": _SCHEMA}
+TOOLS = [{"type": "function", "function": _FUNCTION}]
 Call = tuple[str, dict[str, Any]]
 CALL: Call = "measure_river", {"river": "Blue Nile", "count": 3}
 OTHER_CALL: Call = "measure_river", {"river": "Amazon", "count": 12}
@@ -80,13 +73,10 @@ class Template:
         prompt = self._render(None, tools=TOOLS)
         head, _, tail = self._render({"content": ANSWER}, tools=TOOLS).rpartition(ANSWER)
         for encode in (dict, json.dumps):
-            listed = [
-                {
-                    "id": f"call0000{number}",  # Mistral's templates insist on nine characters.
-                    "type": "function",
-                    "function": {"name": name, "arguments": encode(arguments)},
-                }
-                for number, (name, arguments) in enumerate(calls)
+            functions = [{"name": name, "arguments": encode(given)} for name, given in calls]
+            listed = [  # Mistral's templates insist on an id of nine characters.
+                {"id": f"call0000{number}", "type": "function", "function": function}
+                for number, function in enumerate(functions)
             ]
             turn = self._render({"content": "", "tool_calls": listed}, tools=TOOLS)
             # Skip what the template puts before every answer, such as an empty thought.

@@ -88,8 +88,8 @@ def _find(settings: Settings, model_config: Any, given_template: str | None) -> 
         return Choice()
 
     def write(target: Path) -> None:
-        templates = (Template(loaded, text, defaults) for text in (for_tools or plain, plain))
-        found = choice.choose(loaded, next(templates), next(templates), model_type)
+        with_tools = Template(loaded, for_tools or plain, defaults)
+        found = choice.choose(loaded, with_tools, Template(loaded, plain, defaults), model_type)
         (target / _FILE).write_text(json.dumps(dataclasses.asdict(found)))
 
     vocabulary = type(loaded).__name__, len(loaded), loaded.get_added_vocab()

@@ -93,19 +93,12 @@ def _force_mistral_call(request: Any, tokenizer: Any) -> None:
     choice, *tools = (
         getattr(one, "function", one) for one in (request.tool_choice, *request.tools)
     )
-    calls = [
-        {
-            "type": "tag",
-            "begin": begin.format(tool.name),
-            "content": {
-                "type": "json_schema",
-                "json_schema": tool.parameters or {"type": "object"},
-            },
-            "end": end,
-        }
-        for tool in tools
-        if hasattr(tool, "parameters") and getattr(choice, "name", tool.name) == tool.name
-    ]
+    calls = []
+    for tool in tools:
+        if hasattr(tool, "parameters") and getattr(choice, "name", tool.name) == tool.name:
+            opening = begin.format(tool.name)
+            schema = {"type": "json_schema", "json_schema": tool.parameters or {"type": "object"}}
+            calls.append({"type": "tag", "begin": opening, "content": schema, "end": end})
     if calls:
         grammar = {"type": "structural_tag", "format": {"type": "or", "elements": calls}}
         request.structured_outputs = StructuredOutputsParams(structural_tag=json.dumps(grammar))
