@@ -6,6 +6,7 @@ from . import attention, experts, mamba
 
 # By vLLM's name for each. vLLM passes their arguments by position.
 KERNELS = {
+    "causal_conv1d_update_cpu_vec": mamba.convolve,
     "compute_slot_mapping_kernel_impl": attention.map_slots,
     "cpu_attention_with_kv_cache": attention.attend,
     "cpu_attn_reshape_and_cache": attention.write_cache,

@@ -1,4 +1,4 @@
-"""The recurrence of Mamba 2, one token at a time. The letters are those of the Mamba papers.
+"""Mamba 2, one token at a time. The letters are those of the Mamba papers.
 
 A sequence's state has the shape [heads, head size, state size].
 """
@@ -43,6 +43,21 @@ def decode(
             states[targets[row].item()] = state
     if z is not None:
         output *= functional.silu(z)
+
+
+def convolve(x, histories, weight, bias, activation, sources, draft_starts, padding):
+    """The causal convolution for one new token of each sequence. Updates `histories`."""
+    if draft_starts is not None:
+        raise NotImplementedError(
+            "tests/no_gpu has no stand-in for causal_conv1d_update_cpu_vec with draft tokens."
+        )
+    output = torch.zeros_like(x)
+    for row, source in enumerate(sources.flatten().tolist()):
+        if source != padding:
+            window = torch.cat([histories[source], x[row, :, None]], -1)
+            histories[source] = window[:, 1:]
+            output[row] = (window * weight).sum(-1) + (0 if bias is None else bias)
+    return functional.silu(output) if activation else output
 
 
 def _advance(state, x, dt, A, B, C, D):
