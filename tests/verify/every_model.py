@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore::UserWarnin
 def checked():
     """Runs `check` and then `verify`, which must agree. Returns whether the model was served."""
 
-    def run(folder, *, compare=True, **env):
+    def run(folder, **env):
         env = {"MODEL_NAME": folder} | env
         status, _, log = commands.run(env, "check")
         assert log == ""
@@ -27,7 +27,7 @@ def checked():
         report = json.loads(stdout)
         assert ("Ready in" in log) == (status == 0), log[-3000:]
         assert bool(report["probes"]) == (status == 0), stdout
-        assert report["ok"] == (status == 0) or not compare, stdout
+        assert report["ok"] == (status == 0), stdout
         print(folder, max((one["difference"] or 0 for one in report["probes"][:4]), default=None))
         return status == 0
 
@@ -38,8 +38,7 @@ def checked():
 # vLLM formats gpt-oss's chats itself, with a vocabulary that the tiny model lacks.
 @pytest.mark.parametrize("architecture", [name for name in architectures.TEXT if "Oss" not in name])
 def test_architectures(checked, tmp_path, architecture):
-    compare = architecture != "DeepseekV3ForCausalLM"  # See docs/verify.md.
-    assert checked(architectures.build(tmp_path / "model", architecture), compare=compare)
+    assert checked(architectures.build(tmp_path / "model", architecture))
 
 
 @pytest.mark.parametrize("architecture", architectures.VISION)

@@ -47,6 +47,12 @@ def test_a_fine_tune_with_every_repairable_fault_passes(workers, base, tmp_path)
     assert failures(workers, env) == {}
 
 
+def test_deepseek_answers_as_in_transformers(workers, tmp_path):
+    """The rotary kernel of vLLM's CPU build misreads this model's input, so it must be off."""
+    folder = architectures.build(tmp_path / "model", "DeepseekV3ForCausalLM")
+    assert failures(workers, {"MODEL_NAME": folder}) == {}
+
+
 def test_prompts_and_ends_without_their_repairs(workers, base, tmp_path):
     folder = damage.with_wrong_end(damage.copy(base, tmp_path / "model"))
     env = {"MODEL_NAME": damage.closing_prompts(folder), "CHAT_TEMPLATE": ESCAPED}

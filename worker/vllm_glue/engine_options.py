@@ -106,6 +106,10 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
         # Left alone, vLLM claims 92% of the machine's memory and compiles for a minute.
         if not hardware.asks_to_compile(settings):
             defaults["enforce_eager"] = True
+        if model.config.get("kv_lora_rank"):
+            # Models like DeepSeek give the rotary embedding a tensor of [tokens, heads, size].
+            # vLLM's CPU kernel takes the heads for tokens, so use PyTorch's implementation.
+            defaults["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
         defaults["kv_cache_memory_bytes"] = min(_CPU_KV_CACHE_BYTES, memory.available() // 4)
     return defaults
 
