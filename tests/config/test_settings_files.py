@@ -85,7 +85,34 @@ def test_every_listed_option_exists():
     from worker.config import model_data
 
     listed = model_data._ALLOWED | model_data._NAME_FILES | model_data._RUN_CODE
-    assert listed - {*table.load().options, *variable_fields()} == set()
+    assert listed - {*table.load().options, *table.load().removed, *variable_fields()} == set()
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"MAMBA_CACHE_MODE": "align"},
+        {"SM_VLLM_DISABLE_CASCADE_ATTN": "true"},
+        {"VLLM_EXTRA_ARGS": "--mamba-cache-mode align"},
+        {"VLLM_EXTRA_ARGS": "--no-disable-cascade-attn"},
+    ],
+)
+def test_an_option_that_the_images_vllm_has_removed_gets_a_warning(env, monkeypatch):
+    shipped = json.loads(table.SHIPPED.read_text())["versions"]
+    monkeypatch.setattr(table, "versions", lambda: shipped)
+    monkeypatch.setattr(table, "vllm_version", lambda: shipped["vllm"])
+    monkeypatch.setattr(table, "load", table.load.__wrapped__)
+    settings = load(**env)
+    assert settings.engine == {}
+    (warning,) = settings.warnings
+    assert f"has no effect: vLLM {shipped['vllm']} has removed" in warning
+
+
+def test_without_vllm_the_options_and_models_of_every_supported_release_are_known(monkeypatch):
+    monkeypatch.setattr(table, "vllm_version", lambda: None)
+    known = table.load.__wrapped__()
+    assert {"mamba_cache_mode", "enable_extensible_kv_cache"} <= known.options.keys()
+    assert "JambaForCausalLM" in known.architectures
 
 
 def test_the_file_is_found_inside_a_lone_folder(model_data):

@@ -81,6 +81,8 @@ class Names:
         if raw is None or raw == "":
             return []
         reason = aliases.NO_EFFECT.get(given.name) or aliases.NO_EFFECT.get(name)
+        if name.removeprefix("NO_").lower() in table.load().removed:
+            reason = f"vLLM {table.vllm_version()} has removed this option"
         if reason and (given.name != "OPTION_TASK" or not aliases.is_known_task(str(raw))):
             self.warnings.append(f"{given.origin} has no effect: {reason}.")
             return []

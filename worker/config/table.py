@@ -43,6 +43,7 @@ class Table:
     quantizations: frozenset[str]
     # Architectures that vLLM has removed, each as "<architecture> <last release that had it>".
     dropped: frozenset[str] = frozenset()
+    removed: frozenset[str] = frozenset()  # Options that only older supported releases have.
 
 
 @functools.cache
@@ -85,7 +86,8 @@ def load() -> Table:
         name: Option(spec["kind"], tuple(spec.get("choices", ())), tuple(spec.get("spellings", ())))
         for name, spec in data["options"].items()
     }
-    return Table(options, **{key: frozenset(names) for key, names in data["names"].items()})
+    names = data["names"] | {"removed": oldest["options"].keys() - options.keys()}
+    return Table(options, **{key: frozenset(found) for key, found in names.items()})
 
 
 def _version(distribution: str) -> str | None:
