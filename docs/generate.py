@@ -1,7 +1,12 @@
-"""Write what is derived from Settings: the configuration page and RunPod's Hub form."""
+"""Write the files that are derived from others.
+
+The configuration page and RunPod's Hub form follow from Settings. Every mention of the newest
+supported vLLM follows from the Dockerfile.
+"""
 
 import collections
 import json
+import re
 import textwrap
 import typing
 from pathlib import Path
@@ -52,7 +57,11 @@ def page():
     for name, reason in aliases.NO_EFFECT.items():
         by_reason[reason].append(name)
     hidden = {*variable_fields(), *aliases.UNSUPPORTED, *map(str.lower, aliases.NO_EFFECT)}
-    options = [name.upper() for name in table.load().options if name not in hidden]
+    newest, oldest = (
+        json.loads(path.read_text()) for path in (table.SHIPPED, table.SHIPPED_OLDEST)
+    )
+    options = [name.upper() for name in newest["options"] if name not in hidden]
+    removed = [name.upper() for name in oldest["options"] if name not in newest["options"]]
     unprefixed = [name for name in options if name not in aliases.NOT_READ_BARE]
     sections = [
         "## The worker's settings",
@@ -67,7 +76,8 @@ def page():
         _table("Reason or replacement", "Names", by_reason, code=False),
         "## vLLM's options",
         _wrapped(
-            "Each option means the same as the `vllm serve` flag of that name. These are refused, "
+            f"These are the options of vLLM {newest['versions']['vllm']}, which the image has. "
+            "Each means the same as the `vllm serve` flag of that name. The following are refused, "
             "because the worker does not run vLLM's own launcher: "
             f"{_names(map(str.upper, aliases.UNSUPPORTED))}."
         ),
@@ -77,6 +87,10 @@ def page():
             f"{_names(sorted({*options} - {*unprefixed}))}."
         ),
         _wrapped(f"All other options are plain variables: {_names(unprefixed)}."),
+        _wrapped(
+            "Older supported releases also have these. With a vLLM that has removed them, they get "
+            f"a warning and have no effect: {_names(removed)}."
+        ),
     ]
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "\n\n".join(sections) + "\n"
 
@@ -115,6 +129,28 @@ def hub():
     return json.dumps(content, indent=2) + "\n"
 
 
+def with_the_images_vllm():
+    """Return the text of each file that names the newest supported vLLM, by its path."""
+    version = re.search(r"^ARG VLLM_VERSION=(\d+)\.(\d+)", (ROOT / "Dockerfile").read_text(), re.M)
+    major, minor = map(int, version.groups())
+    # In each pattern, the group is the text before the version.
+    mentions = {
+        "worker/config/table.py": (r"(SUPPORTED_VLLM = .*, \()\d+, \d+", f"{major}, {minor}"),
+        "pyproject.toml": (r'("vllm>=[\d.]+,<)[\d.]+', f"{major}.{minor + 1}"),
+        "README.md": (r"(vLLM [\d.]+ to )\d+\.\d+", f"{major}.{minor}"),
+    }
+    texts = {}
+    for name, (pattern, new) in mentions.items():
+        texts[ROOT / name], count = re.subn(pattern, rf"\g<1>{new}", (ROOT / name).read_text())
+        assert count, f"{name} no longer names the supported releases of vLLM."
+    return texts
+
+
+def files():
+    """Return the text of every generated file, by its path."""
+    return {PAGE: page(), HUB: hub(), **with_the_images_vllm()}
+
+
 def _is_choice(field):
     return typing.get_origin(field.annotation) is typing.Literal
 
@@ -133,5 +169,6 @@ def _table(left, right, groups, code=True):
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
-    HUB.write_text(hub())
+    for path, text in files().items():
+        if text != path.read_text():  # A newer pyproject.toml would make `make` install again.
+            path.write_text(text)

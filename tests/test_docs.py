@@ -14,12 +14,19 @@ from tests.harness.processes import ROOT
 from tests.harness.tiny_app import gateway
 from worker.api import routes
 from worker.api.dialects import job_input
+from worker.config import table
 from worker.settings import Settings
 
 
 def test_generated_files_are_current():
-    assert generate.page() == generate.PAGE.read_text(), "run `make generated`"
-    assert generate.hub() == generate.HUB.read_text(), "run `make generated`"
+    for path, text in generate.files().items():
+        assert text == path.read_text(), "run `make generated`"
+
+
+def test_the_shipped_option_tables_are_of_the_oldest_and_the_newest_supported_vllm():
+    tables = [json.loads(path.read_text()) for path in (table.SHIPPED_OLDEST, table.SHIPPED)]
+    releases = tuple(table.vllm_release(one["versions"]["vllm"]) for one in tables)
+    assert releases == table.SUPPORTED_VLLM, "run `make new-vllm`"
 
 
 def test_the_hub_form_and_the_example_env_file_are_valid_settings():
