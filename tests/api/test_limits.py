@@ -112,14 +112,31 @@ class CountingLetters(Letters):
     [
         (routes.COMPLETIONS, {"prompt": "a" * 1_500_000}, "maximum context length is 2048"),
         (routes.CHAT, {"messages": [{"content": "a" * 500}] * 3000}, "maximum context length"),
+        (routes.CHAT, {"messages": [], "documents": [{"text": "a" * 1_500_000}]}, "context length"),
         ("/generate", {"inputs": "a" * 1_500_000}, "at most 2047 tokens"),
     ],
-    ids=["prompt", "chat", "TGI"],
+    ids=["prompt", "chat", "documents", "TGI"],
 )
 async def test_only_the_beginning_of_an_overlong_prompt_is_tokenized(path, body, cause):
     tokenizer = CountingLetters()
     assert cause in await refusal(path, body, tokenizer=tokenizer)
     assert tokenizer.characters < 50_000
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"metadata": {"note": "a " * 125_000}},
+        {"response_format": {"json_schema": {"schema": {"description": "a " * 125_000}}}},
+        {"structured_outputs": {"json": {"description": "a " * 125_000}}},
+        {"user": "a " * 125_000},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+async def test_long_text_that_is_no_part_of_the_prompt_does_not_count_against_the_context(field):
+    body = {"messages": [{"role": "user", "content": "Hi"}]} | field
+    answer = await client(TinyApp(), tokenizer=CountingLetters()).post(routes.CHAT, json=body)
+    assert answer.status_code == 200
 
 
 def agent_turns(number):

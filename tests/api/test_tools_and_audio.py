@@ -131,6 +131,20 @@ async def test_a_bad_speech_job_is_told_why(given, words):
     assert words in json.loads(output["error"])["message"]
 
 
+@pytest.mark.parametrize("path", ["/", "/invocations"])
+@pytest.mark.parametrize(
+    "label", ["multipart/form-data", "multipart/form-data; boundary=x", "audio/wav"]
+)
+async def test_json_is_read_as_json_whatever_its_media_type(path, label):
+    headers = {"content-type": label}
+    body = json.dumps({"prompt": "Hi", "max_tokens": 1})
+    answer = await client(gateway(TinyApp())).post(path, content=body, headers=headers)
+    assert answer.json()["choices"]
+    body = json.dumps({"audio": AS_BASE64})
+    answer = await client(listening()).post(path, content=body, headers=headers)
+    assert answer.status_code == 200
+
+
 async def test_audio_is_refused_by_a_model_that_cannot_hear_and_in_a_broken_form():
     upload = {"content": SOUND, "headers": {"content-type": "audio/wav"}}
     assert "has no /v1/audio" in (await client(gateway(None)).post("/invocations", **upload)).text

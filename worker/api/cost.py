@@ -18,6 +18,8 @@ from worker.settings import Settings
 
 _MEDIA_KEY = re.compile(r"url|data|images|\w+_(url|embeds|data)")
 _PROMPT_KEYS = ("prompt", "prompt_embeds", "messages", "input", "system", "instructions", "tools")
+# The fields whose text can end up in the prompt. A schema or `metadata`, for example, does not.
+_RENDERED_KEYS = {*_PROMPT_KEYS, "documents", "chat_template", "chat_template_kwargs"}
 _NUMBERS = {int, float, bool, type(None)}
 # An `input` item of /v1/responses counts as this many objects, because vLLM validates it against
 # some thirty types.
@@ -138,7 +140,7 @@ async def check_cost(
             )
     if total.text_bytes > min(_CHEAP_TEXT_BYTES, settings.max_prompt_chars or math.inf):
         prompt_sizes = [await measure(item, key) for key in batches for item in batches[key]]
-        prompt_sizes.append(_sum(size for key, size in sizes.items() if key not in batches))
+        prompt_sizes.append(_sum(sizes[key] for key in (sizes.keys() - batches) & _RENDERED_KEYS))
         must_fit = path in routes.GENERATING and not _truncates(body)
         for prompt in prompt_sizes:
             if must_fit and encode and await is_far_beyond(prompt, context, encode):
@@ -149,6 +151,7 @@ async def check_cost(
                     f"request has {prompt.text_bytes} bytes of text, over {2 * context} tokens."
                 )
             _require_tokenizable(prompt, settings, context)
+        _require_tokenizable(_sum(sizes[key] for key in sizes.keys() - batches), settings, context)
     return total
 
 

@@ -20,11 +20,11 @@ def is_upload(gateway: Gateway, exchange: Exchange) -> bool:
     """Whether the body is a form or a bare audio file.
 
     Clients send a bare file with any media type or none. So for a speech model, every body that is
-    not JSON is taken for an audio file.
+    not JSON is taken for an audio file. JSON is never an upload, whatever its media type.
     """
     declared = _media_type(exchange).startswith(("audio/", "multipart/"))
     transcribes = "transcription" in gateway.served.tasks
-    return declared or (transcribes and not _JSON_START.match(exchange.body))
+    return (declared or transcribes) and not _JSON_START.match(exchange.body)
 
 
 def is_request(given: Body, served: Served) -> bool:
@@ -59,10 +59,10 @@ def request(given: Body) -> tuple[str, Body]:
 
 async def upload(gateway: Gateway, exchange: Exchange) -> None:
     """Read and answer a request to the two audio routes, or an upload to `/` or `/invocations`."""
-    if _media_type(exchange).startswith("multipart/"):
-        given = await _form(exchange)
-    elif _JSON_START.match(exchange.body):
+    if _JSON_START.match(exchange.body):
         given = await limits.read(exchange.body, gateway.settings)
+    elif _media_type(exchange).startswith("multipart/"):
+        given = await _form(exchange)
     # The body is a bare audio file. SageMaker drops the query string and the caller's other
     # headers, so options can also be given in its custom attributes header.
     else:
