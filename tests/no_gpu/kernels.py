@@ -18,6 +18,8 @@ KERNELS = {
     "prepack_moe_weight": experts.pack,
     "selective_state_update_cpu": mamba.decode,
 }
+# vLLM's activation layers look these up when they are built, and then run their PyTorch form.
+_NEVER_CALLED = ("gelu_new", "gelu_fast", "gelu_quick")
 _NAMESPACES = ("_C", "_C_cache_ops", "_moe_C")
 
 
@@ -38,4 +40,4 @@ class _Namespace(type(torch.ops._C)):
 def register():
     for name in _NAMESPACES:
         getattr(torch.ops, name).__class__ = _Namespace
-    vars(torch.ops._C).update(KERNELS)
+    vars(torch.ops._C).update(KERNELS | dict.fromkeys(_NEVER_CALLED))
