@@ -1,14 +1,20 @@
 # One image for RunPod, SageMaker and plain Docker.
+# The Makefile, the workflows and the tests read the version of vLLM from the next line.
 ARG VLLM_VERSION=0.36.0
 ARG BASE_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
+# The base also has an ARM build, which an ARM laptop would take, and which RunPod cannot run.
+ARG PLATFORM=linux/amd64
 # The tag is in the argument.
-# hadolint ignore=DL3006
-FROM ${BASE_IMAGE}
+# hadolint ignore=DL3006,DL3029
+FROM --platform=${PLATFORM} ${BASE_IMAGE}
 
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
-# The base sets the second to 0, which would keep the entry point from deciding by the driver.
+# The base sets VLLM_ENABLE_CUDA_COMPATIBILITY=0. Left empty, the entry point decides by the driver.
 ENV PYTHONUNBUFFERED=1 VLLM_ENABLE_CUDA_COMPATIBILITY=""
 WORKDIR /app
+
+COPY docker/kernels.sh ./
+RUN bash kernels.sh
 
 COPY docker/install.py pyproject.toml ./
 RUN python3 install.py pyproject.toml

@@ -2,6 +2,7 @@
 services:
   llm-worker:
     build: .
+    platform: linux/amd64
     command: serve
     env_file: .env
     environment:

@@ -15,8 +15,4 @@ VLLM_TARGET_DEVICE=cpu python3 -c '
 from worker.vllm_glue import registry
 failed = registry.fill_model_registry()
 print(f"Cached the model registry; left for their first start: {failed}")'
-if python3 -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("flashinfer"))'; then
-    VLLM_TARGET_DEVICE=cpu vllm download-kernels
-fi
-# Some packages ship templates and Python 2 files, which do not compile and are never imported.
-python3 -m compileall -qq -j 0 /app "$site" "$(python3 -c 'import os; print(os.path.dirname(os.__file__))')" || true
+python3 -m compileall -qq /app

@@ -1,10 +1,15 @@
-"""Add the worker's dependencies to a vLLM image without changing a package that it has."""
+"""Add the worker's dependencies to a vLLM image without changing a package that it has.
 
+All packages are then compiled to bytecode, in a layer that a change to the worker does not rebuild.
+"""
+
+import compileall
 import importlib.util
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import tomllib
 from importlib import metadata
@@ -55,6 +60,10 @@ def main() -> None:
     after = installed()
     if changed := [name for name in frozen if before[name] != after.get(name)]:
         sys.exit(f"The installation changed {', '.join(changed)}.")
+
+    # Some packages ship templates and Python 2 files, which do not compile and are never imported.
+    for kind in ("purelib", "stdlib"):
+        compileall.compile_dir(sysconfig.get_path(kind), quiet=2, workers=0)
 
 
 if __name__ == "__main__":
