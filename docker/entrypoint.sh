@@ -1,21 +1,20 @@
 #!/usr/bin/env bash
 set -eu
 
-# NVIDIA's compatibility libraries let a data-centre GPU's driver run a newer major release of CUDA.
-# They break any other card, and a newer driver. The loader reads its path only when a program starts.
+# NVIDIA's compatibility libraries let a data-centre GPU run the image's CUDA on an older driver. Even
+# a driver for the same major version needs them, to compile the kernels that vLLM ships only as PTX.
+# The libraries can break other cards, and do break a newer driver. They are chosen here because the
+# loader reads LD_LIBRARY_PATH only when a program starts.
 compat="${VLLM_CUDA_COMPATIBILITY_PATH:-/usr/local/cuda/compat}"
 driver_file="${NVIDIA_DRIVER_VERSION_FILE:-/proc/driver/nvidia/version}"
-
-cuda_of_driver() {
-    if [ "${1%%.*}" -ge 580 ]; then echo 13; elif [ "${1%%.*}" -ge 525 ]; then echo 12; else echo 11; fi
-}
 
 needs_compat() {
     [ -r "$driver_file" ] || return 1
     library="$(basename "$(readlink -f "$compat/libcuda.so.1")")"
     driver="$(grep -m1 -oE '[0-9]{3,}\.[0-9]+' "$driver_file" | head -n1)"
     [ -n "$driver" ] || return 1
-    [ "$(cuda_of_driver "$driver")" -lt "$(cuda_of_driver "${library#libcuda.so.}")" ] || return 1
+    library="${library#libcuda.so.}"
+    [ "${driver%%.*}" -lt "${library%%.*}" ] || return 1
     cards="$(nvidia-smi --query-gpu=name --format=csv,noheader 2>/dev/null ||
         grep -hs '^Model:' "$(dirname "$driver_file")"/gpus/*/information || true)"
     ! grep -E 'GeForce|RTX|Quadro|TITAN' <<<"$cards" | grep -qv 'Server Edition'

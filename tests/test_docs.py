@@ -12,6 +12,7 @@ from docs import generate
 from tests.harness.manual import PAGES
 from tests.harness.processes import ROOT
 from tests.harness.tiny_app import gateway
+from tests.shipping import shipped
 from worker.api import routes
 from worker.api.dialects import job_input
 from worker.config import table
@@ -50,7 +51,8 @@ def test_the_hub_listing_gives_a_large_model_time_and_takes_newer_drivers():
     assert int(defaults["RUNPOD_INIT_TIMEOUT"]) >= config["containerDiskInGb"] * 1000 / 50  # MB/s
     assert defaults["REASONING_PARSER"] == "auto"
     tested = json.loads((ROOT / ".runpod/tests.json").read_text())["config"]
-    assert {"13.0", "13.1", "13.2"} <= {*config["allowedCudaVersions"]}
+    assert {"13.2", "13.3", "13.4"} <= {*config["allowedCudaVersions"]}
+    assert min(config["allowedCudaVersions"]) == shipped.cuda_that_deploy_asks_for("llm-worker")
     assert tested["allowedCudaVersions"] == config["allowedCudaVersions"]
 
 
@@ -73,9 +75,11 @@ def test_the_readme_lists_every_page_and_links_lead_to_headings():
 
 
 def test_the_manual_names_what_a_platforms_defaults_break():
+    cuda = shipped.cuda_that_deploy_asks_for("llm-worker")
     needed = {
-        "README.md": ["CUDA 13.0 or newer", "larger than the model"],
-        "docs/runpod.md": ["RUNPOD_INIT_TIMEOUT", "policy.executionTimeout"],
+        "README.md": [f"CUDA {cuda} or newer", "larger than the model"],
+        "docs/from-worker-vllm.md": [f"CUDA {cuda} or newer"],
+        "docs/runpod.md": ["RUNPOD_INIT_TIMEOUT", "policy.executionTimeout", f"{cuda} and every"],
         "docs/sagemaker.md": ["TransformAmiVersion", "al2-ami-sagemaker-batch-gpu-580"],
     }
     for page, facts in needed.items():

@@ -45,7 +45,7 @@ def test_a_large_model_gets_the_gpus_the_disk_and_the_time_that_it_needs(runpod)
     assert (
         int(env["TENSOR_PARALLEL_SIZE"]) * int(env.get("PIPELINE_PARALLEL_SIZE", 1)) == gpu["count"]
     )
-    assert (gpu["minCudaVersion"], gpu["allowedCudaVersions"]) == ("13.0", [])
+    assert (gpu["minCudaVersion"], gpu["allowedCudaVersions"]) == ("13.2", [])
     assert 160 < endpoint["disk"] < 200
     assert int(env["STARTUP_TIMEOUT"]) == int(env["RUNPOD_INIT_TIMEOUT"]) > 141e9 / 50e6
     assert (endpoint["timeout"], endpoint["flashboot"]) == (3_660_000, "FLASHBOOT")

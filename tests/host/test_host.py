@@ -8,7 +8,10 @@ import tomllib
 import pytest
 
 from tests.harness.processes import ROOT
-from worker.host import memory
+from worker.config import table
+from worker.errors import HostError
+from worker.host import hardware, memory
+from worker.settings import Settings
 
 GIB = 2**30
 
@@ -21,8 +24,11 @@ GIB = 2**30
         ("570.86.15", "NVIDIA RTX PRO 6000 Blackwell Server Edition", "", True),
         ("570.86.15", "NVIDIA GeForce RTX 4090", "", False),
         ("570.86.15", "NVIDIA RTX A5000", "", False),
-        ("580.65.06", "NVIDIA H100 80GB HBM3", "", False),  # Older, but of the same CUDA.
+        ("580.65.06", "NVIDIA H100 80GB HBM3", "", True),  # As on SageMaker's newest AMI.
+        ("580.65.06", "NVIDIA GeForce RTX 4090", "", False),
+        ("595.45.04", "NVIDIA H100 80GB HBM3", "", False),  # Older, but of the same branch.
         ("595.91.07", "NVIDIA L4", "", False),
+        ("610.43.02", "NVIDIA L4", "", False),
         ("535.183.01", "NVIDIA A10G", "0", False),
         ("570.86.15", "NVIDIA RTX A5000", "True", True),
     ],
@@ -30,8 +36,8 @@ GIB = 2**30
 def test_the_entry_point_uses_cuda_compatibility_only_where_it_helps(
     tmp_path, driver, card, asked, used
 ):
-    (tmp_path / "libcuda.so.590.48.01").touch()
-    (tmp_path / "libcuda.so.1").symlink_to("libcuda.so.590.48.01")
+    (tmp_path / "libcuda.so.595.58.03").touch()
+    (tmp_path / "libcuda.so.1").symlink_to("libcuda.so.595.58.03")
     (tmp_path / "version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}\n")
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{f'echo {card}' if card else 'exit 9'}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
@@ -44,6 +50,22 @@ def test_the_entry_point_uses_cuda_compatibility_only_where_it_helps(
     command = ["bash", ROOT / "docker/entrypoint.sh", "sh", "-c", 'echo "$LD_LIBRARY_PATH"']
     path = subprocess.check_output(command, env=env, text=True)
     assert path.strip() == (str(tmp_path) if used else "")
+
+
+@pytest.mark.parametrize(
+    ("required", "named"), [("cuda>=13.2 brand=tesla,driver>=570,driver<571", "13.2"), ("", "13")]
+)
+def test_an_old_driver_is_told_the_cuda_version_of_the_image(monkeypatch, required, named):
+    settings = Settings(environ={"NVIDIA_REQUIRE_CUDA": required})
+    cards = [hardware.Gpu("NVIDIA RTX A5000", "GPU-0", 24 * GIB)]
+    monkeypatch.setattr(table, "vllm_version", lambda: "0.36.0")
+    monkeypatch.setattr(hardware, "_torch_cuda_major", lambda: 13)
+    monkeypatch.setattr(hardware, "_query_driver", lambda: (cards, 12))
+    with pytest.raises(HostError) as refusal:
+        hardware.require_device(settings)
+    assert refusal.value.cause.endswith(f"the engine needs CUDA {named}.")
+    monkeypatch.setattr(hardware, "_query_driver", lambda: (cards, 13))
+    hardware.require_device(settings)  # Any driver for CUDA 13 runs most of the engine.
 
 
 V2 = {"memory.max": GIB, "memory.current": GIB - 100, "memory.stat": "active_file 5\nshmem 70"}

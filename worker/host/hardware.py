@@ -75,8 +75,12 @@ def require_device(settings: Settings) -> None:
     # NVIDIA's compatibility libraries stand in for a newer driver, but never on a GeForce.
     has_compat = "compat" in settings.environ.get("LD_LIBRARY_PATH", "")
     if driver < needed and (not has_compat or "GeForce" in found[0].name):
+        # Only an older major version is sure to fail, but the user should ask for all that the
+        # image requires. NVIDIA's base image states that, as in "cuda>=13.2".
+        stated = re.match(r"cuda>=([\d.]+)", settings.environ.get("NVIDIA_REQUIRE_CUDA", ""))
+        wanted = stated[1] if stated else needed
         raise HostError(
-            f"This host's driver supports CUDA {driver}, and the engine needs CUDA {needed}.",
+            f"This host's driver supports CUDA {driver}, and the engine needs CUDA {wanted}.",
             "On RunPod allow only newer CUDA versions; on SageMaker set InferenceAmiVersion.",
         )
     if needed >= 13 and (old := next((gpu for gpu in found if 0 < gpu.capability < 7.5), None)):

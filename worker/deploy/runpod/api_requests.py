@@ -15,7 +15,7 @@ from worker.deploy.runpod.invoke import START_TIMEOUT
 from worker.deploy.variables import Variables
 from worker.settings import Settings
 
-MIN_CUDA = {13: "13.0", 12: "12.9"}
+MIN_CUDA = {13.2: "13.2", 13: "13.0", 12: "12.9"}
 _NEW_WORKERS = {"min": 0, "max": 3, "idleTimeout": 60}
 _TARGET_CONCURRENCY = 32
 _GB_BESIDE_THE_MODEL = 20  # For compiled code and temporary files.
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpu", action="append", help="a card or a pool, or several; default: by the model")
     add("--gpu-count", type=positive, metavar="N", help="for each worker; default: by the model")
     add("--disk", type=positive, metavar="GB", help="default: by the model")
-    add("--cuda", type=int, choices=MIN_CUDA, default=13, help="the image's CUDA")
+    add("--cuda", type=float, choices=MIN_CUDA, help="the image's CUDA; default: by the image")
     add("--startup-timeout", type=positive, metavar="SECONDS", help="default: by the model")
     add("--min-workers", type=whole_number(0), metavar="N", help="always running; default: 0")
     add("--max-workers", type=positive, metavar="N", help="default: 3")
@@ -75,6 +75,21 @@ def check_options(options: argparse.Namespace, settings: Settings, existing: Jso
             f"Remove {settings.variable('api_key')}: RunPod's load balancer needs RunPod's own key "
             "in the same header."
         )
+
+
+def min_cuda(options: argparse.Namespace, existing: Json | None) -> str:
+    """Return the lowest CUDA version that a host's driver may have, or "" for no limit.
+
+    Without --cuda, an endpoint whose image stays the same keeps its lowest version. Any other image
+    is taken for one that this release's Dockerfile or workflow builds.
+    """
+    if options.cuda:
+        return MIN_CUDA[options.cuda]
+    if existing and existing.get("image") == options.image:
+        gpu = existing["gpu"]
+        allowed = gpu.get("allowedCudaVersions") or [gpu.get("minCudaVersion") or ""]
+        return str(min(allowed, key=lambda version: [*map(int, re.findall(r"\d+", version))]))
+    return "13.0" if options.image.endswith("-cuda13.0") else "13.2"
 
 
 def secrets(options: argparse.Namespace, env: Variables) -> dict[str, Json]:
@@ -131,7 +146,7 @@ def endpoint(
         "image": options.image,
         "env": env | {resources.MARK: options.name},
         "disk": _disk(options, choice, (existing or {}).get("disk") or 0, has_volume),
-        "gpu": choice.request | {"minCudaVersion": MIN_CUDA[options.cuda]},
+        "gpu": choice.request | {"minCudaVersion": min_cuda(options, existing)},
         # A minute more than the worker's limit, so that the caller gets its 504 with the reason.
         "timeout": math.ceil(min(settings.request_timeout + 60, _LONGEST_JOB_SECONDS) * 1000),
     }

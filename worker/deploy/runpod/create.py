@@ -78,8 +78,9 @@ def _read_account(api: Api | None, options: argparse.Namespace) -> _Account:
     if api is None:
         volume = options.volume and {"id": options.volume, "name": options.volume}
         return _Account(None, volume or _new_volume(options), gpus.KNOWN_CARDS)
-    cuda = api_requests.MIN_CUDA[options.cuda]
-    catalogue = api.listed(GPUS, include="AVAILABILITY", product="SERVERLESS", minCudaVersion=cuda)
+    cuda = api_requests.min_cuda(options, existing)
+    hosts = {"minCudaVersion": cuda} if cuda else {}
+    catalogue = api.listed(GPUS, include="AVAILABILITY", product="SERVERLESS", **hosts)
     return _Account(existing, _find_volume(api, options, existing), catalogue)
 
 

@@ -154,7 +154,7 @@ def _variant(spec: EndpointSpec) -> Json:
     }
     if re.match(r"ml\.[gp]\d", variant["InstanceType"]):
         # With the GPU driver of the default AMI, the container can die before it logs anything.
-        variant["InferenceAmiVersion"] = AMI_BY_CUDA[spec.cuda]
+        variant["InferenceAmiVersion"] = AMI_BY_CUDA[spec.cuda or 13.2]
     return variant
 
 

@@ -17,6 +17,7 @@ class ExistingEndpoint:
     config: Json  # The result of DescribeEndpointConfig. Empty if the config was deleted.
     variables: Variables | None = None  # The container's. None if no model has been served yet.
     components: list[str] = field(default_factory=list)  # The names of its inference components.
+    image: str | None = None  # The container's.
 
     @property
     def variant(self) -> Json:
@@ -51,7 +52,10 @@ def find(options: Options) -> ExistingEndpoint | None:
         raise DeployError(cannot_be_updated(name, status, delete_command))
     parts = components.listed(sagemaker, name) if resources.has_components(config) else []
     names = [part["InferenceComponentName"] for part in parts]
-    return ExistingEndpoint(endpoint, config, _variables(sagemaker, name, config), names)
+    if (container := _container(sagemaker, name, config)) is None:
+        return ExistingEndpoint(endpoint, config, None, names)
+    variables = container.get("Environment", {})
+    return ExistingEndpoint(endpoint, config, variables, names, container.get("Image"))
 
 
 def cannot_be_updated(name: str, status: str, delete_command: str) -> str:
@@ -69,7 +73,11 @@ def inherit(spec: EndpointSpec, existing: ExistingEndpoint) -> EndpointSpec:
     """Return the spec with the endpoint's kind and autoscaling wherever the user left them out.
 
     The kinds are real-time, asynchronous and with components. A change of kind is refused.
+    Without --cuda, an endpoint whose image stays the same also keeps its AMI.
     """
+    if not spec.cuda and spec.image == existing.image:
+        cuda_by_ami = {ami: cuda for cuda, ami in deploy_options.AMI_BY_CUDA.items()}
+        spec = replace(spec, cuda=cuda_by_ami.get(existing.variant.get("InferenceAmiVersion", "")))
     folder = invoke.async_folder(existing.config)
     has_components = resources.has_components(existing.config)
     becomes_async = spec.async_folder and not folder
@@ -93,8 +101,8 @@ def inherit(spec: EndpointSpec, existing: ExistingEndpoint) -> EndpointSpec:
     return replace(spec, min_instances=least, max_instances=most, target_concurrency=concurrency)
 
 
-def _variables(sagemaker: Any, name: str, config: Json) -> Variables | None:
-    """Return the variables of the endpoint's container, or None if no model has been served yet."""
+def _container(sagemaker: Any, name: str, config: Json) -> Json | None:
+    """Return the endpoint's container, or None if no model has been served yet."""
     holder = config.get("ProductionVariants", [{}])[0]
     if resources.has_components(config):
         component = components.describe(sagemaker, name)
@@ -103,4 +111,4 @@ def _variables(sagemaker: Any, name: str, config: Json) -> Variables | None:
         holder = component["Specification"]
     model = holder.get("ModelName")
     found = model and resources.if_found(sagemaker.describe_model, ModelName=model)
-    return dict((found or {}).get("PrimaryContainer", {}).get("Environment", {}))
+    return dict((found or {}).get("PrimaryContainer", {}))

@@ -12,6 +12,9 @@ from worker.deploy.sagemaker.spec import EndpointSpec, Options
 from worker.storage import archive
 
 AMI_BY_CUDA = {
+    # SageMaker's newest driver is 580, for CUDA 13.0. An image of CUDA 13.2 accepts that driver on
+    # a data-centre GPU, and the entry point then adds NVIDIA's compatibility libraries.
+    13.2: "al2023-ami-sagemaker-inference-gpu-4-1",
     13: "al2023-ami-sagemaker-inference-gpu-4-1",
     12: "al2-ami-sagemaker-inference-gpu-3-1",
 }
@@ -27,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     variables.add_arguments(parser)
     add("--model-data", metavar="S3_URI", help="a prefix or .tar.gz to put in /opt/ml/model")
     add("--instance-type", help="default: by the model")
-    add("--cuda", type=int, choices=AMI_BY_CUDA, default=13, help="the image's CUDA")
+    add("--cuda", type=float, choices=AMI_BY_CUDA, help="the image's CUDA; default: by the image")
     add("--startup-timeout", type=int, metavar="SECONDS", help="default: by the model")
     add("--network-isolation", action="store_true", help="allow the container no network")
     add("--instances", type=int, metavar="N", help="default: 1, or as many as it has")

@@ -19,7 +19,7 @@ class EndpointSpec:
     variables: dict[str, str]  # The container's environment.
     model_data: str | None
     instance_type: str | None
-    cuda: int
+    cuda: float | None
     startup_timeout: int | None
     network_isolation: bool
     instances: int | None
