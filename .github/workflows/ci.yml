@@ -4,6 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
@@ -21,13 +22,29 @@ jobs:
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - run: bash .ci/run
 
+  # The Makefile lists the supported releases of vLLM and the Pythons to test them on.
+  supported:
+    runs-on: ubuntu-latest
+    timeout-minutes: 5
+    outputs:
+      matrix: ${{ steps.read.outputs.matrix }}
+    steps:
+      - uses: actions/checkout@v4
+      - id: read
+        shell: bash
+        run: |
+          words() { make --silent --eval "show: ; @echo \$($1)" show | jq --raw-input 'split(" ")'; }
+          matrix="$(jq --null-input --compact-output '{python: $python, vllm: $vllm}' \
+            --argjson python "$(words CONTRACT_PYTHONS)" --argjson vllm "$(words VLLM_VERSIONS)")"
+          echo "matrix=$matrix" >> "$GITHUB_OUTPUT"
+
   contract:
+    needs: supported
     runs-on: ubuntu-latest
     timeout-minutes: 60
     strategy:
-      matrix:
-        python: ["3.11", "3.14"]
-        vllm: ["0.32.0", "0.35.0"]
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.supported.outputs.matrix) }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
