@@ -1,7 +1,8 @@
 """vLLM's registries: the names that it knows, and its cache of what each model class can do."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from worker.errors import reraise_if_ours
@@ -9,6 +10,12 @@ from worker.host import child
 from worker.vllm_glue import patches
 
 _INSPECTION_SECONDS = 120
+_CACHE_FILE_NAME = patches.Patch(
+    "vllm.model_executor.models.registry:_LazyRegisteredModel._get_cache_filename",
+    "a GPU can refuse a model because of what a CPU has cached about the model's class",
+    required=False,
+    check=patches.REGISTRY_SUBPROCESS.check,
+)
 
 
 def registered_names() -> dict[str, Iterable[str]]:
@@ -32,24 +39,50 @@ def registered_names() -> dict[str, Iterable[str]]:
     }
 
 
+@functools.cache
+def separate_cache_by_platform() -> None:
+    """Put the platform in the cache file's name for each class that can differ by platform.
+
+    vLLM's own name has no platform, so a GPU would read the entry that `check` or `prepare` wrote
+    on a CPU. Entries that earlier releases archived have vLLM's own name, and are no longer read.
+    """
+    from vllm.platforms import current_platform
+
+    def replace(_: str, file_name: Callable[[Any], str]) -> Callable[[Any], str]:
+        def with_platform(model: Any) -> str:
+            prefix = f"{current_platform.device_type}-" if _differs_by_platform(model) else ""
+            return prefix + file_name(model)
+
+        return with_platform
+
+    patches.apply(_CACHE_FILE_NAME, replace)
+
+
 def inspect_models_here() -> None:
     """Have vLLM inspect model classes in this process, which must then never start an engine."""
+    separate_cache_by_platform()
     patches.apply(patches.REGISTRY_SUBPROCESS, lambda *_: lambda inspect: inspect())
 
 
 def inspect_in_a_fork(architectures: Sequence[str]) -> None:
-    """Fill vLLM's cache of what this model's class can do, if that entry is missing.
+    """Fill vLLM's cache of what this model's class can do, if that entry is missing or stale.
 
     vLLM would start a new Python for it, and import itself all over again. A fork is quicker. This
     process cannot do it, because importing a model's class may initialize CUDA.
     """
     from vllm.model_executor.models.registry import ModelRegistry
 
+    separate_cache_by_platform()
     known = [name for name in architectures if name in ModelRegistry.models]
     model = ModelRegistry.models[(known or ["TransformersForCausalLM"])[0]]
-    if not hasattr(model, "_get_cache_dir"):  # A plugin's class, which is imported already.
-        return
-    if (model._get_cache_dir() / model._get_cache_filename()).exists():
+
+    def miss(_: object) -> None:
+        raise LookupError
+
+    # vLLM asks for a new Python only if it has no entry, or one that it finds stale.
+    stop_at_a_miss = patches.applied(patches.REGISTRY_SUBPROCESS, lambda *_: miss)
+    with stop_at_a_miss, contextlib.suppress(LookupError):
+        model.inspect_model_cls()
         return
 
     def inspect(_: object) -> None:
@@ -63,11 +96,24 @@ def inspect_in_a_fork(architectures: Sequence[str]) -> None:
 
 
 def fill_model_registry() -> list[str]:
-    """Fill vLLM's cache for every architecture. Returns the names of those that do not import."""
+    """Fill vLLM's cache for every architecture whose class is the same on all platforms.
+
+    Returns the names of those that do not import.
+    """
     from vllm.model_executor.models.registry import ModelRegistry
 
     inspect_models_here()
-    return [name for name, model in ModelRegistry.models.items() if not _inspects(model)]
+    models = ModelRegistry.models.items()
+    return [name for name, model in models if not (_differs_by_platform(model) or _inspects(model))]
+
+
+def _differs_by_platform(model: Any) -> bool:
+    """Whether the registry's entry names a module that may export another class on each platform.
+
+    The packages in `vllm.models` do so, and a plugin's module can. The modules in
+    `vllm.model_executor.models` each define their class once.
+    """
+    return not getattr(model, "module_name", "").startswith("vllm.model_executor.models.")
 
 
 def _inspects(model: Any) -> bool:
