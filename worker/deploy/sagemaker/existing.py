@@ -73,11 +73,11 @@ def inherit(spec: EndpointSpec, existing: ExistingEndpoint) -> EndpointSpec:
     """Return the spec with the endpoint's kind and autoscaling wherever the user left them out.
 
     The kinds are real-time, asynchronous and with components. A change of kind is refused.
-    Without --cuda, an endpoint whose image stays the same also keeps its AMI.
+    Without --cuda, an endpoint whose image stays the same also keeps the AMI for CUDA 12.
     """
-    if not spec.cuda and spec.image == existing.image:
-        cuda_by_ami = {ami: cuda for cuda, ami in deploy_options.AMI_BY_CUDA.items()}
-        spec = replace(spec, cuda=cuda_by_ami.get(existing.variant.get("InferenceAmiVersion", "")))
+    is_on_cuda_12 = existing.variant.get("InferenceAmiVersion") == deploy_options.AMI_BY_CUDA[12]
+    if is_on_cuda_12 and not spec.cuda and spec.image == existing.image:
+        spec = replace(spec, cuda=12)
     folder = invoke.async_folder(existing.config)
     has_components = resources.has_components(existing.config)
     becomes_async = spec.async_folder and not folder
