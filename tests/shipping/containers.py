@@ -25,8 +25,9 @@ def _pairs(flag, values):
     return [word for name, value in values.items() for word in (flag, f"{name}={value}")]
 
 
-def _settings(env):
-    return _pairs("--env", NO_OUTSIDE_CALLS | SMALL_ENGINE | {"HOST": "127.0.0.1"} | env)
+def _run_options(env, volumes):
+    variables = NO_OUTSIDE_CALLS | SMALL_ENGINE | {"HOST": "127.0.0.1"} | env
+    return [*_pairs("--env", variables), *(f"--volume={volume}" for volume in volumes)]
 
 
 class Docker:
@@ -39,9 +40,12 @@ class Docker:
     def config(self, tag):
         return json.loads(_output("docker", "inspect", tag))[0]["Config"]
 
-    def run(self, tag, env, arguments, *, volume, network=True):
-        options = ["--rm", "--network", "host" if network else "none", "-v", volume]
-        return Process(["docker", "run", *options, *_settings(env), tag, *arguments], {})
+    def architecture(self, tag):
+        return json.loads(_output("docker", "inspect", tag))[0]["Architecture"]
+
+    def run(self, tag, env, arguments, *, volumes=(), network=True):
+        options = ["--rm", "--network", "host" if network else "none", *_run_options(env, volumes)]
+        return Process(["docker", "run", *options, tag, *arguments], {})
 
     def terminate(self, container):
         container.popen.terminate()
@@ -78,13 +82,19 @@ class Buildah:
         _output("buildah", "build", "--pull-never", *layers, *options, *more, context)
 
     def config(self, tag):
-        return json.loads(_output("buildah", "inspect", "--type", "image", tag))["Docker"]["config"]
+        return self._inspect(tag)["config"]
 
-    def run(self, tag, env, arguments, *, volume, network=True):
+    def architecture(self, tag):
+        return self._inspect(tag)["architecture"]
+
+    def _inspect(self, tag):
+        return json.loads(_output("buildah", "inspect", "--type", "image", tag))["Docker"]
+
+    def run(self, tag, env, arguments, *, volumes=(), network=True):
         if tag not in self._containers:
             name = f"llm-worker-test-{uuid.uuid4().hex[:8]}"
             self._containers[tag] = _output("buildah", "from", "--pull-never", "--name", name, tag)
-        command = ["buildah", "run", "-v", volume, *_settings(env), self._containers[tag], "--"]
+        command = ["buildah", "run", *_run_options(env, volumes), self._containers[tag], "--"]
         command += [*self.config(tag)["Entrypoint"], *arguments]
         if not network:
             command[:0] = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
