@@ -143,6 +143,10 @@ REGISTRY_SUBPROCESS = _optional(
     "vllm.model_executor.models.registry:_run_in_subprocess",
     "vLLM imports itself again, in a new Python, to inspect a model's class",
 )
+REGISTRY_FILE_NAME = _optional(
+    "vllm.model_executor.models.registry:_LazyRegisteredModel._get_cache_filename",
+    "a GPU can refuse a model because of what a CPU has cached about the model's class",
+)
 DRY_LOAD_CONFIG = _optional(
     "vllm.platforms.cpu:CpuPlatform.check_and_update_config",
     "the dry load needs libraries for the CPU that a CUDA build lacks",

@@ -10,12 +10,6 @@ from worker.host import child
 from worker.vllm_glue import patches
 
 _INSPECTION_SECONDS = 120
-_CACHE_FILE_NAME = patches.Patch(
-    "vllm.model_executor.models.registry:_LazyRegisteredModel._get_cache_filename",
-    "a GPU can refuse a model because of what a CPU has cached about the model's class",
-    required=False,
-    check=patches.REGISTRY_SUBPROCESS.check,
-)
 
 
 def registered_names() -> dict[str, Iterable[str]]:
@@ -55,7 +49,7 @@ def separate_cache_by_platform() -> None:
 
         return with_platform
 
-    patches.apply(_CACHE_FILE_NAME, replace)
+    patches.apply(patches.REGISTRY_FILE_NAME, replace)
 
 
 def inspect_models_here() -> None:

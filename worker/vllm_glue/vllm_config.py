@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from worker.errors import ModelError, SettingsError
 from worker.host import environment, hardware, trust
 from worker.settings import Settings
-from worker.vllm_glue import patches
+from worker.vllm_glue import patches, registry
 
 
 def set_up(settings: Settings) -> None:
@@ -68,6 +68,7 @@ def parse(arguments: Sequence[str]) -> tuple[Any, Any]:
     from vllm.tool_parsers import ToolParserManager
 
     _allow_unstated_length()
+    registry.separate_cache_by_platform()
     args = serve_parser().parse_args(list(arguments))
     configure_logging_from_args(args)
     _cli_args().validate_parsed_serve_args(args)
