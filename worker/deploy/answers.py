@@ -111,7 +111,7 @@ def ask(send: Send, text: str, sampling: Body, *others: tuple[str, Body]) -> Ans
 
 
 def first_request(send: Send) -> tuple[Answered, Rows]:
-    """Send a test request to a new endpoint. The rows show the question and the answer."""
+    """Send a test request to a new endpoint. Return the reply, and table rows that show it."""
     rerank = "/v1/rerank", {"query": _QUESTION, "documents": ["Paris", "Rome"]}
     answered = ask(send, _QUESTION, {"max_tokens": 32}, rerank, (SPEECH, {"file": _silence()}))
     raw = b"".join(answered.parts).decode(errors="replace")

@@ -41,7 +41,9 @@ def gpus(settings: Settings) -> list[Gpu]:
         return found
     chosen = []
     for name in map(str.strip, visible.split(",")):
-        if name.startswith("MIG-"):  # CUDA will use this one slice, whose size we do not know.
+        # A MIG name stands for one part of a partitioned GPU. CUDA uses only that part, and we do
+        # not know its size.
+        if name.startswith("MIG-"):
             return [Gpu(gpu.name, name, 0, 0, gpu.capability) for gpu in found[:1]]
         match = [
             gpu

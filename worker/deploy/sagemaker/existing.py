@@ -15,9 +15,10 @@ from worker.deploy.variables import Variables
 class ExistingEndpoint:
     endpoint: Json  # The result of DescribeEndpoint.
     config: Json  # The result of DescribeEndpointConfig. Empty if the config was deleted.
-    variables: Variables | None = None  # The container's. None if no model has been served yet.
+    # The container's environment variables. None if the endpoint has never had a container.
+    variables: Variables | None = None
     components: list[str] = field(default_factory=list)  # The names of its inference components.
-    image: str | None = None  # The container's.
+    image: str | None = None  # The name of the container's image.
 
     @property
     def variant(self) -> Json:

@@ -93,7 +93,7 @@ def _newest_streams(logs: Any, group: str, since: float) -> list[str]:
 
 
 def _last_of(logs: Any, group: str, stream: str, count: int, since: float) -> list[Line]:
-    """Read a stream backwards until `count` lines are found or the stream's start is reached.
+    """Return the last `count` lines of a CloudWatch log stream, reading it from its end.
 
     CloudWatch can return an empty page before the start. It marks the start by repeating its token.
     """

@@ -12,7 +12,8 @@ class Program(NamedTuple):
     command: str  # What the user types, for hints in messages.
     # Refuse to update or delete an endpoint that llm-worker did not create.
     checks_owner: bool = True
-    # Print the chosen instance type, and fail rather than use a default if none can be chosen.
+    # Print the instance type that was chosen for the model. If no type fits the model, fail instead
+    # of using a default type.
     chooses_instance: bool = True
     # Add REASONING_PARSER=auto, and always serve the model under the endpoint's name as well.
     adds_client_defaults: bool = True
