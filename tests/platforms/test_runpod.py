@@ -245,16 +245,18 @@ def test_the_consoles_defaults_and_a_byte_level_tokenizer_labelled_llama(
     folder = models.copy_of(tmp_path)
     models.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     mislabelled = AutoTokenizer.from_pretrained(folder)
-    assert " " not in mislabelled.decode(mislabelled.encode(PROMPT))
+    loses_spaces = " " not in mislabelled.decode(mislabelled.encode(PROMPT))
+    # The transformers of vLLM 0.32 believes the label. Newer releases correct it themselves.
+    assert loses_spaces or type(mislabelled).__name__ == "TokenizersBackend"
     env = dict.fromkeys(SMALL_ENGINE) | CONSOLE_DEFAULTS | {"MODEL_NAME": folder}
     # ENFORCE_EAGER=false costs minutes of C++ compilation on a CPU, so torch is told not to.
     env["TORCH_COMPILE_DISABLE"] = 1
     clear = "January, February, March, April,"  # No near tie that bfloat16 could turn.
     result, log = workers.job(env, greedy_job(clear))
     assert answer_of(result["output"]) == reference(clear)
-    *ignored, corrected = re.findall(r"^WARNING .*\[llm-worker\] (.*)", log, re.M)
-    assert ["has no effect" in warning for warning in ignored] == [True, True]
-    assert "tokenizer.json" in corrected
+    warnings = re.findall(r"^WARNING .*\[llm-worker\] (.*)", log, re.M)
+    assert ["has no effect" in warning for warning in warnings[:2]] == [True, True]
+    assert ["tokenizer.json" in warning for warning in warnings[2:]] == [True] * loses_spaces
 
 
 def test_tensor_parallel_size_two_answers_as_transformers():
