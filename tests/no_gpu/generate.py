@@ -47,7 +47,7 @@ def generate(folder):
 def _save(folder):
     try:
         result = {"answers": generate(folder)}
-    except Exception:  # The test of this model shows it.
+    except Exception:  # Save the traceback, so that only this model's test fails.
         result = {"error": traceback.format_exc()}
     (folder / "generated.json").write_text(json.dumps(result))
 

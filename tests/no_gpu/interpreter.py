@@ -14,7 +14,8 @@ def speed_up(interpreter):
     # The interpreter copies the arguments from the GPU and back. Ours are on the CPU already.
     interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
-    # This repeats all integer arithmetic in 64 bits, for an assertion that only debug mode makes.
+    # Turn off the check for overflows. It repeats all integer arithmetic in 64 bits, and only debug
+    # mode reads its result.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     # This builds a table of all types at each call, and nearly every operation calls it.

@@ -4,7 +4,7 @@ import torch
 
 from . import attention, experts, mamba
 
-# By vLLM's name for each. vLLM passes their arguments by position.
+# Our kernels, by vLLM's names for them. vLLM passes arguments by position, so their order matters.
 KERNELS = {
     "causal_conv1d_update_cpu_vec": mamba.convolve,
     "compute_slot_mapping_kernel_impl": attention.map_slots,

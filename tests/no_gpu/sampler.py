@@ -3,7 +3,8 @@
 import inspect
 
 _GPU_BLOCKS = (1024, 8192)
-# Wide, yet a real vocabulary still takes several blocks, whose results vLLM has to combine.
+# Large blocks are quicker. This size still splits a real vocabulary into several blocks, so that
+# the tests run vLLM's code for combining them.
 _BLOCK = 16384
 
 

@@ -169,7 +169,8 @@ class ModelFiles:
         return [*filter(None, [self.adapter]), *(source for _, source in self.beside)]
 
     def _describe(self) -> Model:
-        """Return the `Model` for the current files, and decide whether to merge the adapter."""
+        """Return the `Model` for the files fetched so far, and decide whether to merge the
+        adapter."""
         adapters, reasons, template = [], [], None
         names = self.settings.served_model_name or (self.settings.model,)
         if self.adapter:

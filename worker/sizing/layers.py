@@ -63,8 +63,8 @@ def of(
 def _state_layer(shape: Shape, engine: Mapping[str, Any], size: int, capability: float) -> Layer:
     """Return a Mamba or linear attention layer, with the number of states that a request keeps.
 
-    With prefix caching a request also keeps its previous state. It keeps a third if the layer's
-    kernel can save a state in the middle of a prompt, as Mamba 2's always can.
+    Without prefix caching a request keeps one state. With it, a request keeps two, or three if the
+    layer's kernel can save a state in the middle of a prompt, as Mamba 2's always can.
     """
     if not engine.get("enable_prefix_caching", True):
         return Layer("state", size, 1)

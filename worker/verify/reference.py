@@ -101,7 +101,7 @@ class Reference:
 
     @cached_property
     def _roles(self) -> list[int]:
-        """The ids of the model's role tokens if there is no chat template, and otherwise []."""
+        """The ids that mark the user's and the assistant's turn, for a model with no template."""
         has_template = self._own_template() or self._given_template
         return [] if has_template else role_tokens.find(self._base.folder, self.tokenizer)
 

@@ -82,7 +82,7 @@ def check(settings: Settings, model: Model, *, starts: bool) -> None:
         result.doubt = f"{request.doubt}, and {why}. {request.fault}".strip()
     elif found.doubt and not starts:
         logger.warning("Cannot tell whether vLLM will load %s: %s.", model.name, found.doubt)
-        return None  # Not cached: a start may have a GPU, and get a clear result.
+        return None  # Do not cache this. Unlike `check`, a later start may have a GPU and can tell.
     elif found.doubt:
         result.doubt = f"{found.doubt}."
     tensor_checks.warn_if_inconclusive(model.name, result)

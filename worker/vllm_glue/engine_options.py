@@ -27,7 +27,7 @@ def options(settings: Settings, model: Model) -> dict[str, Any]:
     chosen = _defaults(settings, model) | pooling_config.options(model)
     chosen |= selection.options(settings)
     names = settings.served_model_name or (settings.model,)
-    # The adapter is served under the model's name, so vLLM gets the base model's name here.
+    # The adapter takes the name that clients use, so its base needs another one.
     if model.served_by_lora:
         names = (f"{model.base_name}:base" if model.base_name in names else str(model.base_name),)
     if hardware.on_cpu(settings) and "block_size" in chosen:

@@ -102,10 +102,10 @@ def fill_model_registry() -> list[str]:
 
 
 def _differs_by_platform(model: Any) -> bool:
-    """Whether the registry's entry names a module that may export another class on each platform.
+    """Whether the class of this registry entry may be a different one on a CPU and on a GPU.
 
-    The packages in `vllm.models` do so, and a plugin's module can. The modules in
-    `vllm.model_executor.models` each define their class once.
+    The packages in `vllm.models` choose their class by the platform, and so might a plugin. Only
+    the classes in `vllm.model_executor.models` are the same everywhere.
     """
     return not getattr(model, "module_name", "").startswith("vllm.model_executor.models.")
 

@@ -25,8 +25,8 @@ _BUFFER = re.compile(
     |masked_spec_embed
     |_extra_state|\.(attn|attention)\.bias|embed_positions(\.weights)?|_float_tensor|\.([qkv]|kv|prob)_scale)$"""
 )
-# Matches quantization data such as `weight_scale`, which is left out of a comparison. transformers
-# would mistake such a tensor for the weight of a similar name, and stack the two.
+# Matches quantization data such as `weight_scale`, which we do not give to transformers. It would
+# take that tensor for a second part of `weight`, and join the two.
 _QUANTIZED_PART = re.compile(r"\.weight_\w+$|_scales$")
 # Tensors of a quantized layer other than its matrix.
 _BESIDE_MATRIX = re.compile(r"bias|scale|zero|idx|shape|format|SCB")
