@@ -69,6 +69,14 @@ class TestAChatModelWithAnAdapter:
         assert (first, rest) == (None, pytest.approx(expected, abs=2e-2))
 
 
+def test_an_adapter_is_merged_if_vllm_has_no_lora_for_its_architecture(workers, tmp_path):
+    options = {"target_modules": ["c_attn"], "fan_in_fan_out": True}
+    adapted = models.adapter(tmp_path, base=models.PLAIN_MODEL, **options)
+    result, log = workers.job({"MODEL_NAME": tmp_path}, models.greedy_job(PROMPT))
+    assert models.answer_of(result["output"]) == models.greedy(*adapted, PROMPT)
+    assert "Merging the adapter instead" in log
+
+
 def test_a_tool_call(workers, tmp_path):
     from tests.harness.scripted_model import scripted
 

@@ -129,6 +129,9 @@ class Engine:
         engine = cls(engine_options.arguments(engine_options.options(settings, model)))
         engine.made_from = settings, model
         engine._start_method = "spawn" if spawn else environment.start_method(settings)
+        # From 0.33 on, vLLM's config knows whether the architecture has LoRA, and refuses it there.
+        if model.served_by_lora and not getattr(engine.model_config(), "is_lora_supported", True):
+            raise dry_load.NeedsMergeError(f"vLLM has no LoRA for {model.base_name}.")
         if for_serving:
             engine.configure()
         tasks.require_usable(model.name, engine.model_config())

@@ -9,7 +9,7 @@ import pytest
 from tests.harness import models
 from tests.harness.hub import Hub
 from tests.harness.models import answer_of, edit_json, greedy_job
-from tests.harness.processes import run_command, run_job, worker
+from tests.harness.processes import run_command, worker
 from tests.harness.queue import Queue
 from worker.errors import ModelError
 
@@ -35,14 +35,6 @@ def test_an_adapter_alone_finds_its_base_and_answers_as_peft(adapters, reference
             listed = queue.submit({"openai_route": "/v1/models"}).output()[0]["data"]
             assert [model["id"] for model in listed] == ["org/adapter", models.CHAT_MODEL]
             assert "Merging" not in process.log
-
-
-def test_an_architecture_without_lora_in_vllm_is_merged_instead(tmp_path):
-    options = {"target_modules": ["c_attn"], "fan_in_fan_out": True}
-    adapted = models.adapter(tmp_path, base=models.PLAIN_MODEL, **options)
-    result, log = run_job({"MODEL_NAME": tmp_path}, greedy_job(PROMPT))
-    assert answer_of(result["output"]) == models.greedy(*adapted, PROMPT)
-    assert "Merging the adapter instead" in log
 
 
 def _ia3():
