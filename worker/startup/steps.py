@@ -113,12 +113,8 @@ def boot(
         if engine:
             engine.stop()
             needs_merge = model.served_by_lora and bool(diagnosis.NO_LORA.search(failure.cause))
-        if (
-            engine
-            and engine.forks
-            and diagnosis.FORK_BROKE_CUDA.search(failure.cause)
-            and not spawn
-        ):
+        fork_failed = engine and engine.forks and diagnosis.FORK_BROKE_CUDA.search(failure.cause)
+        if fork_failed and not spawn:
             logger.warning("%s Starting once more, with spawn.", failure.cause)
             spawn = True
         elif needs_merge and not must_merge:
