@@ -63,7 +63,9 @@ def test_prompts_and_ends_without_their_repairs(workers, base, tmp_path):
     assert "goes on after '<|im_end|>'" in found["end of the answer"]
 
 
-def test_an_adapter_without_its_repairs(workers, base, tmp_path):
+def test_an_adapter_without_its_repairs(workers, tmp_path):
+    # Not a Llama: from vLLM 0.35 on, that finds the adapter's tensors under their bare names too.
+    base = architectures.build(tmp_path / "base", "Qwen3ForCausalLM")
     bare = bare_adapter(tmp_path / "bare", base)
     (bare / "generation_config.json").write_text('{"temperature": 0.3}')
     found = failures(workers, {"MODEL_NAME": base, "LORA_MODULES": f"a={bare}"} | AS_IT_IS)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from worker.config import table
 from worker.weights import model_json
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
@@ -56,6 +57,8 @@ def test_overrides_apply_as_in_vllm(tmp_path, case):
     from vllm.config import ModelConfig
 
     config, overrides = copy.deepcopy(CASES[case])
+    if config["architectures"][0] not in table.load().architectures:
+        pytest.skip("This release of vLLM has dropped the architecture.")
     (tmp_path / "config.json").write_text(json.dumps(config))
     served = ModelConfig(
         str(tmp_path), hf_overrides=copy.deepcopy(overrides), skip_tokenizer_init=True

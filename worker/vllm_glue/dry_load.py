@@ -29,7 +29,7 @@ CANNOT_LOAD = (
 _SECONDS = 180
 # The options that decide which model is built. The others concern how it runs.
 _OPTIONS = """model tokenizer trust_remote_code dtype max_model_len tokenizer_mode
-    skip_tokenizer_init kv_cache_memory_bytes""".split()
+    skip_tokenizer_init kv_cache_memory_bytes model_class_overrides""".split()
 # Errors that come from the lack of data, or of vLLM's compiled kernels in its module `_C`.
 _NEEDS_DATA = re.compile(r"\b[Mm]eta\b|data_ptr|no storage|\b_C\b")
 _MATRICES = ("weight", "qweight", "weight_packed", "w13_weight", "w2_weight")

@@ -14,6 +14,7 @@ from worker.vllm_glue.parsers import selection
 from worker.weights import model_json
 
 _CPU_KV_CACHE_BYTES = 2**30
+_LLAMA = "LlamaForCausalLM"
 # vLLM's own limits on a fused all-reduce, in MiB, by capability and by the number of GPUs.
 FUSION_LIMITS: dict[float, dict[int, float]] = {
     9.0: {2: 64, 4: 2, 8: 0.5},
@@ -99,6 +100,11 @@ def _defaults(settings: Settings, model: Model) -> dict[str, Any]:
             defaults["config_format"] = "mistral"
         if any(map(any, map(model.tokenizer.glob, ("tekken.json", "tokenizer.model.v*")))):
             defaults["tokenizer_mode"] = "mistral"
+    is_llama = model.config.get("architectures") == [_LLAMA] and table.vllm_release() >= (0, 35)
+    if is_llama and model.config.get("model_type") not in table.load().model_types:
+        # From 0.35 on, vLLM has transformers build a Llama. transformers cannot do so from a config
+        # class that comes with the model, but vLLM's own Llama class can.
+        defaults["model_class_overrides"] = {_LLAMA: f"vllm.model_executor.models.llama:{_LLAMA}"}
     if hardware.asks_for_a_quick_start(settings):
         # Unlike optimization level 0 alone, eager mode skips the JIT warm-up too.
         defaults["enforce_eager"] = True
