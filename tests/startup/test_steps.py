@@ -29,6 +29,11 @@ def start(files, monkeypatch):
 
     def run(errors, **env):
         def load_engine(engine, deadline, *_):
+            import torch
+
+            torch.ones(
+                2**22
+            ).exp()  # Starts OpenMP's threads, as an image processor's warm-up does.
             run.loads.append((engine.forks, bool(engine.made_from[1].merged_for), deadline))
             if errors:
                 raise RuntimeError(errors.pop(0))

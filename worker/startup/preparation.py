@@ -5,6 +5,7 @@ gone when the parent forks the engine.
 """
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -37,6 +38,10 @@ def fork(
     """
 
     def prepare(parent: Connection) -> None:
+        # On a retry the parent has used torch. OpenMP's threads do not survive a fork, and a merge
+        # would wait for them for ever.
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)
         found = find_model(settings, refresh=refresh, must_merge=must_merge)
         parent.send(found.model)
         try:
