@@ -22,6 +22,19 @@ jobs:
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - run: bash .ci/run
 
+  # The whole suite on the wheel that the image ships. It is too slow to share an hour with .ci/run.
+  official:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Make room for torch
+        run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
+      - run: make test ENGINE=official
+
   # The Makefile lists the supported releases of vLLM and the Pythons to test them on.
   supported:
     runs-on: ubuntu-latest

@@ -9,7 +9,7 @@ import time
 import boto3
 import pytest
 
-from tests.harness import models
+from tests.harness import architectures, models
 from tests.harness.hub import Hub
 from tests.harness.models import answer_of, edit_json, greedy_job
 from tests.harness.processes import ROOT, Process, eventually, run_job, worker
@@ -84,7 +84,8 @@ def test_a_new_container_compiles_nothing_with_the_cache_in_s3(aws, tmp_path):
 def test_a_new_container_loads_the_compiled_model_and_answers_with_new_weights(tmp_path):
     import torch
 
-    folder = models.tiny_llama(tmp_path / "model", num_hidden_layers=1)
+    # Not a Llama: from 0.35 on, vLLM saves only the kernels of that, and traces it at each start.
+    folder = architectures.build(tmp_path / "model", "Qwen3ForCausalLM", num_hidden_layers=1)
     env = {"MODEL_NAME": folder, "ENFORCE_EAGER": 0, "MAX_NUM_BATCHED_TOKENS": 64}
     env |= {"MAX_NUM_SEQS": 4, "MAX_MODEL_LEN": 64}
     env |= {"VLLM_CACHE_ROOT": tmp_path / "local", "CACHE_DIR": tmp_path / "volume"}
