@@ -14,6 +14,9 @@ from tests.harness.processes import AWS_CREDENTIALS, NO_OUTSIDE_CALLS
 from tests.harness.server import free_port
 
 os.environ.update(NO_OUTSIDE_CALLS)
+# One thread for the reference models. With more, each operation waits for a core that an engine or
+# another test process is using. The workers that the tests start do not inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
 # A shell starts a background job with Ctrl-C ignored, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

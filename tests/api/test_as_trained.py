@@ -6,7 +6,6 @@ import anthropic
 import pytest
 
 from tests.harness import damage, models
-from tests.harness.processes import http_worker
 
 pytestmark = pytest.mark.engine
 
@@ -16,7 +15,7 @@ START, TURN_END, OTHER = "<|im_start|>", "<|im_end|>", "<filename>"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, adapters):
+def server(tmp_path_factory, adapters, workers):
     """The configs name the wrong end token, and the tokenizer opens and closes every text."""
     root = tmp_path_factory.mktemp("messy")
     folder = damage.closing_prompts(damage.with_wrong_end(models.copy_of(root / "model")))
@@ -30,7 +29,7 @@ def server(tmp_path_factory, adapters):
         "LORA_MODULES": f"own={adapter}",
         "ALLOW_ADAPTER_ROUTES": 1,
     }
-    with http_worker(env) as process:
+    with workers.http(env) as process:
         process.root = root
         yield process
 

@@ -26,11 +26,10 @@ def files(tmp_path_factory):
 @pytest.fixture
 def start(files, monkeypatch):
     """Starts a worker whose loads fail with these errors in turn. `start.loads` lists each load."""
+    import torch
 
     def run(errors, **env):
         def load_engine(engine, deadline, *_):
-            import torch
-
             torch.ones(
                 2**22
             ).exp()  # Starts OpenMP's threads, as an image processor's warm-up does.
@@ -46,7 +45,9 @@ def start(files, monkeypatch):
             return steps.boot(Settings(environ=files | env))
 
     run.loads = []
-    return run
+    torch.set_num_threads(2)
+    yield run
+    torch.set_num_threads(1)
 
 
 def test_both_retries_share_one_deadline_and_keep_what_the_other_changed(start):
