@@ -23,4 +23,6 @@ def widen_blocks(module):
 
 def sort_for_top_k_and_top_p(module):
     """Use vLLM's PyTorch form. Its Triton form searches the vocabulary many times over."""
-    module.apply_top_k_top_p = module.apply_top_k_top_p_pytorch
+    in_pytorch = module.apply_top_k_top_p_pytorch
+    # Some releases also pass hints by keyword, which only the Triton form takes.
+    module.apply_top_k_top_p = lambda logits, k, p, **_: in_pytorch(logits, k, p)
