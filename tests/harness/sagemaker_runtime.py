@@ -34,6 +34,7 @@ class SageMakerRuntime(LoopbackServer):
 
     async def handle(self, request):
         passed = ("Content-Type", "Accept", "X-Amzn-SageMaker-Custom-Attributes")
+        passed += ("X-Amzn-SageMaker-Inference-Id",)
         headers = {name: request.headers[name] for name in passed if name in request.headers}
         if component := request.headers.get("X-Amzn-SageMaker-Inference-Component"):
             headers["X-Amzn-SageMaker-Adapter-Identifier"] = component

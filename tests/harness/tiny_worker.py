@@ -1,7 +1,7 @@
 """The real worker around a scripted engine, for tests of what surrounds the engine.
 
 Its completions are " token" `max_tokens` times, one every TOKEN_SECONDS. With `echo` they are the
-prompt and then " 1", " 2" and so on.
+prompt and then " 1", " 2" and so on. Other routes answer with the request's path and body.
 """
 
 import asyncio
@@ -26,7 +26,10 @@ def tiny_worker(env, *arguments, **options):
 
 class _Completions(TinyApp):
     async def _answer(self, send):
-        _, body = self.requests[-1]
+        path, body = self.requests[-1]
+        if not path.endswith("/completions"):
+            self.whole = {"path": path, "body": body}
+            return await super()._answer(send)
         count, pause = body["max_tokens"], float(os.environ.get("TOKEN_SECONDS", 0.02))
         print(f"Generating {count} tokens", file=sys.stderr, flush=True)
         kind = b"text/event-stream" if body.get("stream") else b"application/json"

@@ -71,7 +71,10 @@ async def dispatch(gateway: Gateway, exchange: Exchange, body: Body) -> None:
     settings, path = gateway.settings, invocations.named_route(exchange)
     if exchange.path != "/" and invocations.names_the_endpoint(gateway, body):
         del body["model"]
-    if path in audio.ROUTES or (not path and speech.is_request(body, gateway.served)):
+    if path and routes.ALLOWED.get(path) == "GET":  # SageMaker can only post.
+        exchange.method = "GET"
+        await openai.forward(gateway, exchange, path, None)
+    elif path in audio.ROUTES or (not path and speech.is_request(body, gateway.served)):
         await speech.answer(gateway, exchange, body)
     elif not path and tei.is_request(body, gateway.served):
         await tei.by_task(gateway, exchange, body)

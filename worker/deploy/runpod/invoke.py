@@ -9,9 +9,9 @@ from typing import Any
 
 import requests
 
-from worker import terminal
-from worker.deploy import answers, worker_log
+from worker.deploy import answers, client, worker_log
 from worker.deploy.answers import Body, Refused
+from worker.deploy.client import Call, NoAnswer
 from worker.deploy.command import DeployError, polls
 from worker.deploy.runpod import logs, resources
 from worker.deploy.runpod.api import Api, Json, Rejected, Unanswered
@@ -23,19 +23,28 @@ _PLACEMENT_SECONDS = 1200
 _LONGEST_TTL_MS = 7 * 24 * 3600 * 1000
 _ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT")
 _SECONDS_BETWEEN_CHECKS = 5
+_STILL_READY_SECONDS = 1  # RunPod's shortest idle timeout: no worker stops sooner after a request.
+
+
+def add_endpoint(parser: argparse.ArgumentParser) -> None:
+    resources.add_name(parser)
+
+
+def connect(options: argparse.Namespace) -> "Client":
+    api = Api()
+    return Client(api, resources.require(api, options.name))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    resources.add_name(parser)
+    add_endpoint(parser)
     answers.add_arguments(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
-    api = Api()
-    answers.invoke(Client(api, resources.require(api, options.name)).send, options)
+    answers.invoke(connect(options).send, options)
 
 
-class Client:
+class Client(client.Client):
     """Calls a queue or load-balancer endpoint, and watches its workers' logs while they start."""
 
     def __init__(self, api: Api, endpoint: Json) -> None:
@@ -43,6 +52,9 @@ class Client:
         self._endpoint = endpoint
         self._urls = endpoint["requestUrls"]
         self._starts = worker_log.Starts()
+        self._http = client.UrlClient(self._urls.get("base", ""), api.session, "RUNPOD_API_KEY")
+        self._ready_until = 0.0
+        self._cancel_urls: set[str] = set()  # One for each job that has not ended.
         given = (endpoint.get("env") or {}).get(START_TIMEOUT, "")
         start = int(given) if given.isdecimal() else DEFAULT_START_SECONDS
         self._wait_seconds = start + _PLACEMENT_SECONDS
@@ -52,16 +64,21 @@ class Client:
                 "requests. Deploy it again with --max-workers."
             )
 
-    def send(self, route: str | None, body: Body) -> Iterator[bytes]:
-        if "base" in self._urls:
-            return self._through_load_balancer(route or "/invocations", body)
-        if route:
-            return self._as_job({"input": {"openai_route": route, "openai_input": body}})
-        if isinstance(body.get("input"), dict):  # The body is already a complete job.
-            stream = {"stream": True} if body.get("stream") else {}
-            job = {key: value for key, value in body.items() if key != "stream"}
-            return self._as_job(job | {"input": body["input"] | stream})
-        return self._as_job({"input": body})
+    def send(
+        self, route: str | None, body: Body | None, call: Call | None = None
+    ) -> Iterator[bytes]:
+        call = call or Call()
+        try:
+            if "base" in self._urls:
+                yield from self._through_load_balancer(route, body, call)
+            else:
+                yield from self._as_job(_job(route, body), call)
+        except Unanswered as error:
+            raise NoAnswer(str(error)) from None
+
+    def close(self) -> None:
+        for url in list(self._cancel_urls):
+            self._cancel(url)
 
     def wait_for_release(self) -> None:
         """Wait until no worker of an earlier version is left, so that the new version answers."""
@@ -70,13 +87,15 @@ class Client:
             lambda: not any(one["isStale"] for one in logs.workers_of(self._api, self._endpoint)),
         )
 
-    def _as_job(self, job: Body) -> Iterator[bytes]:
+    def _as_job(self, job: Body, call: Call) -> Iterator[bytes]:
         """Queue the job and yield its output. A job that has not ended on exit is cancelled."""
         # Limit the job's lifetime. If this program is killed, the job would otherwise keep starting
         # workers for a day.
         ttl = min(self._wait_seconds * 1000 + self._endpoint["timeout"], _LONGEST_TTL_MS)
         state = self._api.call("POST", self._urls["run"], {"policy": {"ttl": ttl}} | job)
+        call.id = state["id"]
         urls = {key: url.replace("{job_id}", state["id"]) for key, url in self._urls.items()}
+        self._cancel_urls.add(urls["cancel"])
 
         def has_begun() -> bool:
             state.update(self._api.call("GET", urls["status"]))
@@ -92,53 +111,55 @@ class Client:
                     yield from (_as_text(chunk["output"]) for chunk in chunks)
                     if chunks or update["status"] not in _ENDED:
                         continue
-                state.update(self._api.call("GET", urls["status"]))
+                if state["status"] not in _ENDED:
+                    state.update(self._api.call("GET", urls["status"]))
                 if state["status"] in _ENDED:
                     break
         finally:
             if state["status"] not in _ENDED:
-                with contextlib.suppress(DeployError):
-                    self._api.call("POST", urls["cancel"])
+                self._cancel(urls["cancel"])
+            self._cancel_urls.discard(urls["cancel"])
         if state["status"] != "COMPLETED":
             raise Refused(state.get("error") or f"The job ended as {state['status']}.")
         if not streamed:
+            if not state.get("output"):
+                raise NoAnswer(f"RunPod has no output for the job {call.id}.")
             yield from (json.dumps(output).encode() for output in state["output"])
 
-    def _through_load_balancer(self, route: str, body: Body) -> Iterator[bytes]:
-        session = self._api.session
+    def _cancel(self, url: str) -> None:
+        with contextlib.suppress(DeployError):
+            self._api.call("POST", url)
 
+    def _through_load_balancer(
+        self, route: str | None, body: Body | None, call: Call
+    ) -> Iterator[bytes]:
         def is_ready() -> bool:
             try:  # The load balancer keeps this request waiting while it starts a worker.
-                status = session.get(self._urls["health"], timeout=20).status_code
+                status = self._api.session.get(self._urls["health"], timeout=20).status_code
             except requests.RequestException:
                 return False
             if status in (401, 403):
                 raise DeployError(f"The endpoint answers {status}. Check RUNPOD_API_KEY.")
             return status == 200
 
-        self._wait("Waiting for a worker", is_ready)
-        url = self._urls["base"] + route
-        try:
-            with session.post(url, json=body, stream=True, timeout=360) as response:
-                if not response.ok:
-                    raise Refused(response.text or response.reason, response.status_code)
-                yield from response.iter_content(None)
-        except requests.RequestException as error:
-            raise DeployError(f"The request to {url} broke off: {type(error).__name__}.") from None
+        if time.monotonic() > self._ready_until:
+            call.cold = self._wait("Waiting for a worker", is_ready)
+        yield from self._http.send(route, body, call)
+        self._ready_until = time.monotonic() + _STILL_READY_SECONDS
 
-    def _wait(self, what: str, is_done: Callable[[], bool]) -> None:
-        """Poll `is_done` while showing the workers' states.
+    def _wait(self, what: str, is_done: Callable[[], bool]) -> bool:
+        """Poll `is_done` while showing the workers' states. Return whether there was a wait.
 
         Raises FailedStart as soon as the workers' logs or states show that waiting will not help.
         """
         if is_done():
-            return
+            return False
         lines: list[worker_log.Line] = []
         state, next_check = "no worker yet", time.monotonic() + 1
-        with terminal.waiting(what) as show:
+        with self.waiting(what) as show:
             for _ in polls(self._wait_seconds, longest_pause=2):
                 if is_done():
-                    return
+                    return True
                 if time.monotonic() < next_check:
                     continue
                 new = []
@@ -164,6 +185,19 @@ class Client:
             f"{what} took more than {self._wait_seconds} s: {state}."
             + (remedy if "throttled" in state else "")
         )
+
+
+def _job(route: str | None, body: Body | None) -> Body:
+    """Return the job that stands for a request. A job without a body gets its route."""
+    if body is None:
+        return {"input": {"openai_route": route}}
+    if route:
+        return {"input": {"openai_route": route, "openai_input": body}}
+    if isinstance(body.get("input"), dict):  # The body is already a complete job.
+        stream = {"stream": True} if body.get("stream") else {}
+        job = {key: value for key, value in body.items() if key != "stream"}
+        return job | {"input": body["input"] | stream}
+    return {"input": body}
 
 
 def _summary(workers: list[Json]) -> str:

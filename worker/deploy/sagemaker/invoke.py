@@ -3,18 +3,21 @@
 import argparse
 import contextlib
 import json
+import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import urllib3
 from botocore.config import Config
-from botocore.exceptions import ClientError
+from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
+from botocore.exceptions import ConnectionError as NoConnection
 
-from worker import terminal
-from worker.deploy import answers
+from worker.deploy import answers, client
 from worker.deploy.answers import Body, Refused
 from worker.deploy.answers import text_of as text_of
+from worker.deploy.client import Call, NoAnswer
 from worker.deploy.command import DeployError, polls
 from worker.deploy.sagemaker import logs, programs, resources
 from worker.deploy.sagemaker.resources import Json
@@ -23,14 +26,29 @@ from worker.deploy.sagemaker.spec import Options
 # The time to get an instance, plus the longest startup that SageMaker allows.
 _SCALE_UP_SECONDS = 4500
 _ASYNC_SECONDS = 3600  # SageMaker's upper limit for processing an asynchronous request.
+_PASSING_ERRORS = ("ThrottlingException", "ModelError", "ModelStreamError", "InternalStreamFailure")
+_MAKING_CLIENTS = (
+    threading.Lock()
+)  # boto3's clients can be shared by threads, but not made by them.
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_endpoint(parser: argparse.ArgumentParser) -> None:
     resources.add_name(parser)
-    answers.add_arguments(parser)
     which = parser.add_mutually_exclusive_group().add_argument
     which("--adapter", metavar="NAME", help="one that `deploy --adapter` added")
     which("--component", help="any inference component")
+
+
+def connect(options: argparse.Namespace) -> "Client":
+    component = f"{options.name}-{options.adapter}" if options.adapter else options.component
+    detects = programs.of(options).detects_endpoint_kind and not component
+    with _our_errors():
+        return Client(options, _config(options) if detects else {}, component)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_endpoint(parser)
+    answers.add_arguments(parser)
 
 
 def main() -> None:
@@ -41,11 +59,7 @@ def main() -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    component = f"{options.name}-{options.adapter}" if options.adapter else options.component
-    config = (
-        _config(options) if programs.of(options).detects_endpoint_kind and not component else {}
-    )
-    answers.invoke(Client(options, config, component).send, options)
+    answers.invoke(connect(options).send, options)
 
 
 def _config(options: argparse.Namespace) -> Json:
@@ -74,34 +88,45 @@ def async_folder(config: Json) -> str | None:
     return output.get("S3OutputPath", "").rstrip("/").removesuffix("/output") or None
 
 
-class Client:
+class Client(client.Client):
     """Calls a real-time, asynchronous or component endpoint, and waits if it is scaled to zero."""
 
     def __init__(self, options: Options, config: Json, component: str | None = None) -> None:
         self._options = options
         self.folder = async_folder(config)
+        self.can_stream = not self.folder
         self.target = {"EndpointName": options.name}
         if component or resources.has_components(config):
             self.target["InferenceComponentName"] = component or options.name
         # boto3 must not retry, because that would generate and bill the answer again.
-        no_retries = Config(read_timeout=480, retries={"total_max_attempts": 1})
+        no_retries = Config(
+            read_timeout=480,
+            retries={"total_max_attempts": 1},
+            max_pool_connections=client.MOST_CONNECTIONS,
+        )
         self.runtime = resources.client("sagemaker-runtime", options, config=no_retries)
+        self._s3: Any = self.folder and resources.client("s3", options)
 
-    def send(self, route: str | None, body: Body) -> Iterator[bytes]:
-        request = self.target | {"ContentType": "application/json"}
+    def send(
+        self, route: str | None, body: Body | None, call: Call | None = None
+    ) -> Iterator[bytes]:
+        # SageMaker only posts. The worker gets a route that is named here and takes no body.
+        call, body = call or Call(), body or {}
+        request = self.target | {"ContentType": "application/json", "InferenceId": call.id}
         request |= {"CustomAttributes": f"route={route}"} if route else {}
-        if self.folder:
-            if answers.is_streamed(body):
-                raise DeployError("An asynchronous endpoint cannot stream; leave --stream out.")
-            yield self._through_s3(request, body)
-        elif answers.is_streamed(body):
-            call = self.runtime.invoke_endpoint_with_response_stream
-            stream = self._call_when_up(call, request, body)
-            yield from (part["PayloadPart"]["Bytes"] for part in stream)
-        else:
-            yield self._call_when_up(self.runtime.invoke_endpoint, request, body).read()
+        with _our_errors():
+            if self.folder:
+                if answers.is_streamed(body):
+                    raise DeployError("An asynchronous endpoint cannot stream; leave --stream out.")
+                yield self._through_s3(request, body)
+            elif answers.is_streamed(body):
+                invoke = self.runtime.invoke_endpoint_with_response_stream
+                stream = self._call_when_up(invoke, request, body, call)
+                yield from (part["PayloadPart"]["Bytes"] for part in stream)
+            else:
+                yield self._call_when_up(self.runtime.invoke_endpoint, request, body, call).read()
 
-    def _call_when_up(self, call: Any, request: Json, body: Body) -> Any:
+    def _call_when_up(self, invoke: Any, request: Json, body: Body, call: Call) -> Any:
         """Make the call, and repeat it while the endpoint has no instance.
 
         SageMaker refuses calls to an endpoint at zero instances, and the refusal starts the first.
@@ -110,21 +135,26 @@ class Client:
         with contextlib.ExitStack() as stack:
             for _ in polls(_SCALE_UP_SECONDS, longest_pause=15):
                 try:
-                    return call(**request, Body=json.dumps(body))["Body"]
+                    return invoke(**request, Body=json.dumps(body))["Body"]
                 except ClientError as error:
                     if message := error.response.get("OriginalMessage"):
                         raise Refused(message, error.response.get("OriginalStatusCode")) from None
                     if "no capacity" not in str(error):
                         raise
                 if not watch:
-                    watch = logs.watcher(self._options, time.time())
-                    stack.enter_context(terminal.waiting("Scaling up"))("this takes minutes")
+                    call.cold, watch = True, self._watcher()
+                    stack.enter_context(self.waiting("Scaling up"))("this takes minutes")
                 watch()
         raise DeployError(f"{self._options.name} got no instance within {_SCALE_UP_SECONDS} s.")
 
+    def _watcher(self) -> Callable[[], None]:
+        """Return a function that raises FailedStart if a start fails from now on."""
+        with _MAKING_CLIENTS:
+            return logs.watcher(self._options, time.time())
+
     def _through_s3(self, request: Json, body: Body) -> bytes:
         """Call an asynchronous endpoint: upload the request to S3, and poll S3 for the answer."""
-        s3, watch = resources.client("s3", self._options), logs.watcher(self._options, time.time())
+        s3, watch = self._s3, self._watcher()
         input_uri = f"{self.folder}/input/{uuid.uuid4()}.json"
         s3.put_object(**_in_s3(input_uri), Body=json.dumps(body))
         call = self.runtime.invoke_endpoint_async(
@@ -134,7 +164,7 @@ class Client:
             RequestTTLSeconds=_SCALE_UP_SECONDS,
         )
         results = list(filter(None, [call["OutputLocation"], call.get("FailureLocation")]))
-        with terminal.waiting("Waiting for the answer") as show:
+        with self.waiting("Waiting for the answer") as show:
             show(call["OutputLocation"])
             for _ in polls(_SCALE_UP_SECONDS + _ASYNC_SECONDS, longest_pause=5):
                 for location in results:
@@ -149,6 +179,21 @@ class Client:
                         return content
                 watch()
         raise DeployError(f"No answer has come to {call['OutputLocation']}.")
+
+
+@contextlib.contextmanager
+def _our_errors() -> Iterator[None]:
+    """Raise boto3's errors as the client's own, which say whether a retry can help."""
+    try:
+        yield
+    except ClientError as error:
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        may_pass = status >= 500 or resources.error_code(error) in _PASSING_ERRORS
+        raise (NoAnswer if may_pass else DeployError)(str(error)) from None
+    except (NoConnection, HTTPClientError, urllib3.exceptions.HTTPError) as error:
+        raise NoAnswer(str(error)) from None
+    except BotoCoreError as error:
+        raise DeployError(str(error)) from None
 
 
 def _in_s3(uri: str) -> dict[str, str]:

@@ -1,0 +1,60 @@
+"""The client reaches the worker's routes on every kind of endpoint."""
+
+import argparse
+
+import pytest
+
+from tests.deploy.endpoints import KINDS, endpoint
+from tests.harness.server import free_port
+from worker.deploy import client
+from worker.deploy.answers import Refused
+from worker.deploy.command import DeployError
+
+
+def connect(*arguments):
+    parser = argparse.ArgumentParser()
+    client.add_arguments(parser, arguments)
+    return client.connect(parser.parse_args(arguments))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_route_is_reached(request, kind):
+    with endpoint(request, kind) as arguments:
+        called = connect(*arguments)
+        assert called.json("/v1/models") == {"path": "/v1/models", "body": None}
+        for route, body in {
+            "/v1/completions": {"prompt": "Hi"},
+            "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+        }.items():
+            assert called.json(route, body | {"max_tokens": 1})["choices"] == [{"text": " token"}]
+        for route, body in {
+            "/tokenize": {"prompt": "Hi"},
+            "/v1/embeddings": {"input": "Hi"},
+            "/classify": {"input": "Hi"},
+            "/pooling": {"input": "Hi"},
+            "/score": {"text_1": "Hi", "text_2": "Ho"},
+        }.items():
+            answer = called.json(route, body)
+            assert answer["path"] == route
+            assert body.items() <= answer["body"].items()
+        with pytest.raises(Refused, match="'/sleep' is not served") as refusal:
+            called.json("/sleep", {"level": 1})
+        assert refusal.value.status == 404
+
+
+def test_a_servers_key_comes_from_a_variable(request, monkeypatch):
+    with endpoint(request, "url", API_KEY="the-servers-key") as arguments:
+        with pytest.raises(DeployError, match=r"answers 401\. Check API_KEY\."):
+            connect(*arguments).json("/v1/models")
+        monkeypatch.setenv("MINE", "the-servers-key\r\n")
+        url = arguments[1].removeprefix("http://") + "/chat/completions/"
+        assert connect("--url", url, "--key-variable=MINE").json("/v1/models")["path"]
+
+
+def test_a_wrong_address_is_named():
+    with pytest.raises(DeployError, match="give an address such as"):
+        connect("--url", "chat")
+    with pytest.raises(DeployError, match="Name the endpoint"):
+        connect()
+    with pytest.raises(client.NoAnswer, match=r"/v1/models: .*refused"):
+        connect("--url", f"127.0.0.1:{free_port()}").json("/v1/models")
