@@ -33,7 +33,7 @@ export VLLM_CACHE_ROOT ?= $(CURDIR)/$(VENV)/cache
 endif
 
 # Installs into the environment $(1), but outside its site-packages, what only some tests import.
-install_extras = for name in runpod-1.10 references; do \
+install_extras = for name in runpod-1.10 references transformers-4; do \
 	$(UV) pip install --quiet --python $(1) --target $(1)/$$name --no-deps --require-hashes \
 		-r requirements/$$name.txt || exit; \
 	done
@@ -122,6 +122,7 @@ pins: $(UV)
 	$(COMPILE) requirements/clients.in -o requirements/clients.txt \
 		--override requirements/overrides-clients.txt
 	$(COMPILE) requirements/references.in --no-deps -o requirements/references.txt
+	$(COMPILE) requirements/transformers-4.in --no-deps -o requirements/transformers-4.txt
 	echo uv | $(COMPILE) - -o requirements/uv.txt
 	echo runpod==1.10.0 | $(COMPILE) - --no-deps -o requirements/runpod-1.10.txt
 
