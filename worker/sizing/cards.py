@@ -20,11 +20,17 @@ class Card:
     pool: str | None = None  # The RunPod GPU pool that has this card.
     gpu_ids: tuple[str, ...] = ()  # RunPod's ids for this card, which equal the driver's names.
 
+    @property
+    def is_slice(self) -> bool:
+        """Whether this is a MIG slice of a card. A worker cannot combine several of them."""
+        return "MIG" in self.name
+
 
 def _card(name: str, gib: float, capability: float, pool: str | None = None, *ids: str) -> Card:
     return Card(name, int(gib * 2**30), capability, pool, tuple(f"NVIDIA {one}" for one in ids))
 
 
+_PRO_6000_SERVER = "RTX PRO 6000 Blackwell Server Edition"
 # A card's memory varies a little with the driver and with ECC. docs/sizing.md says which of these
 # sizes come from real logs.
 CARDS = (
@@ -38,13 +44,15 @@ CARDS = (
     _card("RTX 4090", 23.52, 8.9, "ADA_24", "GeForce RTX 4090"),
     _card("RTX A5000", 23.55, 8.6, "AMPERE_24", "RTX A5000"),
     _card("RTX 3090", 23.56, 8.6, "AMPERE_24", "GeForce RTX 3090"),
-    _card("RTX PRO 4500", 31.37, 12.0),
+    _card("RTX PRO 6000 MIG 24GB", 23.62, 12.0, "AMPERE_24", f"{_PRO_6000_SERVER} MIG 1g.24gb"),
+    _card("RTX PRO 4500", 31.37, 12.0, "BLACKWELL_32", "RTX PRO 4500 Blackwell"),
     _card("RTX 5090", 31.36, 12.0, "ADA_32_PRO", "GeForce RTX 5090"),
     _card("A100 40GB", 39.49, 8.0),
     _card("L40", 44.39, 8.9, "ADA_48_PRO", "L40"),
     _card("L40S", 44.39, 8.9, "ADA_48_PRO", "L40S"),
     _card("A40", 44.42, 8.6, "AMPERE_48", "A40"),
     _card("RTX 6000 Ada", 47.37, 8.9, "ADA_48_PRO", "RTX 6000 Ada Generation"),
+    _card("RTX PRO 6000 MIG 48GB", 47.38, 12.0, "ADA_48_PRO", f"{_PRO_6000_SERVER} MIG 2g.48gb"),
     _card("RTX A6000", 47.40, 8.6, "AMPERE_48", "RTX A6000"),
     _card("A100", 79.15, 8.0, "AMPERE_80", "A100 80GB PCIe", "A100-SXM4-80GB"),
     _card("H100", 79.19, 9.0, "ADA_80_PRO", "H100 80GB HBM3", "H100 PCIe"),
@@ -54,13 +62,13 @@ CARDS = (
         94.97,
         12.0,
         "BLACKWELL_96",
-        "RTX PRO 6000 Blackwell Server Edition",
+        _PRO_6000_SERVER,
         "RTX PRO 6000 Blackwell Workstation Edition",
         "RTX PRO 6000 Blackwell Max-Q Workstation Edition",
     ),
     _card("H200", 139.80, 9.0, "HOPPER_141", "H200"),
     _card("B200", 178.35, 10.0, "BLACKWELL_180", "B200"),
-    _card("B300", 267.68, 10.3),
+    _card("B300", 267.68, 10.3, "BLACKWELL_288", "B300 SXM6 AC"),
 )
 
 
@@ -111,7 +119,7 @@ def named(name: str) -> list[Card]:
     if pooled := [card for card in CARDS if card.pool == name.strip().upper()]:
         return pooled
     wanted = _words(name)
-    if exact := [card for card in CARDS if _words(card.name) == wanted]:
+    if exact := [card for card in CARDS if wanted in map(_words, (card.name, *card.gpu_ids))]:
         return exact
     # A name may also give the memory or the form factor, as in `A100-SXM4-40GB` or `RTX 4090 24GB`.
     size = next((int(word[:-2]) for word in wanted if re.fullmatch(r"\d+gb", word)), None)

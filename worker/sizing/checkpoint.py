@@ -13,6 +13,7 @@ from worker.settings import Settings
 from worker.sizing import parallelism, size_options, weight_sizes
 from worker.sizing.shape import Shape
 from worker.storage import files, locations
+from worker.storage.source import Source
 from worker.weights import adapter, model_json, weight_files
 
 _ASSUMED_RANK = 64  # The rank assumed for adapters in LORA_MODULES, whose files are not read.
@@ -24,6 +25,7 @@ class Checkpoint:
     weights: weight_sizes.Weights
     engine: Mapping[str, Any]  # vLLM's options.
     disk_bytes: int
+    merge_bytes: int = 0  # The size of the weights that an adapter's merge holds in host memory.
 
 
 def read(settings: Settings, context: int | None = None) -> Checkpoint:
@@ -58,7 +60,15 @@ def read(settings: Settings, context: int | None = None) -> Checkpoint:
     weights = replace(weights, packed={**weights.packed, "draft model": draft})
     # Allow disk space for a second copy, in case the adapter has to be merged.
     copies = 2 if served_adapter else 1
-    return Checkpoint(shape, weights, engine, disk * copies + draft)
+    merged = served_adapter and (settings.merge_adapter or _needs_merge(served_adapter, source))
+    return Checkpoint(shape, weights, engine, disk * copies + draft, disk if merged else 0)
+
+
+def _needs_merge(served_adapter: Source, base: Source) -> bool:
+    try:
+        return bool(adapter.reasons_to_merge(served_adapter, base.folder, alone=True))
+    except ModelError:  # A plan needs no readable weights. `check` reports the damage.
+        return False
 
 
 def _draft_bytes(settings: Settings) -> int:

@@ -117,6 +117,12 @@ class Load:
             blocks if limited and 0 < blocks < self._sequences else None,
         )
 
+    def requests_at_once(self, room: int, length: int) -> int:
+        """Return how many requests of `length` tokens run at once with `room` bytes of KV cache."""
+        if not self.cache.block_bytes:  # An encoder keeps no cache.
+            return self._sequences
+        return min(int(self.cache.sequences(room, length)), self._sequences)
+
     def impossible(self, default_utilization: float = _UTILIZATION) -> str:
         """Return why the model cannot start even without any working memory, or "" if it might."""
         engine = self._engine

@@ -1,5 +1,6 @@
-"""Find the RunPod GPUs and SageMaker instances on which a model fits."""
+"""Find the RunPod GPUs and SageMaker instances on which a model fits, with their prices."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -7,9 +8,15 @@ from typing import Any, NamedTuple
 from worker.errors import ModelError, SettingsError, gib
 from worker.settings import Settings
 from worker.sizing import cards, checkpoint, parallelism
-from worker.sizing.fit import FitLevel, Load
+from worker.sizing import prices as price_table
+from worker.sizing.fit import FitLevel, Load, batch_defaults
+from worker.sizing.prices import Prices
 
+# Unless told otherwise, a worker should have room for this many requests of this many tokens.
+CONCURRENCY = 16
+REQUEST_TOKENS = 2048
 _RUNPOD_COUNTS = (1, 2, 4, 8)
+_MEMORY_FOR_A_MERGE = 1.5  # A merge needs this multiple of the weights' size in host memory.
 
 
 @dataclass(frozen=True)
@@ -34,11 +41,21 @@ class Option:
     weight_bytes: int  # The size of the weights on all GPUs together.
     disk_bytes: int
     smaller: str = ""  # Why the platform's next smaller option does not fit.
+    usd_per_hour: float | None = None  # For one worker, with all its GPUs.
+    price_date: str | None = None  # "live", or the month of the table that the price comes from.
+    request_tokens: int = 0  # The length of a request, with its answer, in the traffic planned for.
+    requests_at_once: int = 0  # How many such requests run at once.
+    has_room: bool = False  # Whether that is the concurrency which was asked for, or more.
+    lacks_bfloat16: bool = False  # If so, the model would run in float16, which can overflow.
+
+    @property
+    def rented_as(self) -> str:
+        """The instance type or the pool; "" if neither platform rents these GPUs."""
+        return self.instance_type or self.pool or ""
 
     @property
     def label(self) -> str:
-        where = self.instance_type or self.pool
-        return f"{self.count} x {self.gpu}" + (f" ({where})" if where else "")
+        return f"{self.count} x {self.gpu}" + (f" ({self.rented_as})" if self.rented_as else "")
 
 
 class _Machine(NamedTuple):
@@ -55,14 +72,23 @@ def options(
     gpu: str | None = None,
     count: int | None = None,
     context: int | None = None,
+    concurrency: int | None = None,
+    prices: Prices | None = None,
 ) -> list[Option]:
-    """Return an option for every matching machine, smallest first, even if it is too small."""
+    """Return an option for every matching machine, smallest first, even if it is too small.
+
+    `concurrency` is the number of requests that a worker should run at once. Each has `context`
+    tokens if both are given, and else REQUEST_TOKENS. `prices` are the platforms' live prices; a
+    platform that has none among them gets those of the dated table.
+    """
     machines = _machines(platform, gpu, count)
     model = checkpoint.read(settings, context)
+    if _instance_type(gpu) not in cards.INSTANCES:
+        machines = [_with_memory_for_a_merge(machine, model) for machine in machines]
     found = []
     previous: dict[str | None, Option] = {}
     for machine in sorted(machines, key=lambda one: (one.card.memory * one.gpus, one.gpus)):
-        option = _option(model, machine, context)
+        option = _priced(_option(model, machine, context, concurrency), prices or {})
         if (last := previous.get(option.platform)) and not last.fits:
             option = replace(option, smaller=f"{last.label}: {last.reason}")
         previous[option.platform] = option
@@ -81,8 +107,12 @@ def smallest(found: Sequence[Option]) -> Option:
     )
 
 
+def _instance_type(gpu: str | None) -> str:
+    return "ml." + (gpu or "").strip().lower().removeprefix("ml.")
+
+
 def _machines(platform: str | None, gpu: str | None, count: int | None) -> list[_Machine]:
-    instance = "ml." + (gpu or "").strip().lower().removeprefix("ml.")
+    instance = _instance_type(gpu)
     if named := cards.INSTANCES.get(instance):
         offered = [_Machine(named.card, named.gpus, "sagemaker", instance)]
     else:
@@ -106,7 +136,8 @@ def _offers(card: cards.Card, count: int | None) -> Iterator[_Machine]:
     For SageMaker, only the smallest instance type with each number of GPUs is included.
     """
     if card.pool:
-        yield from (_Machine(card, n, "runpod") for n in ([count] if count else _RUNPOD_COUNTS))
+        counts = [1] if card.is_slice else [count] if count else _RUNPOD_COUNTS
+        yield from (_Machine(card, n, "runpod") for n in counts)
     smallest_size: dict[int, str] = {}
     for name, instance in cards.INSTANCES.items():
         if instance.card == card:
@@ -114,12 +145,44 @@ def _offers(card: cards.Card, count: int | None) -> Iterator[_Machine]:
     yield from (_Machine(card, n, "sagemaker", name) for n, name in smallest_size.items())
 
 
-def _option(model: checkpoint.Checkpoint, machine: _Machine, context: int | None) -> Option:
+def _with_memory_for_a_merge(machine: _Machine, model: checkpoint.Checkpoint) -> _Machine:
+    """Return the smallest instance type with the same GPUs whose host can merge the adapter."""
+    for name, size in cards.INSTANCES.items() if machine.instance_type else ():
+        same_gpus = (size.card, size.gpus) == (machine.card, machine.gpus)
+        if same_gpus and size.memory >= model.merge_bytes * _MEMORY_FOR_A_MERGE:
+            return machine._replace(instance_type=name)
+    return machine
+
+
+def _priced(option: Option, live: Prices) -> Option:
+    on_sagemaker = bool(option.instance_type)
+    is_live = any(name.startswith("ml.") == on_sagemaker for name in live)
+    if not (price := (live if is_live else price_table.TABLE).get(option.rented_as)):
+        return option
+    return replace(
+        option,
+        usd_per_hour=round(price * (1 if on_sagemaker else option.count), 4),
+        price_date="live" if is_live else price_table.DATES[str(option.platform)],
+    )
+
+
+def _option(
+    model: checkpoint.Checkpoint, machine: _Machine, context: int | None, concurrency: int | None
+) -> Option:
     card, gpus, platform, instance_type = machine
     split = parallelism.choose(model.shape, model.weights, card, gpus, model.engine)
     engine: dict[str, Any] = {**model.engine, **split}
-    fit = Load(model.shape, model.weights, card, engine).estimate()
     copies = engine.get("data_parallel_size", 1)
+    variables = {name: size for name, size in split.items() if gpus > 1}
+    wanted = concurrency or CONCURRENCY
+    if limit := engine.get("max_num_seqs"):
+        wanted = min(wanted, limit * copies)
+    elif (each := math.ceil(wanted / copies)) > batch_defaults(card)[1]:
+        engine["max_num_seqs"] = variables["max_num_seqs"] = each
+    load = Load(model.shape, model.weights, card, engine)
+    fit = load.estimate()
+    tokens = context if context and concurrency else min(REQUEST_TOKENS, fit.max_model_len)
+    at_once = load.requests_at_once(fit.kv_cache_bytes, tokens) * copies
     used = engine[parallelism.TENSOR] * engine.get(parallelism.PIPELINE, 1) * copies
     if used > gpus:
         fit = replace(fit, verdict="no", reason=f"the settings need {used} GPUs")
@@ -128,7 +191,6 @@ def _option(model: checkpoint.Checkpoint, machine: _Machine, context: int | None
         fit = replace(fit, verdict="no", reason=reason)
     elif used < gpus and fit.reason and (why := parallelism.obstacle(model.shape, gpus)):
         fit = replace(fit, reason=f"{fit.reason}; {why}")
-    variables = {name: size for name, size in split.items() if gpus > 1}
     variables |= {"max_model_len": context} if context else {}
     variables |= {"max_num_seqs": fit.max_num_seqs} if fit.max_num_seqs else {}
     return Option(
@@ -149,4 +211,15 @@ def _option(model: checkpoint.Checkpoint, machine: _Machine, context: int | None
         variables={name.upper(): str(value) for name, value in variables.items()},
         weight_bytes=fit.weight_bytes * used,
         disk_bytes=model.disk_bytes,
+        request_tokens=tokens,
+        requests_at_once=at_once,
+        has_room=fit.verdict == "fits" and at_once >= wanted,
+        lacks_bfloat16=0 < card.capability < 8 and _runs_in_bfloat16(model),
     )
+
+
+def _runs_in_bfloat16(model: checkpoint.Checkpoint) -> bool:
+    if (asked := model.engine.get("dtype", "auto")) != "auto":
+        return bool(asked == "bfloat16")
+    configs = model.shape.config, model.shape.text
+    return any("bfloat16" in (one.get("dtype"), one.get("torch_dtype")) for one in configs)
