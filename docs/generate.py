@@ -12,11 +12,13 @@ import typing
 from pathlib import Path
 
 from worker.config import aliases, table
+from worker.deploy import endpoint_file
 from worker.settings import Settings, variable_fields
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/configuration.md"
 HUB = ROOT / ".runpod/hub.json"
+SCHEMA = ROOT / "docs/endpoint.schema.json"
 MARK = "<!-- `make generated` writes the rest of this page. -->\n"
 
 _HUB_SETTINGS = """model revision hf_token trust_remote_code served_model_name tokenizer
@@ -148,7 +150,8 @@ def with_the_images_vllm():
 
 def files():
     """Return the text of every generated file, by its path."""
-    return {PAGE: page(), HUB: hub(), **with_the_images_vllm()}
+    schema = json.dumps(endpoint_file.schema(), indent=1) + "\n"
+    return {PAGE: page(), HUB: hub(), SCHEMA: schema, **with_the_images_vllm()}
 
 
 def _is_choice(field):

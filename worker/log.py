@@ -14,7 +14,9 @@ from typing import Any
 logger = logging.getLogger("llm-worker")
 
 MASK = "***"
-SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)$", re.IGNORECASE)
+SECRET_NAME = re.compile(
+    r"(TOKEN|SECRET|PASSWORD|_KEY|API_KEYS|OTLP\w*_HEADERS)(_?\d+)?$", re.IGNORECASE
+)
 _SECRET_FORMS = re.compile(
     r"""(?ix)
     ( ://[^/\s:@]+: ) [^/\s@]+ (?=@)                                         # URL password

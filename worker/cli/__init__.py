@@ -6,14 +6,16 @@ A command's module is imported only when the command runs, to keep `--help` quic
 import argparse
 import contextlib
 import importlib
+import json
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from worker import __version__
+from worker.cli import given_settings
 from worker.errors import StartupError, excerpt
 from worker.host import process
-from worker.log import logger
+from worker.log import logger, mask
 
 if TYPE_CHECKING:
     from worker.settings import Settings
@@ -61,12 +63,19 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         run: Callable[..., NoReturn] = importlib.import_module(f"worker.cli.{command}").run
         run(load_settings, options)
     except StartupError as error:
-        if not error.permanent:  # `deploy` looks for this exact line in the worker's log.
-            logger.warning("This fault may pass: another host, or a later start, can succeed.")
-        process.leave(1, f"Cannot start: {error}")
+        _fail(command, str(error), transient=not error.permanent)
     except Exception as error:
         logger.exception("Unexpected error.")
-        process.leave(1, f"Cannot start: {process.describe(error)}")
+        _fail(command, process.describe(error), transient=False)
+
+
+def _fail(command: str, cause: str, *, transient: bool) -> NoReturn:
+    if command in ("runpod", "serve"):  # `deploy` reads this line, whatever LOG_LEVEL is.
+        event = {"event": "start_failed", "format": 1, "transient": transient, "cause": mask(cause)}
+        print(json.dumps(event), file=sys.stderr, flush=True)
+    if transient:  # The `deploy` of earlier releases looks for this exact line.
+        logger.warning("This fault may pass: another host, or a later start, can succeed.")
+    process.leave(1, f"Cannot start: {cause}")
 
 
 def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
@@ -97,11 +106,14 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     verify.add_argument("--json", action="store_true", help="print the report as JSON")
     verify.add_argument("--prompts", metavar="FILE", help="use these prompts: lines or JSON")
+    for command in (plan, check, verify):
+        given_settings.add_arguments(command)
     prepare.add_argument("--bake", action="store_true", help="make the model the image's own")
 
     if not argv or (argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")):
         argv.insert(0, "serve" if _is_tgi_launch(argv) else "runpod")
-    options, rest = parser.parse_known_args(argv)
+    options, rest = parser.parse_known_args(given_settings.spelled_out(argv))
+    given_settings.apply(options)
     return options.command, options, rest
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from worker.cli import ENDPOINT_COMMANDS
+from worker.cli import ENDPOINT_COMMANDS, file_option
 from worker.deploy.command import ending_in_one_line
 
 _PLATFORMS = ("runpod", "sagemaker")
@@ -16,6 +16,7 @@ def main(command: str, argv: Sequence[str]) -> NoReturn:
     program = f"llm-worker {command}"
     parser = argparse.ArgumentParser(program, description=ENDPOINT_COMMANDS[command])
     parser.add_argument("platform", choices=_PLATFORMS, help="put --help after it for its options")
+    file, argv = file_option.take(command, parser, argv)
     platform = parser.parse_args(argv[:1]).platform
 
     module_name = "create" if command == "deploy" else command
@@ -23,7 +24,7 @@ def main(command: str, argv: Sequence[str]) -> NoReturn:
     program += f" {platform}"
     parser = argparse.ArgumentParser(program, description=module.__doc__, allow_abbrev=False)
     module.add_arguments(parser)
-    options, rest = parser.parse_known_args(argv[1:])
+    options, rest = file_option.parse(command, parser, argv[1:], file)
     if rest:  # Print only the unknown flags. After `-e HF_TOKEN hf_...`, the value is a secret.
         flags = [word.partition("=")[0] for word in rest if word.startswith("-")]
         parser.error(f"unknown: {' '.join(flags) or 'a value without an option; use NAME=VALUE'}")

@@ -13,7 +13,7 @@ import yaml
 from worker.config import aliases, table, values
 from worker.errors import SettingsError
 
-_YAML_REMEDY = "Look for a tab, a no-break space, a code fence or a value that needs quotes."
+YAML_REMEDY = "Look for a tab, a no-break space, a code fence or a value that needs quotes."
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class _OptionLoader(yaml.SafeLoader):
                 name = variable_name(str(key.value)).partition(".")[0].lower()
                 is_json = name in options and options[name].kind.startswith("json")
                 is_text = not is_json and name != "rope_scaling"
-                _keep_as_typed(value, is_text or _is_text_key(key), set())
+                keep_as_typed(value, is_text or _is_text_key(key), set())
         return super().construct_document(node)
 
 
@@ -99,17 +99,17 @@ def _is_text_key(key: yaml.Node) -> bool:
     return bool(values.TEXT_KEY.search(str(key.value)))
 
 
-def _keep_as_typed(node: yaml.Node, is_text: bool, seen: set[yaml.Node]) -> None:
+def keep_as_typed(node: yaml.Node, is_text: bool, seen: set[yaml.Node]) -> None:
     """Tag the scalars under `node` as strings if `is_text`, or if their key always holds text."""
     if node in seen:  # An anchor can be used many times, and inside itself.
         return
     seen.add(node)
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
-            _keep_as_typed(value, is_text or _is_text_key(key), seen)
+            keep_as_typed(value, is_text or _is_text_key(key), seen)
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _keep_as_typed(item, is_text, seen)
+            keep_as_typed(item, is_text, seen)
     elif is_text and node.value.lower() != "true" and not node.tag.endswith(":null"):
         # `true` is left as a boolean, because vLLM reads it as a flag without a value.
         node.tag = "tag:yaml.org,2002:str"
@@ -125,7 +125,7 @@ def from_yaml(path: Path, origin: str) -> list[Given]:
         # The error's own text quotes the line, which may hold a token.
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
-        raise SettingsError(f"{origin}: {path} is not valid YAML{place}.", _YAML_REMEDY) from None
+        raise SettingsError(f"{origin}: {path} is not valid YAML{place}.", YAML_REMEDY) from None
     if not isinstance(content, dict | None):
         remedy = "Write one `option: value` a line."
         raise SettingsError(f"{origin}: {path} is not a mapping.", remedy)

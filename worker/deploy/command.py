@@ -19,8 +19,11 @@ class DeployError(Exception):
 @contextlib.contextmanager
 def ending_in_one_line(*errors: type[Exception]) -> Iterator[None]:
     """Exit with a one-line message on a DeployError, a StartupError or one of `errors`."""
-    # Treat SIGTERM like Ctrl-C, so that a cancelled CI job also prints which resources are left.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Treat these like Ctrl-C, so that a cancelled CI job or a closed terminal also lists what is
+    # left. Windows has no SIGHUP, and `nohup` ignores it.
+    stops = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    stops = [number for number in stops if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in stops}
     expected: tuple[type[Exception], ...] = (DeployError, StartupError, *errors)
     try:
         yield
@@ -29,7 +32,8 @@ def ending_in_one_line(*errors: type[Exception]) -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit("Interrupted.")
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def polls(seconds: float = float("inf"), longest_pause: float = 10) -> Iterator[None]:

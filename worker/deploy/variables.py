@@ -5,43 +5,99 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from worker import log, terminal
-from worker.config import values
+from worker.config import aliases, table, values
 from worker.config.sources import read_text
 from worker.deploy.command import DeployError
 from worker.settings import Settings
 
 Variables = dict[str, str]
 _FILES_IN_THE_CONTAINER = ("VLLM_CONFIG_FILE", "SM_VLLM_CONFIG")
+_REFERENCE = re.compile(r"\{\{\s*RUNPOD_SECRET_\S+?\s*\}\}")
+_UNEXPANDED = re.compile(r"\$\{[^}\n]{1,100}\}+|\A\$[A-Z_][A-Z0-9_]{1,100}\Z")
+# A word that marks a secret anywhere in a name, unless the name's end says what else it holds.
+_SECRET_WORD = re.compile(
+    r"(?i)(\A|_)(TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)|API_?KEYS?|KEY|CREDENTIALS?|AUTH|DSN|PAT)"
+    r"(?![a-z])(?!\w*_(IDS?|PATH|FILE|DIR|URI|URL)\Z)"
+)
+_SECRET_VALUE = re.compile(
+    r"\b(hf_|rpa_|sk-|ghp_)[A-Za-z0-9_-]{30}|(?i:\bauthorization\s*[=:]|[?&](token|sig\w*)=)"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, text = parser.add_argument, "a setting; NAME alone takes the value from this shell"
     add("-e", "--env", action="append", default=[], metavar="NAME=VALUE", help=text)
-    add("--env-file", type=Path, help="settings, one NAME=VALUE a line")
+    text = "settings, one NAME=VALUE a line"
+    add("--env-file", type=Path, action="append", metavar="FILE", help=text)
 
 
 def read(options: argparse.Namespace) -> Variables:
-    """Read --env-file and then -e, and register the secrets among them for masking."""
-    variables = dict(_from_file(options.env_file)) if options.env_file else {}
-    for number, entry in enumerate(options.env, 1):
+    """Read the endpoint file's variables, each --env-file and then -e. A later one wins.
+
+    The secrets among them are registered for masking. See also `missing`.
+    """
+    variables: Variables = {}
+    if file := getattr(options, "endpoint_file", None):
+        named = {name: os.environ.get(name, "").strip() for name in file.variables}
+        variables = {k: v for k, v in named.items() if v}
+        variables |= {k: v for k, v in file.variables.items() if v is not None}
+    # Callers of earlier releases give one path.
+    paths = options.env_file if isinstance(options.env_file, list) else [options.env_file]
+    for path in filter(None, paths):
+        variables = overlaid(variables, dict(_from_file(Path(path))))
+    variables = overlaid(variables, dict(_from_flags(options.env)))
+    for name, value in variables.items():
+        if (has_secret_name(name) or (file and name in file.secrets)) and not is_reference(value):
+            log.hide(values.clean(value))
+    return variables
+
+
+def missing(options: argparse.Namespace, given: Variables) -> list[str]:
+    """Return the variables that the endpoint file takes from the shell, and the shell lacks."""
+    file = getattr(options, "endpoint_file", None)
+    return sorted(overlaid(file.variables if file else {}, given).keys() - given.keys())
+
+
+def overlaid(weaker: Mapping[str, str], stronger: Variables) -> Variables:
+    """Merge two sets of variables. A stronger one also replaces the other names of its setting."""
+    settings = set(filter(None, map(setting_of, stronger)))
+    return {k: v for k, v in weaker.items() if setting_of(k) not in settings} | stronger
+
+
+def setting_of(name: str) -> str | None:
+    """Return the setting that a variable sets, such as `model` for HF_MODEL_ID, or None."""
+    bare = re.sub("^(SM_VLLM_|OPTION_)", "", name)
+    if bare == "LORA_ADAPTERS":
+        return "lora_modules"
+    is_option = bare.lower() in table.load().options or bare.lower() in Settings.model_fields
+    if bare.isupper() and is_option and name not in aliases.NOT_READ_BARE:
+        return bare.lower()
+    return aliases.RENAMED.get(bare)
+
+
+def without(variables: Variables, *settings: str) -> Variables:
+    """Return the variables that set none of these settings."""
+    return {name: value for name, value in variables.items() if setting_of(name) not in settings}
+
+
+def _from_flags(entries: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for number, entry in enumerate(entries, 1):
         name, equals, value = entry.partition("=")
         name = name.strip()
-        if not _is_name(name) or not (equals or name in os.environ):
+        if not is_name(name) or not (equals or name in os.environ):
             # The entry is not quoted, because it may be a token whose name was left out.
             raise DeployError(
                 f"-e number {number} is not NAME=value with a valid name, nor the name of a "
                 "variable of this shell."
             )
+        if has_secret_name(name) and _UNEXPANDED.fullmatch(value):
+            raise DeployError(f"The shell did not expand the value of {name}. Write `-e {name}`.")
         value = value if equals else os.environ[name]
-        variables[name] = value if _is_template(name) else value.strip()
-    for name, value in variables.items():
-        if log.SECRET_NAME.search(name):
-            log.hide(values.clean(value))
-    return variables
+        yield name, value if is_template(name) else value.strip()
 
 
 def _from_file(path: Path) -> Iterator[tuple[str, str]]:
@@ -51,25 +107,41 @@ def _from_file(path: Path) -> Iterator[tuple[str, str]]:
         name, value, text = entry.key, entry.value, entry.original.string
         blank_lines = text[: len(text) - len(text.lstrip())].count("\n")
         where = f"Line {entry.original.line + blank_lines} of {path}"
-        if entry.error or (name and (value is None or not _is_name(name))):
+        if entry.error or (name and (value is None or not is_name(name))):
             raise DeployError(f"{where} is not NAME=value.")
         if not name or value is None:
             continue
         written = text.partition("=")[2].lstrip().rstrip("\n")
-        if _is_template(name) and value and written[0] not in "'\"" and written != value:
+        if is_template(name) and value and written[0] not in "'\"" and written != value:
             raise DeployError(
                 f"{where}: {name} ends in a space or a `#` comment, which may be part of the "
                 "template. Put the template in quotes."
             )
+        if not is_template(name) and unexpanded(value) and written[0] != "'":
+            raise DeployError(
+                f"{where}: {name} refers to a variable, which is not expanded. Remove the line and "
+                f"give `-e {name}`, or put the value in single quotes to send it as it is."
+            )
         yield name, value
 
 
-def _is_name(name: str) -> bool:
+def unexpanded(text: str) -> str | None:
+    """Return a reference to a shell's variable in the text, such as `${HOME}`, or None."""
+    found = _UNEXPANDED.search(text)
+    return found and found[0]
+
+
+def is_name(name: str) -> bool:
     return re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]{0,1023}", name) is not None
 
 
-def _is_template(name: str) -> bool:
+def is_template(name: str) -> bool:
     return name.endswith("CHAT_TEMPLATE")
+
+
+def is_reference(value: str) -> bool:
+    """Whether the value only refers to a secret in RunPod's store."""
+    return _REFERENCE.fullmatch(value) is not None
 
 
 def validated(variables: Variables) -> Settings:
@@ -127,13 +199,22 @@ def with_reasoning_parser(
     return variables
 
 
+def has_secret_name(name: str) -> bool:
+    if log.SECRET_NAME.search(name):
+        return True
+    is_known = setting_of(name) or name in table.load().variables or name.startswith("HF_HUB_")
+    return bool(_SECRET_WORD.search(name)) and not is_known
+
+
 def is_secret(name: str, value: str) -> bool:
     """Whether a variable has a secret's name, or holds one as VLLM_EXTRA_ARGS or a URL can."""
-    return bool(value) and (bool(log.SECRET_NAME.search(name)) or log.mask(value) != value)
+    return bool(value) and (has_secret_name(name) or _masked(name, value) != value)
 
 
 def masked(variables: Variables) -> Variables:
-    return {
-        name: log.MASK if log.SECRET_NAME.search(name) else log.mask(value)
-        for name, value in variables.items()
-    }
+    return {name: _masked(name, value) for name, value in variables.items()}
+
+
+def _masked(name: str, value: str) -> str:
+    holds_one = _SECRET_VALUE.search(value) and not is_template(name)
+    return log.MASK if has_secret_name(name) or holds_one else log.mask(value)

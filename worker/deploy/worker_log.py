@@ -2,9 +2,11 @@
 
 import argparse
 import collections
+import contextlib
 import itertools
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from worker import terminal
@@ -12,9 +14,23 @@ from worker.deploy.command import DeployError, polls, whole_number
 from worker.log import mask, one_line
 
 LAST_LINES = 30
-_FAILED_START = re.compile(r"\[llm-worker\] Cannot start: (.*)")
-# The worker logs this text when the next start may succeed. Released images do, so it must stay.
-_TRANSIENT_FAULT = "[llm-worker] This fault may pass"
+# Each pattern must match from a line's start. A caller's text, such as a request's id, can stand in
+# the middle of a line, but never at its start.
+_FAILED_START = re.compile(r'\{"event": "start_failed", "format": \d+, .*\}')
+# Images of earlier releases log a failed start only as text, in one or two lines.
+_OUR_LINE = r"(?:[A-Z]+ [\d-]+ [\d:,]+ )?\[llm-worker\] "
+_FAILED_START_AS_TEXT = re.compile(_OUR_LINE + "Cannot start: (.*)")
+_TRANSIENT_FAULT = re.compile(_OUR_LINE + "This fault may pass")
+# RunPod's lines about a container that does not run. The worker's status stays "initializing".
+_HOST_ERROR = re.compile(
+    r"(?i)(error|failed to) (pull|creat|start)\w* (image|container)|exec \S+: "
+)
+_HOST_REMEDIES = {
+    "unauthorized|denied": "Make the image public, or give --registry.",
+    "exec format|no matching manifest": "Build the image with --platform linux/amd64.",
+    "manifest unknown|manifest for .* not found": "Push the image, or correct --image.",
+    "unsatisfied condition": "The host's driver is too old for the image; check --cuda.",
+}
 _MOST_FAILED_STARTS = 3
 _LINES_WHILE_FOLLOWING = 2000
 
@@ -38,19 +54,40 @@ class Starts:
 
     def __init__(self) -> None:
         self._failed: set[Line] = set()
+        self._host_errors: set[str] = set()
 
     def read(self, lines: Sequence[Line]) -> None:
-        """Raise FailedStart with the worker's message if these lines show a failed start.
+        """Raise FailedStart with the cause if these lines show a failed start.
 
         A failure that the worker calls transient is only printed, until three starts have failed.
         """
-        transient = {line.source for line in lines if _TRANSIENT_FAULT in line.text}
-        for line in lines:
-            if (found := _FAILED_START.search(line.text)) and line not in self._failed:
+        for line, cause, transient in _failed_starts(lines):
+            if line not in self._failed:
                 self._failed.add(line)
-                if line.source not in transient or len(self._failed) >= _MOST_FAILED_STARTS:
-                    raise FailedStart(f"The worker cannot start: {found[1]}")
-                terminal.say(f"A start failed, and the next may succeed: {found[1]}")
+                if not transient or len(self._failed) >= _MOST_FAILED_STARTS:
+                    raise FailedStart(f"The worker cannot start: {cause}")
+                terminal.say(f"A start failed, and the next may succeed: {cause}")
+        for text in (line.text for line in lines if _HOST_ERROR.match(line.text)):
+            for pattern, remedy in _HOST_REMEDIES.items():
+                if re.search(pattern, text, re.IGNORECASE) and "pending" not in text:
+                    raise FailedStart(f"The container cannot start: {text.rstrip('.')}. {remedy}")
+            if text not in self._host_errors:
+                self._host_errors.add(text)
+                terminal.say(f"The host says: {text}")
+
+
+def _failed_starts(lines: Sequence[Line]) -> Iterator[tuple[Line, str, bool]]:
+    """Yield each line that reports a failed start, with the cause and whether it is transient."""
+    structured = set()
+    transient = {line.source for line in lines if _TRANSIENT_FAULT.match(line.text)}
+    for line in lines:
+        if _FAILED_START.fullmatch(line.text):
+            with contextlib.suppress(ValueError, KeyError):
+                event = json.loads(line.text)
+                yield line, event["cause"], event["transient"]
+                structured.add(line.source)
+        elif line.source not in structured and (found := _FAILED_START_AS_TEXT.match(line.text)):
+            yield line, found[1], line.source in transient
 
 
 def say_last(lines: Sequence[Line]) -> None:

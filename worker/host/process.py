@@ -23,7 +23,8 @@ from worker import log
 
 _REPORTS = "LLM_WORKER_REPORTS"  # Names the file that children write their errors to.
 _PR_SET_PDEATHSIG = 1
-_libc = ctypes.CDLL(None)
+# Windows runs only the commands that start no worker, and cannot load a library without a name.
+_libc: Any = None if sys.platform == "win32" else ctypes.CDLL(None)
 _private_sockets: list[socket.socket] = []
 
 

@@ -146,7 +146,8 @@ def safetensors_header(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
 
         def read(start: int, length: int) -> bytes:
-            return os.pread(file.fileno(), length, start)
+            file.seek(start)
+            return file.read(length)
 
         remedy = "Delete it and fetch it again."
         return parse_safetensors_header(read, path.stat().st_size, str(path), remedy)
