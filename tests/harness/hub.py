@@ -27,6 +27,7 @@ class Hub(LoopbackServer):
         self.commit = COMMIT
         self.serves_parts = True
         self.gated = {}  # Repository to the token that opens it.
+        self.cards = {}  # Repository to its card's metadata.
         self.outage = None  # A status, or "hang".
         self.requests = []
         self.downloads = []  # The files that were asked for whole.
@@ -53,7 +54,8 @@ class Hub(LoopbackServer):
                 for path in folder.rglob("*")
                 if path.is_file()
             ]
-            return web.json_response({"id": repo, "sha": self.commit, "siblings": siblings})
+            card = {"cardData": self.cards.get(repo)}
+            return web.json_response({"id": repo, "sha": self.commit, "siblings": siblings} | card)
         token = self.gated.get(repo)
         if token and request.headers.get("authorization") != f"Bearer {token}":
             return web.Response(status=401, headers={"x-error-code": "GatedRepo"})

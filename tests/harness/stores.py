@@ -19,8 +19,10 @@ KINDS = ("hub", "s3", "archive")
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
-def weights(seed, size=300_000):
-    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+def weights(seed, size=300_000, name="w"):
+    header = json.dumps(
+        {name: {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}
+    ).encode()
     return struct.pack("<Q", len(header)) + header + random.Random(seed).randbytes(size)
 
 

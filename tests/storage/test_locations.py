@@ -298,8 +298,8 @@ def test_a_hub_address_is_served_at_its_revision(plan, hub, address, revision):
 def test_a_hub_address_that_is_ambiguous_is_refused(plan):
     with pytest.raises(SettingsError, match=r"revision v1, and its revision is set to v2"):
         plan(MODEL_NAME=f"hf.co/{NAME}/tree/v1", MODEL_REVISION="v2")
-    with pytest.raises(SettingsError, match="names checkpoint-5 inside a repository"):
-        plan(MODEL_NAME=f"hf.co/{NAME}/tree/main/checkpoint-5")
+    with pytest.raises(SettingsError, match=r"names the file config\.json inside a repository"):
+        plan(MODEL_NAME=f"hf.co/{NAME}/blob/main/config.json")
 
 
 @pytest.mark.parametrize("below", ["", "run/"])

@@ -1,7 +1,9 @@
 """Unpack a `.tar.gz` of a model into the cache."""
 
+import dataclasses
 import gzip
 import os
+import re
 import shutil
 import tarfile
 import zlib
@@ -20,6 +22,33 @@ Opener = Callable[[], IO[bytes]]  # Opens an archive for reading.
 
 SUFFIXES = (".tar.gz", ".tgz")
 _BLOCK_BYTES = 2**18
+_NAME = re.compile(r"(?P<archive>.*\.(tar\.gz|tgz))(/(?P<folder>.*?)/*)?")
+
+
+def split(name: str) -> tuple[str, str]:
+    """Split a name such as `model.tar.gz/checkpoint-500` into the archive and a folder in it.
+
+    Both are empty if the name has no archive.
+    """
+    found = _NAME.fullmatch(name)
+    return (found["archive"], found["folder"] or "") if found else ("", "")
+
+
+def inside(unpacked: Source, inner: str, name: str) -> Source:
+    """Return the folder `inner` of an unpacked archive as a source that is called `name`."""
+    root = unpacked.folder
+    # If one folder wraps all files, `root` is that folder, and `inner` may begin with its name.
+    for path in (root / inner, root.parent / inner):
+        if path.is_dir() and path.resolve().is_relative_to(root.resolve()):
+            folder = files.unwrapped(path)
+            found = dataclasses.replace(unpacked, name=name, folder=folder)
+            found.listing, found.variant = files.listing(folder), str(folder.relative_to(root))
+            found.address = f"{unpacked.name}/{found.variant}"
+            return found
+    raise ModelError(
+        f"{unpacked.name} ({unpacked.variable}) has no folder {inner}.",
+        "`tar -tzf` lists what the archive holds.",
+    )
 
 
 def entry(name: str, version: str) -> str:

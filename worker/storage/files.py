@@ -46,6 +46,12 @@ def listing(folder: Path) -> dict[str, int]:
     return {str(path.relative_to(folder)): path.stat().st_size for path in paths if path.is_file()}
 
 
+def below(files: Listing, folder: str) -> dict[str, int]:
+    """Return the part of a listing that lies in `folder`, with names relative to that."""
+    prefix = f"{folder}/"
+    return {n.removeprefix(prefix): size for n, size in files.items() if n.startswith(prefix)}
+
+
 def size_of(path: Path) -> int | None:
     try:
         return path.stat().st_size

@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
+import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from worker.errors import HostError, StartupError
+from worker.errors import HostError, ModelError, StartupError
 from worker.host import disks
 from worker.log import logger
 from worker.settings import Settings
 from worker.storage import cache, files, hub_cache
 from worker.storage.hub_address import REPO_ID as REPO_ID
+from worker.storage.hub_address import Address
 from worker.storage.hub_client import TIMEOUT_SECONDS, Client, NoSuchRevision
 from worker.storage.source import Source, download_all, lacking, require_inside
 from worker.storage.transfer import Retries, Transfer
@@ -31,11 +33,16 @@ class _CommitIsGone(HostError):
 
 
 class Repository:
-    def __init__(self, settings: Settings, name: str, revision: str | None, variable: str) -> None:
+    """A repository at one revision. With `folder`, only that folder of it is opened."""
+
+    def __init__(
+        self, settings: Settings, name: str, revision: str | None, variable: str, folder: str = ""
+    ) -> None:
         self.settings = settings
         self.name = name
         self.revision = revision or "main"
         self.variable = variable
+        self._address = Address(name, revision, folder)
         self._client = Client(settings, name, variable)
         self._tokenizer_only = self._config_only = False
 
@@ -95,6 +102,7 @@ class Repository:
                     unnamed = map(self._source, hub_cache.unnamed_snapshots(repo))
                     complete = list(filter(self._is_complete, unnamed))
                     found += complete if len(complete) == 1 else []
+        found = [source for source in found if source.listing]
 
         def preference(source: Source) -> tuple[bool, bool]:
             baked = source.folder.is_relative_to(self.settings.baked_dir)
@@ -104,13 +112,22 @@ class Repository:
 
     def _source(self, snapshot: Path, record: dict[str, Any] | None = None) -> Source:
         record = record or hub_cache.read_record(snapshot)
-        listing = record["files"] if record else files.listing(snapshot)
-        source = Source(self.name, self.variable, snapshot, listing, snapshot.name)
+        folder = self._address.folder
+        listing = record["files"] if record else files.listing(snapshot / folder)
+        listing = files.below(listing, folder) if record and folder else listing
+        source = Source(self.name, self.variable, snapshot / folder, listing, snapshot.name)
+        source.name, source.variant = f"{self.name}/{folder}".rstrip("/"), folder
+        source.address = self._address.uri()
         if record:
             source.pipeline_tag = record.get("pipeline_tag")
+            source.made_from = record.get("base_model")
             source.download = functools.partial(self._ensure_files, snapshot, record)
             source.read_range = functools.partial(self._read_range, snapshot.name, listing)
         return source
+
+    def _full_name(self, name: str) -> str:
+        """Return the path in the repository of a file in the folder that is opened."""
+        return posixpath.join(self._address.folder, name)
 
     def _is_complete(self, source: Source) -> bool:
         """Whether this snapshot could be served without the Hub.
@@ -118,6 +135,8 @@ class Repository:
         A snapshot that another tool downloaded has no record of sizes, so its files are inspected.
         """
         listing, load_format = source.listing, self.settings.engine.get("load_format", "auto")
+        if not listing:
+            return False
         if source.download:
             return source.is_complete(None if self._tokenizer_only else load_format)
 
@@ -144,7 +163,12 @@ class Repository:
         info, sizes = retries.call(lambda: self._client.describe(self.revision, timeout))
         require_inside(self.name, sizes)
         record = {"format": 1, "files": sizes, "pipeline_tag": info.pipeline_tag}
-        record["revision"] = self.revision
+        record |= {"revision": self.revision, "base_model": _base_model(info)}
+        if (folder := self._address.folder) and not files.below(sizes, folder):
+            raise ModelError(
+                f"{self.name} ({self.variable}) has no folder {folder} at {self.revision}.",
+                f"Check the name at https://huggingface.co/{self.name}/tree/{self.revision}.",
+            )
         snapshot = self._writable_snapshot(info.sha)
         with disks.disk_errors(snapshot):
             hub_cache.write_record(snapshot, record)
@@ -153,7 +177,8 @@ class Repository:
                 etag = file.lfs.sha256 if file.lfs and file.lfs.sha256.isalnum() else None
                 if etag and files.size_of(hub_cache.blob(snapshot, etag)) == file.size:
                     hub_cache.link(snapshot, file.rfilename, etag)
-        self._download(snapshot, record, self._files_to_open(sizes))
+        names = self._files_to_open(self._source(snapshot, record).listing)
+        self._download(snapshot, record, list(map(self._full_name, names)))
         return self._source(snapshot, record)
 
     def _writable_snapshot(self, commit: str) -> Path:
@@ -164,10 +189,10 @@ class Repository:
         return next(filter(Path.is_dir, snapshots), snapshots[0])
 
     def _ensure_files(self, snapshot: Path, record: dict[str, Any], names: Sequence[str]) -> Path:
-        """Return a snapshot of this commit that has the files `names` and no truncated file."""
-        sizes = record["files"]
-        if not lacking(snapshot, sizes, names):
-            return snapshot
+        """Return a folder of this commit that has the files `names` and no truncated file."""
+        names = list(map(self._full_name, names))
+        if not lacking(snapshot, record["files"], names):
+            return snapshot / self._address.folder
         snapshot = self._writable_snapshot(snapshot.name)
         try:
             self._download(snapshot, record, names)
@@ -179,7 +204,7 @@ class Repository:
                 f"The Hub no longer has the commit {snapshot.name} of {self.name}.",
                 f"The next start takes what {self.revision} is now.",
             ) from None
-        return snapshot
+        return snapshot / self._address.folder
 
     def _download(self, snapshot: Path, record: dict[str, Any], names: Sequence[str]) -> None:
         commit, sizes = snapshot.name, record["files"]
@@ -221,10 +246,17 @@ class Repository:
     def _read_range(
         self, commit: str, sizes: files.Listing, name: str, start: int, length: int
     ) -> bytes:
-        reader = functools.partial(self._client.read, commit, name, sizes[name])
+        reader = functools.partial(self._client.read, commit, self._full_name(name), sizes[name])
         retries = Retries(self.settings.download_retry_window)
         end = min(start + length, sizes[name])
         return b"".join(retries.read(reader, start, end, f"{name} of {self.name}"))
+
+
+def _base_model(info: Any) -> str | None:
+    """Return the model that a repository's card names as its base, if it names exactly one."""
+    named = info.card_data and info.card_data.get("base_model")
+    named = named[0] if isinstance(named, list) and len(named) == 1 else named
+    return named if isinstance(named, str) and REPO_ID.fullmatch(named) else None
 
 
 def _has_optional_files(source: Source) -> bool:

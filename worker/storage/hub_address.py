@@ -1,15 +1,17 @@
 """Parse the name of a Hub repository: an id, an `hf://` URI or an address from the browser."""
 
 import re
-from urllib.parse import unquote
+from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 from worker.errors import SettingsError
 
 REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HOST = r"(?i:(https?://)?(www\.)?(huggingface|hf)\.co)/(models/)?"
+_ID = re.compile(rf"({_HOST})?(?P<repo>{REPO_ID.pattern})(@(?P<revision>\w[\w./%+-]*?))?/*")
 _WEB = re.compile(
-    r"""(?x) (?i:(https?://)?(www\.)?(huggingface|hf)\.co)/(models/)?
-    (?P<repo>([\w.-]+/)??[\w.-]+?) (\.git)?
-    (/(tree|commit|blob|resolve)/(?P<revision>refs/(pr|convert)/[^/?\#]+|[^/?\#]+)
+    rf"""(?x) {_HOST} (?P<repo>([\w.-]+/)??[\w.-]+?) (\.git)?
+    (/(?P<view>tree|commit|blob|resolve)/(?P<revision>refs/(pr|convert)/[^/?\#]+|[^/?\#]+)
         (?P<path>/[^?\#]+)?)?
     /* ([?\#].*)?"""
 )
@@ -19,14 +21,29 @@ _URI = re.compile(
 )
 
 
-def parse(name: str, revision: str | None, variable: str) -> tuple[str, str | None] | None:
-    """Return the repository's id and revision, or None if `name` is neither id nor address."""
-    if not (found := _WEB.fullmatch(name) or _URI.fullmatch(name)):
-        return (name.rstrip("/"), revision) if REPO_ID.fullmatch(name.rstrip("/")) else None
-    if path := (found["path"] or "").strip("/"):
+class Address(NamedTuple):
+    repo: str
+    revision: str | None = None
+    folder: str = ""  # The folder of the repository that holds the model, if not its root.
+
+    def uri(self) -> str:
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return f"hf://{self.repo}{revision}/{quote(self.folder)}".rstrip("/")
+
+
+def read(name: str, revision: str | None, variable: str) -> Address | None:
+    """Return what `name` refers to on the Hub, or None if it is neither an id nor an address.
+
+    `revision` is the one that a setting gives.
+    """
+    if not (match := _WEB.fullmatch(name) or _URI.fullmatch(name) or _ID.fullmatch(name)):
+        return None
+    found = match.groupdict()
+    path = unquote(found.get("path") or "").strip("/")
+    if path and found.get("view") in ("blob", "resolve"):
         raise SettingsError(
-            f"{name} ({variable}) names {path} inside a repository.",
-            f"Only whole repositories are served: give {found['repo']}, or download that part.",
+            f"{name} ({variable}) names the file {path} inside a repository.",
+            f"Give the whole repository, {found['repo']}, or one of its folders.",
         )
     named = found["revision"] and unquote(found["revision"])
     if named and revision and named != revision:
@@ -35,4 +52,14 @@ def parse(name: str, revision: str | None, variable: str) -> tuple[str, str | No
             f"{revision}.",
             "Remove one of them (for the model, that is MODEL_REVISION).",
         )
-    return found["repo"], named or revision
+    return Address(found["repo"], named or revision, path)
+
+
+def parse(name: str, revision: str | None, variable: str) -> tuple[str, str | None] | None:
+    """Return only the repository's id and revision, for callers that take no folder of it."""
+    if (found := read(name, revision, variable)) and found.folder:
+        raise SettingsError(
+            f"{name} ({variable}) names {found.folder} inside a repository.",
+            f"Only a whole repository can be used here: give {found.repo}, or download that part.",
+        )
+    return found[:2] if found else None

@@ -201,9 +201,9 @@ class Client:
                 "Set its revision (MODEL_REVISION for the model) to a branch, tag or commit.",
             )
         if response is not None:
-            return self._error_for_status(response.status_code, response.headers)
+            return self._error_for_status(response.status_code, response.headers, revision)
         if "HFValidationError" in types:
-            return self._error_for_status(404, {})
+            return self._error_for_status(404, {}, revision)
         if types & {"UnsupportedProtocol", "InvalidURL"}:
             return SettingsError("HF_ENDPOINT is not a web address.", "Begin it with https://.")
         if types & {"UnicodeEncodeError", "LocalProtocolError"}:
@@ -222,7 +222,7 @@ class Client:
             "Check HF_ENDPOINT and any proxy.",
         )
 
-    def _error_for_status(self, status: int, headers: Any) -> StartupError:
+    def _error_for_status(self, status: int, headers: Any, revision: str) -> StartupError:
         what, code, message = self.what, headers.get("x-error-code"), headers.get("x-error-message")
         token = "HF_TOKEN has no access" if self.settings.token else "HF_TOKEN is not set"
         detail = f"HTTP {status}" + (f", {excerpt(message, 300)}" if message else "")
@@ -244,9 +244,11 @@ class Client:
                 "Replace the token, or unset it if the model is public.",
             )
         if status in (401, 404):
+            # A mirror answers in the same way for a missing repository and a missing revision.
+            also = "" if revision == "main" else f" and the revision {revision!r}"
             return ModelError(
                 f"{what} was not found on the Hub, or it is private and {token}.",
-                "Check the spelling (owner/name), or set HF_TOKEN.",
+                f"Check the spelling (owner/name){also}, or set HF_TOKEN.",
             )
         if status == 403:
             remedy = "Set HF_TOKEN to a token whose permissions include reading this repository."

@@ -32,6 +32,17 @@ class Source:
     repair_key: str | None = None  # Replaces `revision` as the files' identity after a repair.
     # Returns the tensor headers of weight files, for use before those files are local.
     read_headers: Callable[[Sequence[str]], Mapping[str, Any]] | None = None
+    # Tells apart different files that have the same revision, such as two folders of an archive.
+    variant: str = ""
+    # A name for this source to which a subfolder can be appended, if `name` is not one.
+    address: str = ""
+    made_from: str | None = None  # The base model that a Hub repository's card names.
+
+    @property
+    def identity(self) -> str | None:
+        """A key that changes whenever the files do. None for a local folder."""
+        varied = self.variant and staging.digest(self.revision, self.variant)
+        return self.repair_key or varied or self.revision
 
     def json(self, name: str) -> dict[str, Any]:
         return files.read_json(self.folder / name)

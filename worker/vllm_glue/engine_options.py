@@ -1,6 +1,7 @@
 """Turn settings and a model into the arguments of `vllm serve`."""
 
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from worker.model import gpu_fit, pooling_config
 from worker.model.resolve import Model
 from worker.settings import Settings
 from worker.sizing.size_options import lora_limits, rope
+from worker.storage import hub_address
 from worker.vllm_glue.parsers import selection
 from worker.weights import model_json
 
@@ -47,10 +49,21 @@ def options(settings: Settings, model: Model) -> dict[str, Any]:
         chosen["log_level"] = settings.log_level
     if overrides := rope(settings, model.config):
         chosen["hf_overrides"] = model_json.overridden(chosen.get("hf_overrides", {}), overrides)
+    if draft := chosen.get("speculative_config"):
+        chosen["speculative_config"] = _with_hub_id(draft)
     if model.adapters or settings.allow_adapter_routes:
         chosen |= _lora(settings, model, chosen)
     chosen |= gpu_fit.options(settings, model, chosen)
     return _fork_safe_fusion(settings, chosen) | chosen
+
+
+def _with_hub_id(draft: dict[str, Any]) -> dict[str, Any]:
+    """Split a draft model's Hub address into the plain id and the revision that vLLM takes."""
+    name = str(draft.get("model") or "")
+    found = hub_address.parse(name, draft.get("revision"), "the draft model")
+    if not found or found[0] == name or os.path.exists(name):
+        return draft
+    return draft | {"model": found[0], "revision": found[1]}
 
 
 def arguments(chosen: dict[str, Any]) -> list[str]:

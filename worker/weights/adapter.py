@@ -12,7 +12,7 @@ from worker.settings import Settings
 from worker.storage import files, locations
 from worker.storage.source import Source
 from worker.tokenization import chat_template, tokenizer_files
-from worker.weights import headers, model_check
+from worker.weights import headers, model_check, weight_files
 
 # PEFT methods that vLLM cannot serve and peft cannot merge.
 _UNMERGEABLE = """PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT
@@ -76,10 +76,20 @@ def locate_model(settings: Settings, **hub_options: bool) -> tuple[Source | None
     remedy = "Set BASE_MODEL to a copy of the model that the adapter was trained on."
     if not (name := config.get("base_model_name_or_path")):
         raise ModelError(f"The adapter {named.name} does not name its base.", remedy)
-    revision = settings.base_model_revision or config.get("revision")
+    own_revision = None if settings.base_model_revision else config.get("revision")
+    # Unsloth used to write its own name there, to mark the adapters that it had trained.
+    if own_revision == "unsloth" and settings.repair_model:
+        logger.warning("Ignoring the revision 'unsloth' that %s gives for its base.", named.name)
+        own_revision = None
+    revision = settings.base_model_revision or own_revision
     try:
         return named, find(name, revision, f"the base of {named.name}")
     except ModelError as error:
+        if own_revision and repr(own_revision) in str(error):
+            raise ModelError(
+                f"{error.cause} The revision {own_revision!r} comes from adapter_config.json.",
+                f"Set BASE_MODEL_REVISION=main, or to the commit used in training. Or: {remedy}",
+            ) from None
         raise ModelError(error.cause, f"{error.remedy} Or: {remedy}") from None
 
 
@@ -89,7 +99,8 @@ def config_of(source: Source) -> dict[str, Any]:
         raise ModelError(
             f"{source.name} ({source.variable}) is not a PEFT adapter: it needs "
             f"adapter_config.json and {' or '.join(files.ADAPTER_WEIGHTS)}.",
-            "Give the folder that peft's save_pretrained wrote.",
+            weight_files.suggest_inner(source, ("adapter_config.json",))
+            or "Give the folder that peft's save_pretrained wrote.",
         )
     config = source.json("adapter_config.json")
     method = "aLoRA" if config.get("alora_invocation_tokens") else config.get("peft_type")

@@ -99,8 +99,8 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
 
 
 def _base_identity(base: Source, weights: list[str]) -> object:
-    if base.repair_key or base.revision:
-        return base.repair_key or base.revision
+    if base.identity:
+        return base.identity
     # A local folder has no revision, and hashing its weights would take too long.
     stats = {name: (base.folder / name).stat() for name in ["config.json", *weights]}
     sizes = {name: (stat.st_size, int(stat.st_mtime)) for name, stat in stats.items()}

@@ -26,7 +26,7 @@ def identity(source: Source, weights: Sequence[str]) -> str:
 
     A local folder is identified by its files' sizes and times, because hashing would take too long.
     """
-    if known := source.repair_key or source.revision:
+    if known := source.identity:
         return cache.digest(source.name, known, sorted(weights))
     names = (*files.small(source.listing), *weights)
     stats = {name: (source.folder / name).stat() for name in names}

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from worker.errors import ModelError
 from worker.settings import Settings
-from worker.storage import files
+from worker.storage import archive, files, gguf
 from worker.storage.source import Source
+
+_CONFIGS = ("config.json", "adapter_config.json")
 
 
 def weight_names(source: Source, settings: Settings) -> list[str]:
@@ -43,22 +45,34 @@ def weight_file(path: Path) -> None:
 def _gguf_error(source: Source) -> ModelError | None:
     if not any(name.endswith(".gguf") for name in source.listing):
         return None
-    return ModelError(
-        f"{source.name} holds GGUF weights, which vLLM does not load.",
-        "Use the original safetensors model, or its AWQ, GPTQ or FP8 version.",
-    )
+    return gguf.error(source.name, source.variable, source.made_from)
 
 
 def not_a_model(source: Source) -> ModelError:
     """Return the error for a source without a config, suggesting a subfolder that has one."""
-    marks = ("/config.json", "/adapter_config.json")
-    inner = [name.rpartition("/")[0] for name in source.listing if name.endswith(marks)]
-    best = min(inner, key=_least_deep_then_newest, default=None)
-    hint = f"Did you mean {source.name.rstrip('/')}/{best}?" if best else ""
     return _gguf_error(source) or ModelError(
         f"{source.name} ({source.variable}) has neither config.json nor adapter_config.json.",
-        hint or "Give a model saved by transformers, or an adapter saved by peft.",
+        suggest_inner(source) or "Give a model saved by transformers, or an adapter saved by peft.",
     )
+
+
+def suggest_inner(source: Source, marks: tuple[str, ...] = _CONFIGS) -> str:
+    """Return a question that names the best model inside `source`, or "" if there is none.
+
+    That is a folder with one of the files `marks`, or else an archive.
+    """
+    names = set(source.listing)
+    if not source.download:  # The listing of a local folder is only two levels deep.
+        deeper = (*source.folder.glob("*/*/*"), *source.folder.glob("*/*/*/*"))
+        names |= {path.relative_to(source.folder).as_posix() for path in deeper}
+    parts = [name.rpartition("/") for name in names]
+    inner = {folder for folder, _, file in parts if folder and file in marks}
+    # A checkpoint has no weights if training was stopped while it was saved.
+    saved = {folder for folder, _, file in parts if files.MAIN_WEIGHTS.fullmatch(file)}
+    on_hub = source.address.startswith("hf://")
+    archives = [name for name in names if name.endswith(archive.SUFFIXES) and not on_hub]
+    best = min(inner & saved or inner or archives, key=_least_deep_then_newest, default=None)
+    return f"Did you mean {(source.address or source.name).rstrip('/')}/{best}?" if best else ""
 
 
 def _least_deep_then_newest(folder: str) -> tuple[int, bool, list[int], str]:
