@@ -56,6 +56,14 @@ class TestAChatModelWithAnAdapter:
         answer = client(server).completions.create(model="tuned", prompt=PROMPT, **GREEDY)
         assert answer.choices[0].text == adapters("plain")[1](PROMPT)[2] != reference(PROMPT)[2]
 
+    def test_the_request_log(self, server):
+        answer = client(server).completions.create(model="tuned", prompt=PROMPT, n=2, max_tokens=3)
+        line, usage = server.logged_request(answer.id), answer.usage
+        assert line["prompt_tokens"] == usage.prompt_tokens
+        assert line["completion_tokens"] == usage.completion_tokens
+        assert {*line["finish_reason"].split(",")} == {one.finish_reason for one in answer.choices}
+        assert 0 <= line["queue_ms"] < line["time_to_first_token_ms"] < line["duration_ms"]
+
     def test_the_prompts_log_probabilities_in_tgis_details(self, server):
         import torch
 
@@ -99,4 +107,6 @@ def test_an_embedding(workers):
     mean = transformers.AutoModel.from_pretrained(folder)(**tokens).last_hidden_state[0].mean(0)
     with workers.http({"MODEL_NAME": folder, "SERVED_MODEL_NAME": "m"}) as server:
         answer = client(server).embeddings.create(model="m", input=PROMPT)
+        line = server.logged_request(answer.id)
+    assert (line["prompt_tokens"], line["status"]) == (len(tokens["input_ids"][0]), 200)
     assert answer.data[0].embedding == pytest.approx((mean / mean.norm()).tolist(), abs=1e-4)

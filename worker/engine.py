@@ -22,7 +22,15 @@ from worker.model import pooling_config
 from worker.model.resolve import NO_LORA_LAYERS, Model, find_model
 from worker.settings import Settings
 from worker.tokenizer import Tokenizer
-from worker.vllm_glue import cpu_tuning, dry_load, engine_options, patches, tasks, vllm_config
+from worker.vllm_glue import (
+    cpu_tuning,
+    dry_load,
+    engine_options,
+    patches,
+    request_usage,
+    tasks,
+    vllm_config,
+)
 from worker.vllm_glue.media_connector import fetch_audio, guard_media
 from worker.vllm_glue.parsers import selection, serving
 from worker.vllm_glue.start_tuning import TokenizerCopies, trimming_the_engines_heap
@@ -251,6 +259,8 @@ class Engine:
         if self.made_from:
             guard_media(self.made_from[0].allowed_media_networks)
             serving.fit_to_requests(self.made_from[0], self.parsers, self.app.state)
+            if self.made_from[0].request_log:
+                request_usage.report(self.app.state)
         # vLLM's error handler sets `should_exit` on uvicorn's server, which we do not have.
         self.app.state.server = SimpleNamespace(should_exit=False)
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))

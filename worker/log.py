@@ -24,7 +24,10 @@ _SECRET_FORMS = re.compile(
     | ( --(?:hf|api)[-_](?:token|key)[=\s]+ ) \S+                            # argument
     """
 )
-_LINE_BREAKS = {code: repr(chr(code))[1:-1] for code in (10, 11, 12, 13, 27, 0x85, 0x2028, 0x2029)}
+# The characters that end a line or that a terminal takes for a command: all of C0 but the tab, DEL,
+# C1, and Unicode's two separators.
+_CONTROLS = (*range(9), *range(10, 32), *range(0x7F, 0xA0), 0x2028, 0x2029)
+_ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROLS}
 _secrets: set[str] = set()
 
 
@@ -50,7 +53,8 @@ def masked_json(value: Any, key: str = "") -> Any:
 
 
 def one_line(text: str) -> str:
-    return text.translate(_LINE_BREAKS)
+    """Escape line breaks and other control characters, so that the text stays one plain line."""
+    return text.translate(_ESCAPES)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -191,6 +191,7 @@ class Settings(BaseSettings):
     log_level: Literal["CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG"] = _field(
         "INFO", "For the worker and for vLLM."
     )
+    request_log: bool = _field(True, "Write one JSON line for each request, at any log level.")
     startup_timeout: int | None = _field(
         None, "Seconds that the engine may take to load, after the download. Unset: 3,600.", ge=1
     )

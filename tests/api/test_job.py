@@ -72,7 +72,7 @@ async def test_what_reaches_the_app(given, path, body):
         ({"openai_input": "x"}, "openai_input must be an object"),
         ({"openai_input": {"messages": [], "guided_json": {}}}, "structured_outputs"),
         ({"route": "/v1/load_lora_adapter", "body": {"a": 1}}, "is not served"),
-        ({"route": "/metrics"}, "is not served"),
+        ({"route": "/load"}, "is not served"),
         ({"route": "/v1/completions"}, "takes POST"),
         ({"prompt": "\ud800"}, "surrogate"),
         ({"prompt": "x", "n": "129"}, "MAX_N"),

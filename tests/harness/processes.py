@@ -104,6 +104,11 @@ class Process:
         assert match, f"{pattern!r} is not in the log:\n{self.log[-6000:]}"
         return match
 
+    def logged_request(self, id):
+        """The request log's line with this id, or with this start of an `engine_id`."""
+        found = self.wait_for_log(rf'(?m)^\{{"event": "request".*id": "{re.escape(id)}["-].*', 60)
+        return json.loads(found[0])
+
     def wait(self, timeout=300):
         status = self.popen.wait(timeout)
         self._reader.join(10)

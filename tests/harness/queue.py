@@ -60,6 +60,7 @@ class Queue(LoopbackServer):
         self.dropped = 0
         self.polling = threading.Event()
         self.pinged = threading.Event()
+        self.ping_status = 200
         self._random = random.Random(0)
         self._waiting = collections.deque()
         self._stops = collections.deque()
@@ -140,6 +141,7 @@ class Queue(LoopbackServer):
             response = web.json_response({"jobsToStop": await self._poll(self._stops, 1000)})
         elif kind == "ping":
             self.pinged.set()
+            response.set_status(self.ping_status)
         elif fault and fault != LOST_REPLY:
             response = web.Response(status=500 if drop else fault)
         elif len(data) > (CHUNK_LIMIT if kind == "job-stream" else RESULT_LIMIT):

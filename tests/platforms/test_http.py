@@ -90,7 +90,7 @@ def test_openai_and_anthropic_clients(server, reference):
         assert answer.choices[0].message.content == text
     stream = client.completions.create(model="", prompt=PROMPT, stream=True, **GREEDY)
     assert "".join(chunk.choices[0].text for chunk in stream) == reference(PROMPT)[2]
-    with pytest.raises(openai.NotFoundError, match="Loaded adapters: plain"):
+    with pytest.raises(openai.NotFoundError, match="GET /v1/models lists its adapters"):
         client.completions.create(model="typo", prompt=PROMPT)
 
     claude = anthropic.Anthropic(base_url=server.url, api_key="none")
@@ -319,6 +319,26 @@ def test_a_disconnect_frees_the_engine(server, stream):
     with raw_request(server, "/invocations", endless):
         assert eventually(lambda: running() == "1", 30)
     assert eventually(lambda: running() == "0", 10)  # It would run for minutes.
+
+
+def test_a_request_is_logged_with_the_engines_figures(server):
+    body = {"messages": MESSAGES, "model": "plain", "n": 2, "max_tokens": 5, "ignore_eos": True}
+    answer = server.http.post("/invocations", json=body)
+    line, usage = server.logged_request(answer.json()["id"]), answer.json()["usage"]
+    assert line["id"] == answer.headers["x-request-id"]
+    assert (line["route"], line["model"], line["status"]) == ("/v1/chat/completions", "plain", 200)
+    assert (line["prompt_tokens"], line["completion_tokens"]) == (usage["prompt_tokens"], 10)
+    assert line["finish_reason"] == "length"
+    assert 0 <= line["queue_ms"] < line["time_to_first_token_ms"] < line["duration_ms"]
+
+    # This stream reports no usage, and its caller leaves.
+    endless = {"inputs": PROMPT, "parameters": {"max_new_tokens": 900}, "stream": True}
+    with server.http.stream("POST", "/", json=endless, headers={"x-request-id": "left"}) as stream:
+        next(stream.iter_lines())
+    line = server.logged_request("left")
+    assert (line["status"], line["finish_reason"], line["prompt_tokens"]) == (499, "abort", 5)
+    assert line["completion_tokens"] >= 1 and line["model"] == CHAT_MODEL
+    assert "France" not in server.log
 
 
 def test_last_of_all_sigterm_ends_every_process(server):

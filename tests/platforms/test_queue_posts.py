@@ -16,7 +16,7 @@ TEXT = "Count 1 2 3 4 5"
 @pytest.fixture(scope="module", params=["1.12", "1.10"])
 def queue(request):
     sdk = {"PYTHONPATH": Path(sys.prefix, "runpod-1.10")} if request.param == "1.10" else {}
-    with Queue() as queue, tiny_worker(sdk | queue.env):
+    with Queue() as queue, tiny_worker(sdk | queue.env) as queue.worker:
         yield queue
 
 
@@ -28,6 +28,12 @@ def test_a_post_that_was_not_stored_is_sent_again(queue, post, fault):
     assert job.result(30) == {"output": job.chunks}
     assert streamed_text(job.chunks) == TEXT
     assert (len(job.results), len(job.faults)) == (1, 4)
+
+
+def test_a_refused_heartbeat_is_logged(queue):
+    queue.ping_status = 414
+    queue.worker.wait_for_log("RunPod refused a heartbeat with HTTP 414.*MAX_CONCURRENCY", 60)
+    queue.ping_status = 200
 
 
 def test_a_chunk_whose_reply_was_lost_is_whole_in_the_result_and_marked_in_the_stream(queue):

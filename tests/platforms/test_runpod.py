@@ -195,6 +195,14 @@ class TestChatModel:
         for private in (TOKEN, "guards-http-only", "very private", "\nERROR forged"):
             assert private not in log + commands
 
+    def test_a_job_is_logged_under_its_id_and_can_fetch_the_metrics(self, queue):
+        job = queue.submit({"prompt": PROMPT, "max_tokens": 7, "ignore_eos": True, "stream": True})
+        job.output()
+        line = queue.worker.logged_request(job.id)
+        assert (line["prompt_tokens"], line["completion_tokens"], line["status"]) == (5, 7, 200)
+        (output,) = queue.submit({"route": "/metrics"}).output()
+        assert "vllm:num_requests_running" in output["metrics"]
+
     def test_the_heartbeat_can_be_stopped_without_harm(self, queue, reference):
         assert queue.pinged.wait(10)
         family = queue.worker.family()

@@ -30,6 +30,9 @@ class Exchange:
         self.body = b""
         self.extra_headers: dict[str, str] = {}  # Headers to add to the response.
         self.begun = False  # Whether the status and the headers have been sent.
+        self.status = 0
+        self.ended = False  # Whether the whole response has been sent.
+        self.error: RequestError | None = None
         # A dialect replaces these two functions, so that errors have the format that its clients
         # read. The first gives a status and a body, the second the last event of a stream.
         self.error_response: Callable[[RequestError], tuple[int, object]] = lambda error: (
@@ -46,6 +49,7 @@ class Exchange:
     async def reply_bytes(self, data: bytes, media_type: str = "", status: int = 200) -> None:
         headers = {} if status == 204 else {"content-length": str(len(data))}
         await self._start(status, headers | ({"content-type": media_type} if media_type else {}))
+        self.ended = True
         await self._send({"type": "http.response.body", "body": data})
 
     async def begin(self, media_type: str) -> None:
@@ -59,11 +63,14 @@ class Exchange:
             await self._send(message)
 
     async def end(self) -> None:
+        self.ended = True
         await self._send({"type": "http.response.body", "body": b""})
 
     async def fail(self, error: RequestError) -> None:
         """Send the error as the response, or as the last event if a stream has begun."""
+        self.error = error
         if self.begun:
+            self.status = error.status
             await self.write(self.error_event(error))
             await self.end()
         else:
@@ -71,7 +78,7 @@ class Exchange:
             await self.reply(content, status)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
-        self.begun = True
+        self.begun, self.status = True, status
         pairs = {**headers, **self.extra_headers}.items()
         encoded = [(name.encode(), value.encode("latin-1")) for name, value in pairs]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from worker import __version__, request_log
 from worker.api import as_trained, audio, failures, limits, request_rules, routes, sse, vllm_errors
 from worker.api.asgi import App, Call
 from worker.api.foreign_ids import LANGCHAINS_MODEL
@@ -141,7 +142,7 @@ class Gateway:
         # Clients use the first entry as the model, so list the served adapter before its base.
         if path == routes.MODELS and self.served.base_name:
             result["data"].sort(key=lambda model: model["id"] not in self.served.names)
-        return result
+        return result | {"llm_worker": __version__} if path == routes.VERSION else result
 
     async def events(self, call: Call) -> AsyncIterator[list[str]]:
         """Yield a stream's events in lists. Each list has the events completed since the last one.
@@ -164,6 +165,10 @@ class Gateway:
 
     def model_name(self, asked: object) -> str:
         """Return the name under which vLLM serves the model or adapter that a caller asked for."""
+        request_log.note_model(name := self._served_name(asked))
+        return name
+
+    def _served_name(self, asked: object) -> str:
         served = self.served
         if asked in served.adapters or (asked and asked == served.base_name):
             return str(asked)
@@ -173,9 +178,10 @@ class Gateway:
         is_url = isinstance(asked, str) and asked.startswith(("http://", "https://"))
         if asked in (*_PLACEHOLDERS, *served.names) or is_url or any_name:
             return served.names[0]
+        # The adapters are not listed: each may belong to another customer.
         raise failures.not_found(
             f"The model or adapter {excerpt(asked)} does not exist. The model is "
-            f"{', '.join(served.names)}. Loaded adapters: {', '.join(served.adapters) or 'none'}.",
+            f"{', '.join(served.names)}. GET {routes.MODELS} lists its adapters.",
             "model",
         )
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from worker.api import failures, http_dispatch, limits
+from worker import request_log
+from worker.api import failures, http_dispatch, limits, routes
 from worker.api.asgi import Message, Receive, Send
 from worker.api.exchange import Exchange
 from worker.api.gateway import Gateway
@@ -57,6 +58,7 @@ class HttpApp:
             return
         row = http_dispatch.row_for(scope)
         http_dispatch.use_errors(row, self._settings, exchange)
+        entry = self._log_entry(exchange)
         self.active += 1
         try:
             async with asyncio.timeout(self._settings.request_timeout + _WRITE_SECONDS):
@@ -65,6 +67,18 @@ class HttpApp:
             logger.warning("Dropped a client that did not send or read within REQUEST_TIMEOUT.")
         finally:
             self.active -= 1
+            entry.route = exchange.path  # A request to /invocations has its real route by now.
+            has_status = exchange.ended or exchange.error
+            entry.write(exchange.status if has_status else request_log.CALLER_LEFT, exchange.error)
+
+    def _log_entry(self, exchange: Exchange) -> request_log.Entry:
+        """Begin the request's line in the log, and put its id in the response's headers."""
+        headers = exchange.headers
+        id = headers.get("x-amzn-sagemaker-inference-id") or headers.get("x-request-id")
+        enabled = self._settings.request_log and exchange.path != routes.METRICS
+        entry = request_log.begin(id, exchange.path, enabled=enabled)
+        exchange.extra_headers["x-request-id"] = entry.id
+        return entry
 
     async def _serve(self, row: http_dispatch.Row, exchange: Exchange, request: Request) -> None:
         body = bytearray()

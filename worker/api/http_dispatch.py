@@ -72,8 +72,7 @@ async def dispatch(gateway: Gateway, exchange: Exchange, body: Body) -> None:
     if exchange.path != "/" and invocations.names_the_endpoint(gateway, body):
         del body["model"]
     if path and routes.ALLOWED.get(path) == "GET":  # SageMaker can only post.
-        exchange.method = "GET"
-        await openai.forward(gateway, exchange, path, None)
+        await invocations.get(gateway, exchange, path)
     elif path in audio.ROUTES or (not path and speech.is_request(body, gateway.served)):
         await speech.answer(gateway, exchange, body)
     elif not path and tei.is_request(body, gateway.served):
@@ -135,11 +134,6 @@ async def _rerank(gateway: Gateway, exchange: Exchange, body: Body) -> None:
         await openai.forward(gateway, exchange, "/rerank", _with_adapter(exchange, body))
 
 
-async def _metrics(gateway: Gateway, exchange: Exchange) -> None:
-    async with gateway.own_call("GET", "/metrics") as call:
-        await exchange.reply_bytes(await call.read_all(), call.headers["content-type"])
-
-
 async def _forward_to_vllm(gateway: Gateway, exchange: Exchange) -> None:
     routes.require_allowed(exchange.method, exchange.path)
     body = await limits.read(exchange.body, gateway.settings) if exchange.method == "POST" else None
@@ -166,7 +160,6 @@ TABLE = (
     Row("POST", "/rerank", _rerank, takes_json=True),
     *(Row("POST", path, speech.upload) for path in audio.ROUTES),
     Row("GET", "/info", _reply_with(tgi.info)),
-    Row("GET", "/metrics", _metrics),
     Row("GET", "/execution-parameters", _reply_with(invocations.execution_parameters)),
     *(
         Row(method, f"{prefix}/adapters{{rest:path}}", adapters.manage)

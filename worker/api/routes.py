@@ -10,12 +10,15 @@ from worker.errors import RequestError, did_you_mean, excerpt
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 MODELS = "/v1/models"
+METRICS = "/metrics"
+VERSION = "/version"
+AMENDED = (MODELS, VERSION)  # `Gateway.json` adds to vLLM's answers on these routes.
 GENERATING = (CHAT, f"{CHAT}/batch", COMPLETIONS, "/v1/responses", "/v1/messages")
 
 _POST = f"""{CHAT} {CHAT}/batch {COMPLETIONS} /v1/responses /v1/messages /v1/messages/count_tokens
     /v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank
     /v1/audio/transcriptions /v1/audio/translations /tokenize /detokenize""".split()
-ALLOWED = dict.fromkeys(_POST, "POST") | dict.fromkeys((MODELS, "/health", "/version"), "GET")
+ALLOWED = dict.fromkeys(_POST, "POST") | dict.fromkeys((MODELS, "/health", VERSION, METRICS), "GET")
 
 
 def require_allowed(method: str, path: str) -> None:

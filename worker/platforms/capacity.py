@@ -7,6 +7,9 @@ _FIRST_GUESS_TOKENS = 128
 _SAMPLE_REQUESTS = 16
 # Take 25% more jobs than fit, because RunPod's SDK refills a full worker only once a second.
 _HEADROOM = 1.25
+# The SDK's heartbeat names every held job in its URL, with up to 47 bytes each. This many stay
+# below 16 kB, which is a common limit of proxies. RunPod does not publish its own.
+_MOST_JOBS = 320
 
 
 @dataclass
@@ -25,7 +28,7 @@ class Capacity:
     @property
     def jobs(self) -> int:
         fit = (self.kv_cache_tokens or math.inf) / self._tokens_per_request
-        return max(math.ceil(min(self.max_sequences, fit) * _HEADROOM), 2)
+        return min(max(math.ceil(min(self.max_sequences, fit) * _HEADROOM), 2), _MOST_JOBS)
 
 
 def worth_changing(current: int, wanted: int, *, idle: bool) -> bool:

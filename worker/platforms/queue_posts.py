@@ -5,6 +5,7 @@ gap in a stream or a job without an end.
 """
 
 import asyncio
+import functools
 import json
 import time
 from contextvars import ContextVar
@@ -67,6 +68,26 @@ def install() -> None:
 
     ours = {"stream_result": stream_result, "send_result": send_result}
     patches.apply(patches.QUEUE_POSTS, lambda target, _: ours[target.partition(":")[2]])
+
+
+def log_refused_heartbeats() -> None:
+    """Log a heartbeat that RunPod refuses. The SDK's heartbeat process ignores a 4xx status."""
+
+    def check(response: Any, **_: object) -> None:
+        if not response.ok:
+            logger.warning(
+                "RunPod refused a heartbeat with HTTP %d, and may count this worker's jobs as "
+                "lost. Its URL names every job and had %d bytes; MAX_CONCURRENCY limits the jobs.",
+                response.status_code,
+                len(response.url),
+            )
+
+    def checked_session(make_session: Any) -> Any:
+        session = make_session()
+        session.hooks["response"].append(check)
+        return session
+
+    patches.apply(patches.HEARTBEAT_STATUS, lambda _, own: functools.partial(checked_session, own))
 
 
 def queue_error(message: str) -> RequestError:

@@ -7,11 +7,12 @@ import os
 import platform
 import sys
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from worker import request_log
 from worker.api.dialects import job
 from worker.errors import RequestError, SettingsError, StartupError
 from worker.host import environment, process
@@ -51,23 +52,30 @@ def fail_jobs(error: StartupError, seconds: float) -> None:
     import_sdk()
     logger.error("%s Failing jobs with this for %g s.", error, seconds)
     closes = time.monotonic() + seconds
-    formats = _stream_formats()
+    formats = _settings_for_refusals()
 
     def close(_: int) -> None:
         nonlocal closes
         closes = time.monotonic()
 
     async def handler(given: dict[str, Any]) -> AsyncGenerator[Any, None]:
-        for output in job.refusal(given.get("input"), startup_failure(error), formats):
+        for output in _refuse(given, startup_failure(error), formats):
             yield output
 
     intake = Intake(lambda: 64, lambda: time.monotonic() > closes, lambda: closes + 3, close)
     intake.run(handler, ())
 
 
-def _stream_formats() -> Settings | None:
-    """Read only the settings for a stream's format, which may be valid when others are not."""
-    names = ("STREAM_FORMAT", "RAW_OPENAI_OUTPUT")
+def _refuse(given: dict[str, Any], error: RequestError, settings: Settings | None) -> Iterator[Any]:
+    """Log a job that will not be run, and return its outputs."""
+    entry = request_log.begin(given.get("id"), None, enabled=not settings or settings.request_log)
+    entry.write(error.status, error)
+    return job.refusal(given.get("input"), error, settings)
+
+
+def _settings_for_refusals() -> Settings | None:
+    """Read only the settings for refusing jobs, which may be valid when others are not."""
+    names = ("STREAM_FORMAT", "RAW_OPENAI_OUTPUT", "REQUEST_LOG")
     try:
         return Settings(environ={name: os.environ[name] for name in names if name in os.environ})
     except SettingsError:
@@ -87,10 +95,10 @@ def handler_for(service: Supervisor) -> Handler:
 
     async def handler(given: dict[str, Any]) -> AsyncGenerator[Any, None]:
         if refusal := service.refusal():
-            for output in job.refusal(given.get("input"), refusal, settings):
+            for output in _refuse(given, refusal, settings):
                 yield output
             return
-        outputs = job.run(service.gateway, given.get("input"))
+        outputs = job.run(service.gateway, given.get("input"), given.get("id", ""))
         lock = asyncio.Lock()  # A generator cannot be closed in the middle of a step.
 
         async def step(error: RequestError | None) -> Any:
@@ -168,6 +176,7 @@ class Intake:
         import runpod
 
         queue_posts.install()
+        queue_posts.log_refused_heartbeats()
         _let_jobs_begin_before_they_stop()
         # After each socket call, the SDK's thread waits up to this interval for the GIL, which the
         # engine's thread holds. Python's default of 5 ms would slow every post.

@@ -131,8 +131,8 @@ STOP_JOB = Patch(
     check=lambda scaler, name: _is_used(scaler, name) and _is_used(scaler, "jobs_tasks"),
 )
 
-# Optional patches. Without one of these a start is slower or uses more memory, or a rare model is
-# refused with an error.
+# Optional patches. Without one of these a start is slower or uses more memory, the log says
+# less, or a rare model is refused with an error.
 _optional = functools.partial(Patch, required=False)
 
 UNSTATED_LENGTH = _optional(
@@ -168,6 +168,18 @@ PROCESSOR_NAME = _optional(
         == sys.modules["runpod.serverless.utils.rp_debugger"].PROCESSOR
     ),
     link="https://github.com/workhorsy/py-cpuinfo/issues/205",
+)
+REQUEST_USAGE = _optional(
+    "state:engine_client.output_processor.add_request "
+    "state:engine_client.output_processor._update_stats_from_finished",
+    "the request log has no tokens, finish reason or times from the engine",
+    check=lambda processor, name: (
+        _is_used(processor, name, "vllm.v1.engine.async_llm") or _is_used(processor, name)
+    ),
+)
+HEARTBEAT_STATUS = _optional(
+    f"{_SDK}.rp_ping:SyncClientSession",
+    "nothing is logged when RunPod refuses a heartbeat, and may count the worker's jobs as lost",
 )
 # Only on a CPU; see cpu_tuning.py.
 COMPILED_MODEL_LOAD = _optional(

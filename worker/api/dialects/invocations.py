@@ -7,7 +7,8 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from worker.api import asgi, failures, limits
+from worker.api import asgi, failures, limits, routes
+from worker.api.dialects import openai
 from worker.api.exchange import JSON_LINES, Exchange
 from worker.api.gateway import Gateway
 from worker.errors import RequestError, excerpt
@@ -58,6 +59,24 @@ def take_adapter(exchange: Exchange, body: dict[str, Any]) -> str | None:
     if named and not isinstance(named, str):
         raise RequestError(f"adapters must name one adapter, not {excerpt(named)}.")
     return exchange.headers.get("x-amzn-sagemaker-adapter-identifier") or named or None
+
+
+async def get(gateway: Gateway, exchange: Exchange, path: str) -> None:
+    """Answer a route that takes no body, such as /v1/models.
+
+    IAM can limit a caller to one adapter's component, so such a caller sees no other adapter.
+    """
+    exchange.method, exchange.path = "GET", path
+    adapter = take_adapter(exchange, {})
+    if adapter and path == routes.METRICS:
+        message = "The metrics are of all adapters; ask the model's own component for them."
+        raise RequestError(message, 403, "PermissionDeniedError")
+    if adapter and path == routes.MODELS:
+        models = await gateway.json("GET", path)
+        own = [model for model in models["data"] if model["id"] == adapter]
+        await exchange.reply(models | {"data": own})
+    else:
+        await openai.forward(gateway, exchange, path, None)
 
 
 def execution_parameters(gateway: Gateway) -> dict[str, object]:

@@ -4,12 +4,14 @@ RunPod's SDK posts each yielded output and waits for the reply, so one output ca
 that has arrived since the previous one. A failed job ends with `{"error": "<JSON>"}`.
 """
 
+import asyncio
 import contextlib
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
+from worker import request_log
 from worker.api import failures, limits, routes, sse, tools
 from worker.api.dialects import job_input
 from worker.api.gateway import Gateway
@@ -24,15 +26,18 @@ _FAST_STREAM_SECONDS = 0.1
 _FAST_STREAM_EVENTS = 8  # A stream counts as fast when this many events arrive at once.
 
 
-async def run(gateway: Gateway, given: object) -> AsyncGenerator[Any, None]:
+async def run(gateway: Gateway, given: object, id: str = "") -> AsyncGenerator[Any, None]:
     """Run the job whose input is `given`, and yield its outputs. Errors are yielded, not raised.
 
-    The consumer can fail the job by throwing a `RequestError` into this generator.
+    The consumer can fail the job by throwing a `RequestError` into this generator. `id` is the
+    job's id, for the request log.
     """
     settings = gateway.settings
+    entry = request_log.begin(id, None, enabled=settings.request_log)
     inside_event = False
     try:
         job = job_input.parse(given, settings, gateway.served)
+        entry.route = job.path
         total = _ENVELOPE_BYTES
         async with contextlib.aclosing(_outputs(gateway, job)) as groups:
             async for outputs in groups:
@@ -48,12 +53,17 @@ async def run(gateway: Gateway, given: object) -> AsyncGenerator[Any, None]:
                 for output in outputs:
                     yield output
                 inside_event = False
+        entry.write(200)
         return
+    except (asyncio.CancelledError, GeneratorExit):
+        entry.write(request_log.CALLER_LEFT)
+        raise
     except RequestError as error:
         problem = error
     except Exception as error:
         logger.exception("A job failed unexpectedly.")
         problem = failures.internal(f"Internal error: {error!r}")
+    entry.write(problem.status, problem)
     for output in refusal(given, problem, settings):
         # If the consumer throws in a second error, ignore it and go on reporting the first.
         with contextlib.suppress(RequestError):
@@ -97,7 +107,7 @@ def _sends_parsed_chunks(settings: Settings, path: str) -> bool:
 
 async def _outputs(gateway: Gateway, job: job_input.Job) -> AsyncGenerator[list[Any], None]:
     """Yield the job's outputs in lists. A list has one output, or the pieces of one huge event."""
-    if job.path == routes.MODELS:
+    if job.path in routes.AMENDED:
         yield [await gateway.json(job.method, job.path)]
         return
     limit = gateway.settings.max_chunk_bytes - _ENVELOPE_BYTES
@@ -123,6 +133,8 @@ async def _outputs(gateway: Gateway, job: job_input.Job) -> AsyncGenerator[list[
 
 def _unstreamed(job: job_input.Job, data: bytes, warning: str | None) -> Any:
     """Return the job's output for a response that is not a stream."""
+    if job.path == routes.METRICS:
+        return {"metrics": data.decode()}
     try:
         result = json.loads(data or b"{}")
     except ValueError:

@@ -18,7 +18,7 @@ async def forward(
     With `as_lines`, a stream is sent as LMI sends it: one JSON object per line, and no `[DONE]`.
     """
     exchange.path = path
-    if path == routes.MODELS:
+    if path in routes.AMENDED:
         await exchange.reply(await gateway.json(exchange.method, path))
         return
     headers = {name: exchange.headers[name] for name in _PASSED_ON if name in exchange.headers}

@@ -1,0 +1,119 @@
+"""Write one JSON line for each request: who asked for what, how it ended, and how long it took.
+
+The line never holds a prompt, an answer or an error's message, which can quote a prompt.
+docs/operating.md describes its fields.
+"""
+
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from worker.errors import RequestError
+
+CALLER_LEFT = 499  # nginx's status for a request that its caller gave up.
+_LONGEST_TEXT = 200  # Ids and routes are the caller's text, so they are cut.
+_FORMAT = 1
+
+
+class Usage(NamedTuple):
+    """What the engine has done for one sequence. A request can have several."""
+
+    id: str  # vLLM's id, which starts with the `id` of the answer.
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    queue_seconds: float | None
+    first_token_at: float | None  # A Unix time.
+
+
+class Entry:
+    """Collects the facts about one request, for `write` to put in its line."""
+
+    def __init__(self, id: str, route: str | None, enabled: bool) -> None:
+        self.id = id[:_LONGEST_TEXT]
+        self.route = route
+        self.model: str | None = None
+        self._began_at, self._began = time.time(), time.monotonic()
+        self._running: dict[object, Callable[[], Usage]] = {}
+        self._total: Usage | None = None
+        self._finish_reasons: set[str] = set()
+        self._is_due = enabled
+
+    def follow(self, usage: Callable[[], Usage]) -> Callable[[str], None]:
+        """Count a sequence that enters the engine. Returns the function to call when it ends."""
+        self._running[key := object()] = usage
+        return functools.partial(self._finish, key)
+
+    def _finish(self, key: object, reason: str) -> None:
+        if usage := self._running.pop(key, None):
+            self._finish_reasons.add(reason)
+            self._total = _sum(self._total, usage()) if self._total else usage()
+
+    def write(self, status: int, error: RequestError | None = None) -> None:
+        """Write the line to stderr, unless that has been done or the log is off."""
+        if not self._is_due:
+            return
+        self._is_due = False
+        for key in list(self._running):
+            self._finish(key, "abort")
+        total = self._total
+        began = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(self._began_at))
+        first_token = total and total.first_token_at and total.first_token_at - self._began_at
+        line = {
+            "event": "request",
+            "format": _FORMAT,
+            "time": f"{began}.{int(self._began_at % 1 * 1000):03}Z",
+            "id": self.id,
+            "engine_id": total and total.id[:_LONGEST_TEXT],
+            "route": self.route and self.route[:_LONGEST_TEXT],
+            "model": self.model,
+            "status": status,
+            "error": error and error.kind,
+            "finish_reason": ",".join(sorted(self._finish_reasons)) or None,
+            "prompt_tokens": total and total.prompt_tokens,
+            "cached_tokens": total and total.cached_tokens,
+            "completion_tokens": total and total.completion_tokens,
+            "queue_ms": _milliseconds(total and total.queue_seconds),
+            "time_to_first_token_ms": _milliseconds(first_token),
+            "duration_ms": _milliseconds(time.monotonic() - self._began),
+        }
+        # With "[" escaped, a caller's id cannot pass for a message that begins "[llm-worker]".
+        sys.stderr.write(json.dumps(line).replace("[", "\\u005b") + "\n")
+
+
+# The entry of the request that is being served; None for the worker's own, or without REQUEST_LOG.
+current = ContextVar[Entry | None]("request_log", default=None)
+
+
+def begin(id: object, route: str | None, *, enabled: bool) -> Entry:
+    """Make an entry the `current` one. It has the caller's or platform's `id`, or a random one."""
+    entry = Entry(str(id or os.urandom(16).hex()), route, enabled)
+    current.set(entry if enabled else None)
+    return entry
+
+
+def note_model(name: str) -> None:
+    """Record the model or adapter that answers the current request."""
+    if entry := current.get():
+        entry.model = name
+
+
+def _sum(a: Usage, b: Usage) -> Usage:
+    """Add the tokens of two sequences, and keep the longer queue and the earlier first token."""
+    return Usage(
+        a.id,
+        a.prompt_tokens + b.prompt_tokens,
+        a.cached_tokens + b.cached_tokens,
+        a.completion_tokens + b.completion_tokens,
+        max((one.queue_seconds for one in (a, b) if one.queue_seconds is not None), default=None),
+        min((one.first_token_at for one in (a, b) if one.first_token_at), default=None),
+    )
+
+
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 1)
