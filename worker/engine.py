@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ from worker.host import environment, memory, process
 from worker.model import pooling_config
 from worker.model.resolve import NO_LORA_LAYERS, Model, find_model
 from worker.settings import Settings
+from worker.tokenization import chat_template
 from worker.tokenizer import Tokenizer
 from worker.vllm_glue import (
     cpu_tuning,
@@ -31,6 +33,8 @@ from worker.vllm_glue import (
     tasks,
     vllm_config,
 )
+from worker.vllm_glue.grammars import engine_side
+from worker.vllm_glue.grammars.gate import Gate
 from worker.vllm_glue.media_connector import fetch_audio, guard_media
 from worker.vllm_glue.parsers import selection, serving
 from worker.vllm_glue.start_tuning import TokenizerCopies, trimming_the_engines_heap
@@ -88,6 +92,7 @@ class Engine:
     made_from: tuple[Settings, Model] | None = None
     tokenizer: Tokenizer | None = None  # The checked tokenizer, which the engine itself uses.
     parsers = selection.Parsers()  # The parsers of tool calls and of reasoning that are in use.
+    grammars: Gate | None = None  # Set once the app is built, for a model that generates text.
 
     def __init__(self, arguments: Sequence[str]) -> None:
         """Parse `arguments`, which are the arguments of `vllm serve`. Loads nothing."""
@@ -221,6 +226,7 @@ class Engine:
         with (
             self._tokenizer_copies.postponed(may_wait),
             trimming_the_engines_heap(),
+            engine_side.with_a_backend_per_request(),
             cpu_tuning.reusing_a_cpus_compiled_model(self.config),
         ):
             self.client = AsyncLLM.from_vllm_config(
@@ -265,6 +271,20 @@ class Engine:
         self.app.state.server = SimpleNamespace(should_exit=False)
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
         memory.trim_heap()
+        # The gate forks. This late, its process goes on sharing nearly all of our memory.
+        if self.made_from and self.tokenizer and "generate" in self.tasks:
+            self.grammars = Gate(self.client, self.made_from[0].max_grammar_seconds)
+            self._children.append(self.grammars.process)
+
+    def chat_template(self) -> str | None:
+        """Return the Jinja template that renders the chats, or None if that is not certain."""
+        model = self.model_config()
+        if not self.tokenizer or model.is_multimodal_model:
+            return None
+        if type(self.client.renderer).__name__ != "HfRenderer":
+            return None
+        found = chat_template.find(Path(model.tokenizer), self.args.chat_template)
+        return str(found.text) if found else None
 
     def extend_chat_defaults(self, of_request: Callable[[], Mapping[str, Any]]) -> None:
         """Make vLLM's chat routes call `of_request` to get each request's sampling defaults."""
@@ -336,3 +356,5 @@ class Engine:
         """Free the engine's sockets and shared memory; safe from any thread."""
         if self.client:
             self.client.shutdown(timeout=0)
+        if self.grammars:
+            self.grammars.process.kill()

@@ -102,6 +102,9 @@ class Settings(BaseSettings):
     default_max_tokens: int = _field(
         1024, "`max_tokens` for a text completion that gives none, cut to fit the context.", ge=1
     )
+    strict_requests: bool = _field(
+        False, "Refuse a request with a field that has no effect, instead of warning about it."
+    )
     request_timeout: float = _field(3600, "Seconds after which a request is ended.", gt=0)
     upload_timeout: float = _field(
         5, "Seconds in which an upload must end or grow by 10 kB, or be dropped.", gt=0
@@ -125,6 +128,9 @@ class Settings(BaseSettings):
     max_n: int = _field(128, "The largest `n`.", ge=1)
     max_batch_inputs: int = _field(
         2048, "The most prompts, inputs or documents in a request, times `n`.", ge=1
+    )
+    max_grammar_seconds: float = _field(
+        10, "CPU seconds that one schema, pattern or grammar may take to compile.", gt=0
     )
     allowed_media_networks: tuple[str, ...] = _field(
         (), "Private networks that media URLs may reach, such as `10.0.0.0/8`.", "items"

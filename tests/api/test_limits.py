@@ -19,8 +19,6 @@ from worker.errors import RequestError
 
 pytestmark = pytest.mark.anyio
 
-WIDE = {"properties": {f"p{number}": {"type": "string"} for number in range(1001)}}
-
 TURN = {"role": "user", "content": "Hi"}
 
 
@@ -81,11 +79,6 @@ def test_values_are_counted_exactly_whatever_the_strings_hold(values):
         (routes.COMPLETIONS, {"prompt": ["a"] * 1000, "stop": "x" * 40_000}, "stop is too large"),
         (routes.COMPLETIONS, {"prompt": "a", "n": 128, "any": [1] * 40_000}, "any is too large"),
         (routes.COMPLETIONS, {"prompt": ["a"] * 1000, "bad_words": ["a"] * 100}, "too large"),
-        (routes.COMPLETIONS, {"prompt": ["a"] * 99, "response_format": "x" * 20_000}, "too large"),
-        (routes.COMPLETIONS, {"prompt": "a", "structured_outputs": {"json": WIDE}}, "too wide"),
-        (routes.CHAT, {"structured_outputs": {"json": json.dumps(WIDE)}}, "too wide"),
-        (routes.CHAT, {"structured_outputs": {"choice": ["a"] * 10_010}}, "too wide"),
-        (routes.CHAT, {"tools": [{"function": {"parameters": WIDE}}]}, "too wide"),
         ("/tokenize", {"prompt": "1" * 2**20, "return_token_strs": True}, "return_token_strs"),
         ("/rerank", {"query": "a " * 50_000, "documents": ["a"] * 2000}, "query is too large"),
         (routes.COMPLETIONS, {"prompt": "a " * 2**20, "truncate_prompt_tokens": 5}, "MAX_PROMPT_"),

@@ -68,6 +68,8 @@ def _boot(settings, meanwhile):
         tasks=("generate",),
         parsers=Parsers(),
         alive=True,
+        grammars=None,
+        chat_template=lambda: None,
         max_model_len=8192,
         max_sequences=8,
         kv_cache_tokens=None,

@@ -87,6 +87,10 @@ class Call:
             parts.append(part)
         return b"".join(parts)
 
+    def put_back(self, data: bytes) -> None:
+        """Make `data` the next bytes that are read."""
+        self._buffer[:0] = data
+
     async def let_gather(self, seconds: float) -> None:
         """Let more output collect in the buffer: wait for `seconds`, or until the app finishes."""
         if seconds > 0 and not self._complete:

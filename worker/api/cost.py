@@ -4,7 +4,6 @@ The checks look at the structure of the body, so they also cover fields that vLL
 """
 
 import asyncio
-import json
 import math
 import re
 from collections.abc import Iterable
@@ -26,18 +25,16 @@ _NUMBERS = {int, float, bool, type(None)}
 _RESPONSES_WEIGHT = 4
 _BYTES_PER_VALUE = 8
 _MOST_COPIED_BYTES = 32 * 2**20
-# vLLM compiles or tokenizes these fields for each prompt, on the event loop. `check_cost` counts
-# each field as if it were copied this many times for each prompt.
-_COST_IN_COPIES = {"structured_outputs": 24, "response_format": 24, "text": 24, "bad_words": 128}
+# vLLM tokenizes `bad_words` for each prompt, on the event loop. That counts as this many copies.
+_BAD_WORDS_COPIES = 128
 # For `return_token_strs`, vLLM converts every token to text on the event loop.
 _MOST_TOKEN_STRS_BYTES = 1_000_000
-# The time to compile a schema grows faster than the square of an object's property count.
-_MOST_PROPERTIES = 1000
 # Text below this size is always safe to tokenize, although tokenizing takes up to 400 bytes of
 # memory for each byte of text.
 _CHEAP_TEXT_BYTES = 200_000
 _USUAL_BYTES_PER_TOKEN = 5
 _SLICE_CHARS = 32_000
+_MOST_VALUES_IN_TEXT = 100_000
 
 
 @dataclass
@@ -51,7 +48,7 @@ class Size:
     objects: float = 0
     texts: list[str] = field(default_factory=list)  # Every string but media data and URLs.
     text_bytes: int = 0
-    property_pairs: int = 0  # The sum of the squared property counts of a schema's objects.
+    property_pairs: int = 0  # Unused. Programs written for earlier releases may pass it.
 
 
 async def measure(value: object, key: str = "") -> Size:
@@ -68,32 +65,21 @@ async def measure(value: object, key: str = "") -> Size:
         if isinstance(value, dict):
             size.values += len(value)
             size.text_bytes += sum(map(len, map(str, value)))
-            size.property_pairs += len(value) ** 2 if key == "properties" else 0
             pending += ((k, child, False, 1 if in_list else 0.1) for k, child in value.items())
         elif isinstance(value, list):
             size.values += len(value)
             size.objects += len(value) * weight
-            size.property_pairs += (len(value) // 10) ** 2 if key in ("choice", "enum") else 0
             if not set(map(type, value)) <= _NUMBERS:
                 size.objects += sum(type(item) is dict for item in value) * (1 - weight)
                 pending += ((key, one, True, weight) for one in value if type(one) not in _NUMBERS)
         elif isinstance(value, str) and not _is_media(key, value):
             size.texts.append(value)
-            if key in ("json", "schema") and value.lstrip().startswith("{"):  # A schema as text.
-                size.property_pairs += await _property_pairs_in(value)
+            if key in ("json", "schema", "structural_tag"):  # JSON as text, which is parsed later.
+                json_count.require_few_values(limits.utf8(value), _MOST_VALUES_IN_TEXT)
             size.text_bytes += len(value) if value.isascii() else len(limits.utf8(value))
         if (visited := visited + 1) % 10_000 == 0:
             await asyncio.sleep(0)
     return size
-
-
-async def _property_pairs_in(text: str) -> int:
-    json_count.require_few_values(limits.utf8(text), _MOST_PROPERTIES * 100)
-    try:
-        schema = json.loads(text)
-    except (ValueError, RecursionError):
-        return 0  # vLLM will report the invalid JSON.
-    return (await measure(schema)).property_pairs
 
 
 def _is_media(key: str, text: str) -> bool:
@@ -118,11 +104,6 @@ async def check_cost(
             f"The messages, parts, tools and other listed objects count as {objects:.0f}; "
             f"the limit is {settings.max_list_objects} (MAX_LIST_OBJECTS)."
         )
-    if total.property_pairs > _MOST_PROPERTIES**2:
-        raise RequestError(
-            f"A schema is too wide to compile: one object may have {_MOST_PROPERTIES} properties, "
-            f"or one list {_MOST_PROPERTIES * 10} choices, and several of them fewer each."
-        )
     if limits.is_on(body.get("return_token_strs")) and total.text_bytes > _MOST_TOKEN_STRS_BYTES:
         message = f"return_token_strs takes up to {_MOST_TOKEN_STRS_BYTES} bytes of text."
         raise failures.too_large(message, "return_token_strs")
@@ -130,7 +111,7 @@ async def check_cost(
     prompts = max(map(len, batches.values()), default=1)
     results = prompts * limits.n_of(body)
     for key in sizes.keys() - {*batches, *_PROMPT_KEYS}:
-        copies = max(results, prompts * _COST_IN_COPIES.get(key, 0))
+        copies = max(results, prompts * _BAD_WORDS_COPIES if key == "bad_words" else 0)
         copied = sizes[key].text_bytes + sizes[key].values * _BYTES_PER_VALUE
         if copies > 1 and copied * copies > _MOST_COPIED_BYTES:
             raise RequestError(
@@ -194,5 +175,4 @@ def _sum(sizes: Iterable[Size]) -> Size:
         total.objects += size.objects
         total.texts += size.texts
         total.text_bytes += size.text_bytes
-        total.property_pairs += size.property_pairs
     return total

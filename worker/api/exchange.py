@@ -1,17 +1,21 @@
 """One HTTP request and its response, as the HTTP dialects see them."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from starlette.requests import Request
 
+from worker import ignored
 from worker.api import asgi, sse
+from worker.api.tools import WARNING_HEADER
 from worker.errors import RequestError
 
 Body = dict[str, Any]  # The parsed JSON of a request.
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"
+_LONGEST_WARNING = 1000  # SageMaker allows 1,024 characters of custom attributes.
 
 
 def json_line(content: object) -> str:
@@ -41,6 +45,8 @@ class Exchange:
         )
         self.error_event: Callable[[RequestError], str] = lambda e: sse.error_event(self.path, e)
         self._send = send
+        self._ignored = ignored.current()
+        self._via_sagemaker = self.path == "/invocations"
 
     async def reply(self, content: object, status: int = 200) -> None:
         """Send `content` as the complete JSON response."""
@@ -78,7 +84,17 @@ class Exchange:
             await self.reply(content, status)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        if status < 400 and self._ignored.fields:
+            self._ignored.refuse_if_strict()
+            headers = {**headers, **self._warning_headers()}
         self.begun, self.status = True, status
         pairs = {**headers, **self.extra_headers}.items()
         encoded = [(name.encode(), value.encode("latin-1")) for name, value in pairs]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+    def _warning_headers(self) -> dict[str, str]:
+        warning = re.sub(r"[^ -~]", "?", self._ignored.warning)[:_LONGEST_WARNING].strip()
+        headers = {WARNING_HEADER: warning, "x-ignored-parameters": ",".join(self._ignored.fields)}
+        if self._via_sagemaker:  # SageMaker passes on no other header.
+            headers["x-amzn-sagemaker-custom-attributes"] = f"warning={warning}"
+        return headers

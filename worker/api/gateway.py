@@ -11,11 +11,25 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from worker import __version__, request_log
-from worker.api import as_trained, audio, failures, limits, request_rules, routes, sse, vllm_errors
+from worker import __version__, ignored, request_log
+from worker.api import (
+    as_trained,
+    audio,
+    failures,
+    field_aliases,
+    limits,
+    old_functions,
+    request_rules,
+    routes,
+    sse,
+    unknown_fields,
+    vllm_errors,
+)
 from worker.api.asgi import App, Call
 from worker.api.foreign_ids import LANGCHAINS_MODEL
 from worker.api.pooling_requests import Pooling
+from worker.api.review import Review
+from worker.api.schema_check import Misfit, SchemaCheck
 from worker.api.tokenizer_types import Tokenizer
 from worker.api.tools import Tools
 from worker.api.validation import use_quick_validator
@@ -52,6 +66,8 @@ class Served:
     # Checks an adapter's folder and raises if it cannot be served. Returns None, or the folder to
     # load (which may be a repaired copy) and the adapter's request defaults.
     check_adapter: Callable[[str], tuple[str, dict[str, Any]] | None] = lambda path: None
+    chat_template: str | None = None  # The Jinja text, if that is what renders the chats.
+    misfit: Misfit | None = None  # Only for a model that generates text.
 
 
 class Gateway:
@@ -69,6 +85,7 @@ class Gateway:
         self._app = app
         self._engine_failure = engine_failure
         self._calls: set[Call] = set()
+        self._reviews: dict[Call, Review] = {}
         self._failure: RequestError | None = None
 
     def fail(self, error: RequestError) -> None:
@@ -88,17 +105,17 @@ class Gateway:
         `content-type` in `headers`.
         """
         routes.require_allowed(method, path)
-        response_headers: dict[str, str] = {}
-        if isinstance(body, dict) and path in audio.ROUTES:
-            body, headers = await self._as_form(path, body, headers or {})
-        elif isinstance(body, dict):
-            request = request_rules.Request(path, body, self.settings, self.served, self.model_name)
-            for rule in request_rules.RULES:
-                await rule(request)
-            body, response_headers = request.encoded or request.body, request.response_headers
-            use_quick_validator(self._app, path)
-        async with self.own_call(method, path, body, headers) as call:
-            call.headers |= response_headers
+        async with contextlib.AsyncExitStack() as stack:
+            if isinstance(body, dict):
+                call, review = await self._translated_call(stack, path, body, headers)
+            else:
+                call = await stack.enter_async_context(self.own_call(method, path, body, headers))
+                review = Review()
+            ignored.current().refuse_if_strict()  # vLLM's app may have reported a field too.
+            if review and call.headers.get("content-type", "").startswith("application/json"):
+                call.put_back(await review.whole(await call.read_all()))
+            self._reviews[call] = review
+            stack.callback(self._reviews.pop, call)
             yield call
 
     @contextlib.asynccontextmanager
@@ -111,6 +128,7 @@ class Gateway:
         """
         if self._failure:
             raise self._failure
+        ignored.current().refuse_if_strict()
         data = limits.as_json(body) if isinstance(body, dict) else body or b""
         if len(data) > self.settings.max_body_bytes:
             raise limits.too_large(self.settings)
@@ -151,15 +169,21 @@ class Gateway:
         """
         splitter = sse.Splitter()
         transcript = audio.Transcript() if call.path in audio.ROUTES else None
+        review = self._reviews.get(call)
         while data := await call.read():
             events = splitter.feed(data)
             if transcript:
                 events = transcript.for_openais_clients(events)
             for index, event in enumerate(events):
-                if failure := sse.failure(event):
+                try:
+                    if failure := sse.failure(event):
+                        raise self._error(500, failure)
+                    if review:
+                        events[index] = await review.event(event)
+                except RequestError:
                     if index:
                         yield events[:index]
-                    raise self._error(500, failure)
+                    raise
             if events:
                 yield events
 
@@ -185,6 +209,48 @@ class Gateway:
             "model",
         )
 
+    async def _translated_call(
+        self, stack: contextlib.AsyncExitStack, path: str, body: dict[str, Any], headers: _Headers
+    ) -> tuple[Call, Review]:
+        """Begin a call with other servers' fields translated, or untranslated if that fails."""
+        limits.require_few_keys(body)
+        plain = field_aliases.translated(body, unknown_fields.shape_of(self._app, path).fields)
+        wanted = old_functions.as_tools(plain) if path == routes.CHAT else plain
+        reshape = None if wanted is plain else old_functions.as_function_call
+        try:
+            call, check = await self._checked_call(stack, path, wanted, headers)
+            return call, Review(check, reshape)
+        except RequestError as error:
+            if wanted is body or error.status != 400:
+                raise
+            for key in sorted(body.keys() - wanted.keys()):
+                ignored.report(key, f"could not be applied: {excerpt(error.message, 200)}.")
+            with contextlib.suppress(RequestError):
+                call, check = await self._checked_call(stack, path, body, headers)
+                return call, Review(check)
+            raise
+
+    async def _checked_call(
+        self, stack: contextlib.AsyncExitStack, path: str, body: dict[str, Any], headers: _Headers
+    ) -> tuple[Call, SchemaCheck | None]:
+        """Apply the rules to a body, and begin the call. It ends when `stack` is closed."""
+        payload: _Payload
+        if path in audio.ROUTES:
+            payload, headers = await self._as_form(path, body, headers or {})
+        else:
+            request = self._request(path, body)
+            for rule in request_rules.RULES:
+                await rule(request)
+            payload = request.encoded or request.body
+            use_quick_validator(self._app, path)
+        call = await stack.enter_async_context(self.own_call("POST", path, payload, headers))
+        misfit, all_forced = self.served.misfit, "tool_strict_level" not in self.settings.engine
+        return call, SchemaCheck(path, body, misfit, all_forced) if misfit else None
+
+    def _request(self, path: str, body: dict[str, Any]) -> request_rules.Request:
+        shape = unknown_fields.shape_of(self._app, path)
+        return request_rules.Request(path, body, self.settings, self.served, self.model_name, shape)
+
     async def _as_form(
         self, path: str, body: dict[str, Any], headers: Mapping[str, str]
     ) -> tuple[bytes, Mapping[str, str]]:
@@ -194,6 +260,7 @@ class Gateway:
         limits.require_few_keys(body)
         limits.require_small_batch(path, body, self.settings)
         body = body | {"model": self.model_name(body.get("model"))}
+        await request_rules.report_fields_without_effect(self._request(path, body))
         data, media_type = await audio.form(body, self.served.fetch_audio)
         return data, {**headers, "content-type": media_type}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from worker import request_log
+from worker import ignored, request_log
 from worker.api import failures, http_dispatch, limits, routes
 from worker.api.asgi import Message, Receive, Send
 from worker.api.exchange import Exchange
@@ -48,6 +48,7 @@ class HttpApp:
         self._logged_key_remedy = False
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        ignored.begin(self._settings.strict_requests)
         exchange = Exchange(scope, send)
         if is_health_check(self._settings, exchange.method, exchange.path):
             if refusal := self._refusal():

@@ -7,12 +7,23 @@ assign a new `request.body`. A rule must not modify the dict that the caller pas
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from worker.api import as_trained, cost, foreign_ids, json_count, limits, routes, tokenizer_types
+from worker import ignored
+from worker.api import (
+    as_trained,
+    cancelled_fields,
+    cost,
+    foreign_ids,
+    json_count,
+    limits,
+    routes,
+    tokenizer_types,
+)
 from worker.api.pooling_requests import EMBEDDINGS, Pooling
 from worker.api.tools import Tools
+from worker.api.unknown_fields import Shape
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
@@ -28,6 +39,7 @@ class ServedModel(Protocol):
     training: as_trained.Training
     tools: Tools | None
     pooling: Pooling | None
+    chat_template: str | None
 
 
 @dataclass
@@ -40,7 +52,7 @@ class Request:
     served: ServedModel
     # The method `Gateway.model_name`, which resolves the `model` that a caller asked for.
     model_name: Callable[[object], str]
-    response_headers: dict[str, str] = field(default_factory=dict)
+    shape: Shape  # The fields that vLLM declares for this route.
     json_values: int = 0  # How many values `limit_cost` found in the body.
     encoded: bytes = b""  # The body as JSON, if `limit_json_values` had to encode it.
 
@@ -48,14 +60,15 @@ class Request:
 async def check_tools(request: Request) -> None:
     """Refuse a request with tools if the model cannot call tools.
 
-    Adds a warning header if the model can call tools but its chat template does not show them.
+    Warns if the model can call tools but its chat template does not show them.
     """
     if tools := request.served.tools:
-        request.response_headers |= tools.check(request.path, request.body, request.settings)
+        for warning in tools.check(request.path, request.body, request.settings).values():
+            ignored.report("tools", f"may have no effect. {warning}")
 
 
 async def limit_cost(request: Request) -> None:
-    """Refuse a request with so many messages, prompts or schemas that it would overload vLLM.
+    """Refuse a request with so many messages or prompts that it would overload vLLM.
 
     `cost.check_cost` has the limits. This rule also records how many JSON values the body has.
     """
@@ -66,7 +79,7 @@ async def limit_cost(request: Request) -> None:
 
 
 async def refuse_removed_fields(request: Request) -> None:
-    """Refuse the old `guided_*` fields, which vLLM would silently ignore."""
+    """Refuse the old `guided_*` fields where they could not be translated."""
     for key in REMOVED_FIELDS:
         if request.body.get(key) is not None:
             raise RequestError(
@@ -97,6 +110,15 @@ async def resolve_model_name(request: Request) -> None:
 async def add_pooling_prompt_and_truncation(request: Request) -> None:
     if pooling := request.served.pooling:
         request.body = pooling.completed(request.path, request.body, request.settings.auto_truncate)
+
+
+async def report_fields_without_effect(request: Request) -> None:
+    for name in request.shape.unknown(request.body):
+        ignored.report(name)
+    for name, why in cancelled_fields.find(
+        request.path, request.body, request.served.chat_template
+    ):
+        ignored.report(name, why)
 
 
 async def avoid_second_start_token(request: Request) -> None:
@@ -155,6 +177,7 @@ RULES = (
     refuse_foreign_token_ids,  # Reads `model` as the caller sent it.
     resolve_model_name,
     add_pooling_prompt_and_truncation,
+    report_fields_without_effect,  # Keep this before the rules that add fields of our own.
     avoid_second_start_token,
     add_stop_tokens_and_adapter_defaults,  # Reads the resolved `model`.
     add_default_max_tokens,

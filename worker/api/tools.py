@@ -13,6 +13,14 @@ _NOT_SHOWN = "This model's chat template does not show it the tools."
 _NEW_TEMPLATE = "Set CHAT_TEMPLATE to one that does."
 
 
+def forces_a_call(body: dict[str, Any]) -> bool:
+    """Whether the request's `tool_choice` leaves the model no way but to call a tool."""
+    choice = body.get("tool_choice")
+    if isinstance(choice, dict):
+        choice = choice.get("mode") or choice.get("type") or "function"
+    return bool(body.get("tools")) and choice not in (None, "auto", "none")
+
+
 @dataclass(frozen=True)
 class Tools:
     """What the served model can do with tools."""

@@ -49,15 +49,20 @@ def use_quick_validator(app: App, path: str) -> _BodyValidator | None:
 
     FastAPI has no option for this, so it is a patch: BODY_VALIDATORS in vllm_glue/patches.py.
     """
+    if adapter := getattr(body_field(app, path), "_type_adapter", None):
+        adapter.validator = validator = _BodyValidator(quick_validator(adapter))
+        return validator
+    return None
+
+
+def body_field(app: App, path: str) -> Any:
+    """Return FastAPI's description of a route's body, or None if there is none."""
     # Newer releases of FastAPI keep included routers nested, and have this function to walk them.
     flattened = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", list)
-    for route in flattened(getattr(app, "routes", ())):
-        field = getattr(route, "body_field", None)
-        adapter = getattr(field, "_type_adapter", None)
-        if adapter and getattr(route, "path", None) == path:
-            adapter.validator = validator = _BodyValidator(quick_validator(adapter))
-            return validator
-    return None
+    routes = (
+        one for one in flattened(getattr(app, "routes", ())) if getattr(one, "path", 0) == path
+    )
+    return next(filter(None, (getattr(route, "body_field", None) for route in routes)), None)
 
 
 def _failing_fast(schema: Any) -> Any:

@@ -44,6 +44,8 @@ def gateway_for(
         tools=tools(engine),
         pooling=pooling(settings, model, engine),
         fetch_audio=engine.fetch_audio if "transcription" in engine.tasks else None,
+        chat_template=engine.chat_template(),
+        misfit=engine.grammars.misfit if engine.grammars else None,
     )
     engine.extend_chat_defaults(as_trained.chat_defaults.get)
     return Gateway(engine.app, settings, served, engine_failure)

@@ -67,7 +67,7 @@ def _refuses_loopback(connector: Any) -> bool:
 @dataclass(frozen=True)
 class Patch:
     # What is replaced, separated by spaces: `module:attribute`, or `state:attribute` for a part of
-    # vLLM's app. `a|b` means the first of the two that exists.
+    # vLLM's app or of its engine's client. `a|b` means the first of the two that exists.
     targets: str
     reason: str  # What goes wrong without the patch.
     required: bool = True  # Whether the start fails if the patch does not take effect.
@@ -107,6 +107,32 @@ BODY_VALIDATORS = Patch(
     "fastapi._compat:ModelField._type_adapter",
     "a small request with many bad list items takes gigabytes to validate",
     check=lambda validator: validator and validator.was_called,
+)
+GRAMMAR_TRIAL = Patch(
+    "state:generate",
+    "one costly schema or pattern holds up all constrained output, and cannot be cancelled",
+    check=lambda _, name: _is_used(_, name, "vllm.entrypoints.openai.chat_completion.serving"),
+)
+GRAMMAR_VALIDATION = Patch(
+    "vllm.sampling_params:SamplingParams._validate_structured_outputs",
+    "vLLM chooses a back end that skips some of a schema's keywords, or that takes minutes",
+)
+GRAMMAR_PARSING = Patch(
+    "vllm.v1.structured_output.backend_xgrammar:validate_xgrammar_grammar",
+    "a costly grammar is parsed on the event loop, where it holds up every request",
+    check=lambda module, name: _is_used(module, name, "vllm.parser.abstract_parser"),
+)
+GRAMMAR_BACKENDS = Patch(
+    "vllm.v1.structured_output:StructuredOutputManager.grammar_init",
+    "a schema is not enforced if the engine's first schema needed another back end",
+    check=lambda kind, name: (
+        _is_used(kind, name, "vllm.v1.engine.core") and _is_used(kind, "backend")
+    ),
+)
+ENGINE_ENTRY = Patch(
+    "vllm.v1.engine.core:EngineCoreProc.run_engine_core",
+    "an engine that is spawned lacks the patch of its grammars' back ends",
+    check=lambda kind, name: _is_used(kind, name, "vllm.v1.engine.utils"),
 )
 TRUST_PROMPT = Patch(
     "transformers.dynamic_module_utils:TIME_OUT_REMOTE_CODE",
@@ -196,7 +222,7 @@ Replace = Callable[[str, Any], Any]
 def apply(patch: Patch, replace: Replace, state: object = None) -> None:
     """Replace the patch's targets permanently.
 
-    `state` is the `state` object of vLLM's app, for targets that begin with `state:`.
+    `state` is the object in which the targets that begin with `state:` are found.
     """
     with applied(patch, replace, state, undo=False):
         pass

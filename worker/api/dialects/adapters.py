@@ -4,6 +4,7 @@ import asyncio
 import re
 from typing import Any
 
+from worker import ignored
 from worker.api import failures, limits, routes
 from worker.api.exchange import Exchange
 from worker.api.gateway import Gateway
@@ -59,6 +60,7 @@ async def _register(gateway: Gateway, given: dict[str, Any]) -> str:
         raise RequestError(f"{name!r} is the model's own name.", param="name")
     if len(source) > 4096 or not source.isprintable():
         raise RequestError(f"src must be a folder, not {excerpt(source)}.", param="src")
+    _report_others(given, "name", "src")
     checked = await asyncio.to_thread(served.check_adapter, source)
     folder, defaults = checked or (source, {})
     body = {"lora_name": name, "lora_path": folder}
@@ -76,9 +78,16 @@ async def _update(gateway: Gateway, exchange: Exchange, name: str, given: dict[s
     """
     if given.get("src") not in (None, (await _loaded_adapters(gateway))[name]["src"]):
         raise RequestError("To change src, delete the adapter and register it anew.", param="src")
-    if ignored := [key for key in ("pin", "preload") if key in given]:
-        exchange.extra_headers["x-ignored-parameters"] = ",".join(ignored)
+    _report_others(given, "src")
     await exchange.reply({"status": f"Adapter {name} updated"})
+
+
+def _report_others(given: dict[str, Any], *used: str) -> None:
+    # SageMaker itself sends these two when it registers an adapter, and must not be refused.
+    ignored.current().strict &= not given.keys() <= {*used, "pin", "preload"}
+    for key in given:
+        if key not in used:
+            ignored.report(key, "has no effect; vLLM decides which adapters stay loaded.")
 
 
 async def _loaded_adapters(gateway: Gateway) -> dict[str | None, dict[str, Any]]:

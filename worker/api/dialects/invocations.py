@@ -7,6 +7,7 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from worker import ignored
 from worker.api import asgi, failures, limits, routes
 from worker.api.dialects import openai
 from worker.api.exchange import JSON_LINES, Exchange
@@ -131,6 +132,7 @@ async def _transform_one(
         parts.append(message.get("body", b""))
 
     scope = {"type": "http", "method": "POST", "path": "", "query_string": b"", "headers": ()}
+    dropped = ignored.begin(gateway.settings.strict_requests)
     exchange = Exchange(scope, collect)
     exchange.headers = outer.headers
     try:
@@ -144,7 +146,14 @@ async def _transform_one(
         if error.status == 503:
             raise
         return _error_line(json.dumps(exchange.error_response(error)[1]))
-    return b"".join(parts)
+    line = b"".join(parts)
+    if dropped.fields and line.startswith((b'{"', b'[{"')):
+        result = json.loads(line)
+        # A line has no headers. TGI's result is a list of one object.
+        for one in result[:1] if isinstance(result, list) else [result]:
+            one["warning"] = dropped.warning
+        return json.dumps(result).encode()
+    return line
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,8 +11,8 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
-from worker import request_log
-from worker.api import failures, limits, routes, sse, tools
+from worker import ignored, request_log
+from worker.api import failures, limits, routes, sse
 from worker.api.dialects import job_input
 from worker.api.gateway import Gateway
 from worker.errors import RequestError
@@ -35,6 +35,7 @@ async def run(gateway: Gateway, given: object, id: str = "") -> AsyncGenerator[A
     settings = gateway.settings
     entry = request_log.begin(id, None, enabled=settings.request_log)
     inside_event = False
+    ignored.begin(settings.strict_requests)
     try:
         job = job_input.parse(given, settings, gateway.served)
         entry.route = job.path
@@ -114,7 +115,7 @@ async def _outputs(gateway: Gateway, job: job_input.Job) -> AsyncGenerator[list[
     parsed = not job.plain and _sends_parsed_chunks(gateway.settings, job.path)
     async with gateway.call(job.method, job.path, job.body) as call:
         if not call.headers.get("content-type", "").startswith(sse.MEDIA_TYPE):
-            yield [_unstreamed(job, await call.read_all(), call.headers.get(tools.WARNING_HEADER))]
+            yield [_unstreamed(job, await call.read_all())]
         elif job.batching:
             async for batch in _token_batches(gateway.events(call), job.batching, job):
                 yield [batch]
@@ -131,7 +132,7 @@ async def _outputs(gateway: Gateway, job: job_input.Job) -> AsyncGenerator[list[
                     await call.let_gather(due - time.monotonic())
 
 
-def _unstreamed(job: job_input.Job, data: bytes, warning: str | None) -> Any:
+def _unstreamed(job: job_input.Job, data: bytes) -> Any:
     """Return the job's output for a response that is not a stream."""
     if job.path == routes.METRICS:
         return {"metrics": data.decode()}
@@ -144,8 +145,6 @@ def _unstreamed(job: job_input.Job, data: bytes, warning: str | None) -> Any:
             choice["tokens"] = [_text(choice)]
         usage = result["usage"]
         usage |= {"input": usage["prompt_tokens"], "output": usage["completion_tokens"]}
-    if warning:  # A job has no response headers, so the warning goes in the result.
-        result["warning"] = warning
     return job.reshape(result) if job.reshape else result
 
 
@@ -205,16 +204,22 @@ async def _token_batches(
     choices: list[dict[str, Any]] = [{"tokens": []} for _ in range(count)]
     produced = [0] * count
     prompt_tokens, size, pieces = 0, batching.first, 0
+    warning: dict[str, str] = {}
 
     def flush() -> dict[str, Any]:
-        nonlocal choices, size, pieces
-        batch = {"choices": choices, "usage": {"input": prompt_tokens, "output": sum(produced)}}
+        nonlocal choices, size, pieces, warning
+        batch: dict[str, Any] = {
+            "choices": choices,
+            "usage": {"input": prompt_tokens, "output": sum(produced)},
+        }
         choices = [{"tokens": []} for _ in range(count)]
         size, pieces = min(size * batching.growth, batching.largest), 0
+        batch, warning = batch | warning, {}
         return batch
 
     async for events in arrivals:
         for chunk in filter(None, map(sse.payload, events)):
+            warning |= {"warning": chunk["warning"]} if "warning" in chunk else {}
             for choice in chunk["choices"]:
                 prompt_tokens = chunk["usage"]["prompt_tokens"]
                 produced[choice["index"]] = chunk["usage"]["completion_tokens"]

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from worker.api import limits, request_rules, routes
+from worker import ignored
+from worker.api import field_aliases, limits, request_rules, routes
 from worker.api.dialects import retrieval_job, speech
 from worker.api.gateway import Served
 from worker.errors import RequestError, closest, excerpt
@@ -65,6 +66,7 @@ def parse(job_input: object, settings: Settings, served: Served) -> Job:
         return _routed(given, "openai_route", "openai_input", served)
     if "route" in given:
         return _routed(given, "route", "body", served)
+    given = field_aliases.with_extra_body(given)
     if speech.is_request(given, served):
         return Job("POST", *speech.request(given))
     if served.pooling:
@@ -99,6 +101,12 @@ def _routed(given: dict[str, Any], route_key: str, body_key: str, served: Served
     for key in given.keys() & {*_JOB_KEYS, *served.request_fields.get(path, ())}:
         if body and given[key] != body.get(key, False if key == "stream" else None):
             raise RequestError(f"{key} has no effect beside {body_key}; put it inside.", param=key)
+    for key, value in given.items():
+        agrees = (body or {}).get(key, False if key == "stream" else None) == value
+        if key not in (route_key, body_key, "method") and not agrees:
+            ignored.report(key, f"has no effect beside `{body_key}`.")
+    if body and method != "POST":
+        ignored.report(body_key, f"has no effect with the method {method[:10]}.")
     return Job(method, path, (body or {}) if method == "POST" else None)
 
 
@@ -106,7 +114,7 @@ def _plain(given: dict[str, Any], settings: Settings, served: Served) -> Job:
     """Read a job with `prompt` or `messages`. Parameters may be in or beside `sampling_params`."""
     path, content = _content(given)
     known = served.request_fields[path]
-    params = dict(_typed(given, "sampling_params", dict) or {})
+    params = dict(field_aliases.with_extra_body(_typed(given, "sampling_params", dict) or {}))
     all_fields = set(_OTHER_NAMES).union(*served.request_fields.values())
     for key, value in given.items():
         if key in _JOB_KEYS:
@@ -114,9 +122,11 @@ def _plain(given: dict[str, Any], settings: Settings, served: Served) -> Job:
         if key in all_fields:
             if params.setdefault(key, value) != value:
                 raise RequestError(f"{key} is given twice, with different values.", param=key)
-        # Refuse a likely misspelling. Any other unknown key is ignored as the caller's metadata.
+        # Refuse a likely misspelling. Any other unknown key may be the caller's metadata.
         elif match := closest(key, (*_JOB_KEYS, *known), 0.85):
             raise RequestError(f"Unknown key {excerpt(key)}. Did you mean {match}?", param=match)
+        else:
+            ignored.report(key)
     # These values of `best_of` have no effect.
     if params.get("best_of") in (None, 1, params.get("n")):
         params.pop("best_of", None)
@@ -129,8 +139,12 @@ def _plain(given: dict[str, Any], settings: Settings, served: Served) -> Job:
 
     stream = _typed(given, "stream", bool)
     stream = bool(_typed(params, "stream", bool) if stream is None else stream)
+    if params.get("stream") not in (None, stream):
+        ignored.report("sampling_params.stream", "has no effect beside `stream`.")
     body = params | content | {"stream": stream}
     if not stream or settings.stream_format != "tokens":
+        for key in filter(given.get, _BATCH_KEYS):
+            ignored.report(key, "has an effect only on a stream, with STREAM_FORMAT=tokens.")
         return Job("POST", path, body, plain=True)
     body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
     return Job("POST", path, body, plain=True, batching=_batching(given, settings))
@@ -140,6 +154,8 @@ def _content(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Return the route for a plain job, and the `prompt` or `messages` field of its body."""
     key = "messages" if "messages" in given else "prompt"
     content = given[key]
+    if key == "messages" and given.get("prompt"):
+        ignored.report("prompt", "has no effect beside `messages`.")
     templated = _typed(given, "apply_chat_template", bool)
     # The chat route renders and tokenizes in one step, so there is never a second start token.
     if isinstance(content, str) and templated:

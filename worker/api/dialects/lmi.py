@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
+from worker import ignored
 from worker.api import routes, sse
 from worker.api.dialects import generation, tgi_request
 from worker.api.exchange import JSON_LINES, Exchange, json_line
@@ -22,6 +23,7 @@ _UNSUPPORTED = "n use_beam_search echo prompt prompt_logprobs logprobs model".sp
 class Parameters(tgi_request.Strict):
     """LMI's `parameters`. A key that is not declared here is passed to vLLM under the same name."""
 
+    read_elsewhere = None
     max_new_tokens: int = Field(default=30, gt=0)
     do_sample: bool | None = None
     stop_sequences: list[tgi_request.Text] = []
@@ -35,6 +37,7 @@ class Parameters(tgi_request.Strict):
 
 
 class Request(tgi_request.Strict):
+    read_elsewhere = ("model",)
     inputs: tgi_request.Text
     parameters: Parameters = Parameters()
     stream: bool = False
@@ -115,6 +118,15 @@ async def _new_generation(
     room = gateway.served.max_model_len - len(prompt)
     body = {"max_tokens": min(given.max_new_tokens, room), **extra}
     body["model"] = adapter or given.adapter_id
+    for loser, winner, cancelled in (
+        ("max_new_tokens", "max_tokens", "max_new_tokens" in given.model_fields_set),
+        ("temperature", "do_sample", given.do_sample is False and extra.get("temperature")),
+        ("stop", "stop_sequences", given.stop_sequences and extra.get("stop")),
+    ):
+        if cancelled and winner in given.model_fields_set:
+            ignored.report(loser, f"has no effect beside `{winner}`.")
+    if adapter and given.adapter_id not in (None, adapter):
+        ignored.report("adapter_id", "has no effect, because the request names another model.")
     if given.do_sample is False:
         body["temperature"] = 0
     if given.stop_sequences:

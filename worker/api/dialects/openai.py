@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from worker import ignored
 from worker.api import routes, sse
 from worker.api.dialects import tgi_chat
 from worker.api.exchange import JSON_LINES, Body, Exchange, json_line
@@ -23,8 +24,8 @@ async def forward(
         return
     headers = {name: exchange.headers[name] for name in _PASSED_ON if name in exchange.headers}
     if body and path == routes.CHAT:
-        if ignored := [key for key in tgi_chat.IGNORED if body.get(key) is not None]:
-            exchange.extra_headers["x-ignored-parameters"] = ",".join(ignored)
+        for key in filter(body.get, tgi_chat.IGNORED):
+            ignored.report(key, "has no effect; the model's chat template presents the tools.")
         if tgi_chat.is_from_its_client(body):
             await tgi_chat.answer_its_client(gateway, exchange, _from_tgi(body))
             return
@@ -52,6 +53,8 @@ def _from_tgi(body: dict[str, Any]) -> dict[str, Any]:
     grammar = body.get("response_format")
     if not isinstance(grammar, dict) or "value" not in grammar:
         return body
+    if body.get("structured_outputs"):
+        ignored.report("structured_outputs", "has no effect beside `response_format`.")
     rest = {key: value for key, value in body.items() if key != "response_format"}
     return rest | {"structured_outputs": structured_outputs(grammar)}
 

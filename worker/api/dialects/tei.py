@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from worker import ignored
 from worker.api.dialects import lmi
 from worker.api.dialects.tei_calls import Asker, Options, require_filled, wrong_model
 from worker.api.dialects.tgi_request import Strict, validated
@@ -26,6 +27,7 @@ class Sentences(Strict):
 
 
 class Similarity(Strict):
+    read_elsewhere = ("model",)
     inputs: Sentences
     parameters: Options = Options()
 
@@ -68,10 +70,8 @@ async def by_task(gateway: Gateway, exchange: Exchange, body: Body) -> None:
     """Answer a TEI request to `/` or `/invocations`. The model and the body decide the route."""
     as_lmi = gateway.settings.inputs_dialect == "lmi"
     (lmi.use_errors if as_lmi else use_errors)(exchange)
-    if as_lmi:  # LMI does not truncate by default, and has its options under `parameters`.
-        given = body.get("parameters")
-        body = (given if isinstance(given, dict) else {}) | body
-        body.setdefault("truncate", bool(gateway.settings.auto_truncate))
+    if as_lmi:
+        body = _from_lmi(gateway, body)
     if "inputs" not in body:
         await rerank(gateway, exchange, body)
     elif "embed" not in gateway.served.tasks:
@@ -80,6 +80,19 @@ async def by_task(gateway: Gateway, exchange: Exchange, body: Body) -> None:
         await similarity(gateway, exchange, body)
     else:
         await embed(gateway, exchange, body)
+
+
+def _from_lmi(gateway: Gateway, body: Body) -> Body:
+    """LMI does not truncate by default, and has its options under `parameters`."""
+    given = body.get("parameters")
+    options = {"truncate": bool(gateway.settings.auto_truncate)}
+    options |= given if isinstance(given, dict) else {}
+    rest = {key: value for key, value in body.items() if key != "parameters"}
+    if isinstance(body.get("inputs"), dict):  # A similarity has its options there too.
+        return body
+    own = {key: options.pop(key) for key in PipelineParameters.model_fields if key in options}
+    is_predict = "inputs" in body and "embed" not in gateway.served.tasks and given is not None
+    return options | rest | ({"parameters": own} if is_predict else own)
 
 
 async def embed(gateway: Gateway, exchange: Exchange, body: Body) -> None:
@@ -135,6 +148,8 @@ async def predict(gateway: Gateway, exchange: Exchange, body: Body) -> None:
     is_batch = isinstance(given[0], list)
     asked = request.parameters or PipelineParameters()
     function = "none" if request.raw_scores else asked.function_to_apply or _activation(asker.model)
+    if request.raw_scores and asked.function_to_apply not in (None, "none"):
+        ignored.report("function_to_apply", "has no effect beside `raw_scores`.")
     results = []
     for logits in await asker.logits(given if is_batch else [given], request):
         scores = zip(_activated(logits, function), asker.model.labels, strict=True)

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from worker import ignored
 from worker.api import limits, pooling_requests
 from worker.api.dialects import invocations, tgi_request
 from worker.api.exchange import Body, Exchange
@@ -14,6 +15,7 @@ Side = Annotated[Literal["left", "right"], BeforeValidator(lambda side: str(side
 
 
 class Options(tgi_request.Strict):
+    read_elsewhere = ("model",)
     truncate: bool | None = None
     truncation_direction: Side = "right"
     prompt_name: str | None = None
@@ -31,6 +33,10 @@ class Asker:
         self.model = served.pooling
         self._gateway = gateway
         self._adapter = invocations.take_adapter(exchange, body)
+        if not self._adapter and body.get("model") in served.adapters:
+            self._adapter = body["model"]
+        if task != "embed" and body.get("prompt_name"):
+            ignored.report("prompt_name", "has an effect only on embeddings.")
 
     async def vectors(self, inputs: list[Any], options: Options, *, normalize: bool) -> list[Any]:
         """Return one embedding for each input, which is a text or a list of token ids."""
@@ -94,6 +100,7 @@ class Asker:
         if not (tokenizer := self._gateway.served.tokenizer):
             raise RequestError("Text needs a tokenizer, and SKIP_TOKENIZER_INIT is set.")
         limits.require_tokenizable(sum(map(len, texts)))
+        limits.utf8("".join(texts))
         texts = [text.lower() for text in texts] if self.model.lower_case else texts
         ids, types = await tokenizer.fitted(texts, self.model.longest, self._truncation(options))
         if any(types):

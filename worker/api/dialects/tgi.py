@@ -3,11 +3,10 @@
 import asyncio
 import json
 import random
-import re
 import time
 from typing import Any
 
-from worker import __version__
+from worker import __version__, ignored
 from worker.api import asgi, limits, sse
 from worker.api.dialects import generation, tgi_request
 from worker.api.dialects.generation import Generation, Token
@@ -15,14 +14,12 @@ from worker.api.dialects.tgi_request import Request
 from worker.api.exchange import JSON, Exchange
 from worker.api.gateway import Gateway
 from worker.errors import RequestError
-from worker.log import logger
 
 # TGI counts at most this much of `max_new_tokens` when it checks that a request fits the context.
 _COUNTED_NEW_TOKENS = 1024
 _TOKENS_PER_WRITE = 5000
 _ERROR_TYPES = {401: "unauthorized", 424: "generation", 429: "overloaded", 503: "unavailable"}
 _ERROR_TYPES |= dict.fromkeys((408, 413), "validation")
-_reported: set[str] = set()  # The ignored parameters that have been logged.
 
 
 def use_errors(exchange: Exchange) -> None:
@@ -49,7 +46,8 @@ async def generate(
     began = time.monotonic()
     try:
         request = tgi_request.validated(Request, body)
-        _report_ignored(exchange, request)
+        _report_ignored(gateway, request, stream, adapter)
+        ignored.current().refuse_if_strict()
         runs = await _new_generations(gateway, request, stream, adapter)
     except RequestError:
         if stream:  # TGI answers a failed stream with status 200 and one error event.
@@ -219,20 +217,20 @@ def _mean_logprob(run: Generation) -> float:
     return sum(token.logprob or 0 for token in run.tokens) / len(run.tokens)
 
 
-def _report_ignored(exchange: Exchange, request: Request) -> None:
-    """List the ignored parameters in a response header, and log each one once.
-
-    They are not refused, because TGI ignores unknown keys and clients rely on that.
-    """
-    keys = ["typical_p"] if request.parameters.typical_p else []
-    keys += [*(request.model_extra or ()), *(request.parameters.model_extra or ())]
-    names = [key for key in keys if re.fullmatch(r"[A-Za-z_]{1,40}", key) and key != "model"][:20]
-    if names:
-        exchange.extra_headers["x-ignored-parameters"] = ",".join(names)
-    if (new := set(names) - _reported) and len(_reported) < 100:
-        _reported.update(new)
-        listed = ", ".join(sorted(new))
-        logger.warning("Ignoring these parameters of `inputs` requests: %s.", listed)
+def _report_ignored(gateway: Gateway, request: Request, stream: bool, adapter: str | None) -> None:
+    """Report the parameters that TGI declares but that have no effect on this request."""
+    given = request.parameters
+    if given.typical_p:
+        ignored.report("typical_p", "only turns sampling on, because vLLM has no such parameter.")
+    if request.stream and not stream:
+        ignored.report("stream", "has no effect on /generate; use /generate_stream.")
+    if given.top_n_tokens and not (stream or given.details or given.decoder_input_details):
+        ignored.report("top_n_tokens", "has no effect without `details`.")
+    if adapter and given.adapter_id not in (None, adapter):
+        ignored.report("adapter_id", "has no effect, because the request names another model.")
+    model = (request.model_extra or {}).get("model")
+    if model != (adapter or given.adapter_id) and model in gateway.served.adapters:
+        ignored.report("model", "has no effect here; name the adapter as `adapter_id`.")
 
 
 def _error(error: RequestError) -> tuple[int, object]:

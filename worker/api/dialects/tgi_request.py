@@ -3,17 +3,18 @@
 import functools
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
 import pydantic
 from pydantic import BaseModel, Field
 
+from worker import ignored
 from worker.api import limits, validation
 from worker.api.dialects.openai import structured_outputs
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
-_Body = TypeVar("_Body", bound=BaseModel)
+_Body = TypeVar("_Body", bound="Strict")
 Text = Annotated[str, Field(min_length=1)]
 # LangChain sends this `typical_p` by default. vLLM has no such parameter, and ignoring a value this
 # high changes little.
@@ -24,6 +25,18 @@ class Strict(BaseModel):
     """A request model that, like TGI, converts no types and reads null as the default."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+    # The undeclared keys that something else reads. None stands for all of them.
+    read_elsewhere: ClassVar[tuple[str, ...] | None] = ()
+
+    def report_unknown(self) -> None:
+        """Warn about undeclared keys. They are not refused, because TGI's clients rely on that."""
+        for _, value in self:
+            if isinstance(value, Strict):
+                value.report_unknown()
+        if self.read_elsewhere is not None:
+            for key in self.model_extra or ():
+                if key not in self.read_elsewhere:
+                    ignored.report(key)
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -97,6 +110,7 @@ class Parameters(Strict):
 
 
 class Request(Strict):
+    read_elsewhere = ("model",)
     inputs: Text
     parameters: Parameters = Parameters(do_sample=True)
     stream: bool = False
@@ -110,7 +124,7 @@ def _validator(shape: type[BaseModel]) -> Any:
 def validated(shape: type[_Body], body: object) -> _Body:
     """Return the body as the model `shape`, or raise `RequestError` for its first invalid field."""
     try:
-        return cast(_Body, _validator(shape).validate_python(body))
+        request = cast(_Body, _validator(shape).validate_python(body))
     except RecursionError:
         raise RequestError("The request is nested too deeply.") from None
     except pydantic.ValidationError as error:
@@ -119,6 +133,8 @@ def validated(shape: type[_Body], body: object) -> _Body:
         given = "" if problem["type"] == "missing" else f". Given: {excerpt(problem['input'])}"
         message = f"`{name or 'parameters'}`: {problem['msg']}{given}"
         raise RequestError(message, param=name) from None
+    request.report_unknown()
+    return request
 
 
 def require_supported(given: Parameters, stream: bool, settings: Settings, limit: int) -> None:

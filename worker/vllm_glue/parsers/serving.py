@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from worker import ignored
 from worker.settings import Settings
 from worker.vllm_glue import patches
 from worker.vllm_glue.parsers.selection import Parsers, splits_reasoning
@@ -30,8 +31,8 @@ def configure(settings: Settings, verdict: Parsers, args: Any, config: Any) -> N
 def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
     """Replace the parser class in the `state` of vLLM's app by one that adapts to each request.
 
-    The new class parses tool calls only if the request has tools, and makes a forced tool call
-    follow the tool's schema.
+    The new class parses tool calls only if the request has tools, makes a forced tool call
+    follow the tool's schema, and allows a call beside a schema for the answer.
     """
     from vllm.parser.abstract_parser import DelegatingParser
     from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
@@ -49,10 +50,17 @@ def fit_to_requests(settings: Settings, verdict: Parsers, state: Any) -> None:
             forced = request.tool_choice not in (None, "none", "auto")
             if forced and "tool_strict_level" not in settings.engine:
                 self.tool_strict_level = ToolStrictLevel.PARAMETER
+            # With a schema for the answer, vLLM allows a call only if calls have a grammar too.
+            either = request.tool_choice == "auto" and request.tools and self.tool_parser_cls
+            either = either and request.extract_structured_outputs()
+            if either and "tool_strict_level" not in settings.engine:
+                self.tool_strict_level = ToolStrictLevel.FUNCTION
             has_template = hasattr(self.model_tokenizer, "get_chat_template")
             if forced and has_template and verdict.tool == "mistral":
                 _force_mistral_call(request, self.model_tokenizer)
             request = super().adjust_request(request)
+            if either and request.extract_structured_outputs() == either:
+                ignored.report("tools", "cannot be called beside this schema, with this model.")
             # We tested these parsers on text that includes special tokens, so keep those tokens.
             if chosen and has_template:
                 request.skip_special_tokens = False
