@@ -4,7 +4,9 @@ Progress goes to stderr, so that stdout holds a command's result alone. Secrets 
 """
 
 import contextlib
+import io
 import logging
+import os
 import sys
 import threading
 import time
@@ -23,6 +25,27 @@ _SECONDS_BETWEEN_LINES = 5
 
 def say(text: str) -> None:
     print(_shown(text), file=sys.stderr, flush=True)
+
+
+def as_text(text: str) -> str:
+    """Escape the control characters of text from elsewhere, except line feeds and tabs."""
+    return "\n".join(map(one_line, text.replace("\r\n", "\n").split("\n")))
+
+
+@contextlib.contextmanager
+def printing() -> Iterator[None]:
+    """Run a command that may print any text. It ends quietly if a pipe's reader leaves early."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(0)
 
 
 def table(

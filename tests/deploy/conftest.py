@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness import checkpoints
 from tests.harness.hub import Hub
+from tests.harness.price_list import PriceList
 from tests.harness.runpod_api import RunPod
 from tests.harness.sagemaker_api import SageMaker, service_model
 from tests.harness.tiny_worker import tiny_worker
@@ -44,7 +45,14 @@ def runpod(monkeypatch):
 
 
 @pytest.fixture
-def sagemaker(aws, monkeypatch):
+def price_list(aws, monkeypatch):
+    with PriceList() as price_list:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_PRICING", price_list.url)
+        yield price_list
+
+
+@pytest.fixture
+def sagemaker(aws, price_list, monkeypatch):
     from moto.applicationautoscaling import models, responses
 
     # moto does not know the dimension of an inference component; botocore does.

@@ -1,9 +1,14 @@
-"""A running endpoint of each kind, around the scripted engine."""
+"""A running endpoint of each kind, around the scripted engine, and a server that fails on cue."""
 
+import asyncio
+import collections
 import contextlib
+import json
+
+from aiohttp import web
 
 from tests.harness.commands import IMAGE_AND_ROLE, run
-from tests.harness.server import free_port
+from tests.harness.server import LoopbackServer, free_port
 from tests.harness.tiny_worker import tiny_worker
 
 KINDS = ("url", "queue", "load-balancer", "sagemaker", "async")
@@ -36,3 +41,50 @@ def endpoint(request, kind, **env):
     deployed = run("deploy", *named, *given, "--skip-request")
     assert deployed.error is None, deployed.all
     yield named
+
+
+class ChatServer(LoopbackServer):
+    """An OpenAI server that repeats a chat's last message, in capitals.
+
+    `faults` holds, by message, what its next requests meet: a status, "reset" or "hang". A stream
+    takes `first_seconds` to its first token, and `token_seconds` for each further one.
+    """
+
+    def __init__(self, first_seconds=0, token_seconds=0):
+        self.first_seconds, self.token_seconds = first_seconds, token_seconds
+        self.bodies, self.faults = [], collections.defaultdict(list)
+        self.running = self.most_running = 0
+        super().__init__()
+
+    def asked(self):
+        return [body["messages"][-1]["content"] for body in self.bodies]
+
+    async def handle(self, request):
+        if request.method == "GET":
+            return web.json_response({"data": []})
+        self.bodies.append(body := await request.json())
+        text = body["messages"][-1]["content"]
+        fault = self.faults[text].pop(0) if self.faults[text] else None
+        if fault == "hang":
+            await asyncio.Event().wait()
+        elif fault == "reset":
+            request.transport.abort()
+            return web.Response()
+        elif fault:
+            return web.json_response({"error": {"message": f"Fault {fault}."}}, status=fault)
+        if not body.get("stream"):
+            answer = {"choices": [{"message": {"content": text.upper()}}]}
+            return web.json_response(text=json.dumps(answer, ensure_ascii=False))
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        count = body["max_tokens"] if "stream_options" in body else 1
+        for number in range(count):
+            await asyncio.sleep(self.token_seconds if number else self.first_seconds)
+            event = {"choices": [{"delta": {"content": text.upper()}}]}
+            await response.write(f"data: {json.dumps(event)}\n\n".encode())
+        self.running -= 1
+        usage = {"prompt_tokens": len(text.split()), "completion_tokens": count}
+        await response.write(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\n".encode())
+        return response

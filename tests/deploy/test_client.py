@@ -1,10 +1,13 @@
 """The client reaches the worker's routes on every kind of endpoint."""
 
 import argparse
+import json
 
 import pytest
 
+import worker
 from tests.deploy.endpoints import KINDS, endpoint
+from tests.harness.commands import run
 from tests.harness.server import free_port
 from worker.deploy import client
 from worker.deploy.answers import Refused
@@ -18,8 +21,8 @@ def connect(*arguments):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_route_is_reached(request, kind):
-    with endpoint(request, kind) as arguments:
+def test_every_route_and_command_reaches_the_worker(request, kind, tmp_path):
+    with endpoint(request, kind, ALLOW_ADAPTER_ROUTES=1) as arguments:
         called = connect(*arguments)
         assert called.json("/v1/models") == {"path": "/v1/models", "body": None}
         for route, body in {
@@ -40,6 +43,26 @@ def test_every_route_is_reached(request, kind):
         with pytest.raises(Refused, match="'/sleep' is not served") as refusal:
             called.json("/sleep", {"level": 1})
         assert refusal.value.status == 404
+
+        version = json.loads(run("invoke", *arguments, "--route", "/version").stdout)
+        assert version["llm_worker"] == worker.__version__
+        assert '"path": "/metrics"' in run("invoke", *arguments, "--route=/metrics").stdout
+        assert "'nobody' does not exist" in run("invoke", *arguments, "--model=nobody", "Hi").error
+
+        (requests := tmp_path / "in.jsonl").write_text('{"prompt": "a", "max_tokens": 2}\n' * 3)
+        assert run("invoke", *arguments, "--batch", requests).error is None
+        lines = map(json.loads, (tmp_path / "in.answers.jsonl").read_text().splitlines())
+        texts = [line["response"]["body"]["choices"][0]["text"] for line in lines]
+        assert texts == [" token token"] * 3
+
+        bench = run("bench", *arguments, "--requests=4", "--max-tokens=3", "--json")
+        assert bench.error is None
+        report = json.loads(bench.stdout)
+        assert (report["requests"], report["input_tokens"]) == (4, 4 * 3)
+        assert bool(report["time_to_first_token_ms"]) == (kind != "async")
+        dollars = {"url": None, "queue": 0.69, "load-balancer": 0.69}.get(kind, 1.127)
+        assert report["usd_per_hour"] == dollars
+        assert ("may cost up to $" in bench.stderr) == (kind != "url")
 
 
 def test_a_servers_key_comes_from_a_variable(request, monkeypatch):

@@ -8,7 +8,9 @@ import contextlib
 import copy
 import json
 import re
+import time
 import uuid
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 import aiohttp
@@ -21,6 +23,7 @@ from tests.harness.queue import Queue
 from tests.harness.server import LoopbackServer, free_port
 
 KEY = "loopback-runpod-key"
+_CLOCK_OFFSET = time.time() - time.monotonic()
 _CATALOGUE = [
     ("NVIDIA RTX A4000", "AMPERE_16", 16, 0.58),
     ("NVIDIA RTX A4500", "AMPERE_16", 20, 0.58),
@@ -285,9 +288,14 @@ class RunPod(LoopbackServer):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         sent = max(len(worker.lines) - int(request.query["tail"]), 0)
+        since = request.query.get("since")  # It takes the place of `tail`.
+        sent, since = (0, datetime.fromisoformat(since)) if since else (sent, None)
         while True:
-            for line in worker.lines[sent:]:
-                event = {"source": "container", "line": line, "ts": str(sent := sent + 1)}
+            for line, at in list(zip(worker.lines, worker.line_times, strict=False))[sent:]:
+                sent, ts = sent + 1, datetime.fromtimestamp(at + _CLOCK_OFFSET, UTC)
+                if since and ts < since:
+                    continue
+                event = {"source": "container", "line": line, "ts": ts.isoformat()}
                 await response.write(f"id: {sent}\ndata: {json.dumps(event)}\n\n".encode())
             await asyncio.sleep(0.1)
 

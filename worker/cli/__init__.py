@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from worker import __version__
+from worker import __version__, terminal
 from worker.cli import given_settings
 from worker.errors import StartupError, excerpt
 from worker.host import process
@@ -32,7 +32,8 @@ _COMMANDS = {
 }
 ENDPOINT_COMMANDS = {
     "deploy": "create or update an endpoint on RunPod or SageMaker, and try it",
-    "invoke": "send a message to an endpoint",
+    "invoke": "send a message or a file of requests to an endpoint, or hold a conversation",
+    "bench": "measure an endpoint's speed and cost under load",
     "logs": "print the logs of an endpoint's workers",
     "delete": "delete an endpoint, and all that `deploy` made for it",
 }
@@ -43,9 +44,12 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = list(sys.argv[1:] if argv is None else argv)
     # These commands start no worker, so they skip `process.enter`, which needs Linux.
     if argv and argv[0] in ENDPOINT_COMMANDS:
-        importlib.import_module("worker.cli.endpoint").main(argv[0], argv[1:])
+        module = "calls" if argv[0] in ("invoke", "bench") else "endpoint"
+        with terminal.printing():
+            importlib.import_module(f"worker.cli.{module}").main(argv[0], argv[1:])
     if argv[:1] == ["plan"]:
-        importlib.import_module("worker.cli.plan").main(*_parse(argv)[1:])
+        with terminal.printing():
+            importlib.import_module("worker.cli.plan").main(*_parse(argv)[1:])
     process.enter()
     command, options, rest = _parse(argv)
 

@@ -8,7 +8,7 @@ import json
 import re
 import sys
 import wave
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from worker import terminal
@@ -33,8 +33,12 @@ class Refused(DeployError):
     def __init__(self, text: str, status: int | None = None) -> None:
         message = re.search(r'"(?:message|error)":\s*("(?:[^"\\]|\\.)*")', text)
         code = re.search(r'"code":\s*(\d+)', text)
-        super().__init__(json.loads(message[1], strict=False) if message else text)
+        super().__init__(json.loads(message[1], strict=False) if message else text[:500])
         self.status = status or (int(code[1]) if code else None)
+
+
+class NoAnswer(DeployError):
+    """The connection failed or broke off. The same request may succeed later."""
 
 
 class Answered(NamedTuple):
@@ -47,33 +51,59 @@ class Answered(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("text", help="a chat message, or a whole request as JSON")
+    text = "a chat message, a request as JSON, or @FILE; default: stdin, or a conversation"
+    add("text", nargs="?", metavar="TEXT", help=text)
+    add("--model", metavar="NAME", help="an adapter or a served name; default: the model")
+    add("--system", metavar="TEXT", help="a system message to put before the chat")
     add("--stream", action="store_true", help="print the text as it arrives")
-    add("--max-tokens", type=whole_number(1), default=256, help="default: %(default)s")
-    add("--route", help="for a request as JSON, such as /v1/rerank; default: by its keys")
+    text = "of the answer to a message; default: %(default)s"
+    add("--max-tokens", type=whole_number(1), default=256, metavar="N", help=text)
+    text = "for a request as JSON, such as /v1/rerank; or alone, /v1/models, /version or /metrics"
+    add("--route", help=text)
     add("--json", action="store_true", help="print the answer to a message as JSON")
 
 
 def invoke(send: Send, options: argparse.Namespace) -> None:
-    """Send the message or JSON request from the command line, and print the answer."""
+    """Send the message or JSON request in `options.text`, and print the answer."""
     stream = {"stream": True} if options.stream else {}
+    model, system = vars(options).get("model"), vars(options).get("system")
     as_json = options.text.lstrip().startswith("{")
     if as_json:
+        if system:
+            raise DeployError("--system is for a message; put it in the request's `messages`.")
         try:
-            body = json.loads(options.text) | stream
-        except ValueError as error:
-            raise DeployError(f"The request is not valid JSON: {error}") from None
-        parts = send(options.route, body)
+            body = with_model(json.loads(options.text), model) | stream
+        except (ValueError, RecursionError) as error:
+            hint = " For a request on each line, use --batch." if "Extra data" in str(error) else ""
+            raise DeployError(f"The request is not valid JSON: {error}.{hint}") from None
+        answered = Answered(options.route, body, send(options.route, body))
     elif options.route:
         raise DeployError("--route needs the request as JSON.")
     else:
-        _, body, parts = ask(send, options.text, {"max_tokens": options.max_tokens} | stream)
-    if is_streamed(body):
-        _print_text(events(parts))
-    elif as_json or options.json or "max_tokens" not in body:
-        print(b"".join(parts).decode())
+        sampling = with_model({"max_tokens": options.max_tokens}, model) | stream
+        answered = ask(send, options.text, sampling, earlier=system_turn(system))
+    if (as_json or options.json) and not is_streamed(answered.body):
+        print_whole(b"".join(answered.parts))
     else:
-        _print_text([json.loads(b"".join(parts))])
+        print_answer(answered)
+
+
+def with_model(body: Body, model: str | None) -> Body:
+    """Return the body with `model` set, inside the request that a RunPod job wraps if it is one."""
+    if not model:
+        return body
+    for key in ("input", "openai_input", "body"):
+        if isinstance(body.get(key), dict):
+            return body | {key: with_model(body[key], model)}
+    return body | {"model": model}
+
+
+def system_turn(text: str | None) -> list[Body]:
+    return [{"role": "system", "content": text}] if text else []
+
+
+def is_route(text: object) -> bool:
+    return isinstance(text, str) and bool(re.fullmatch(r"(/[\w.-]+)+", text, re.ASCII))
 
 
 def is_streamed(body: Body) -> bool:
@@ -82,25 +112,22 @@ def is_streamed(body: Body) -> bool:
     return bool(body.get("stream")) or any(isinstance(x, dict) and is_streamed(x) for x in inner)
 
 
-def ask(send: Send, text: str, sampling: Body, *others: tuple[str, Body]) -> Answered:
+def ask(
+    send: Send, text: str, sampling: Body, *others: tuple[str, Body], earlier: Sequence[Body] = ()
+) -> Answered:
     """Try the text on one route after another, until the model accepts it.
 
     `others` are further pairs of route and body, which are tried after the embeddings route.
+    `earlier` are the messages before the text in a chat.
     """
     refusals = []
-    for route, body in (
-        (CHAT, {"messages": [{"role": "user", "content": text}], **sampling}),
-        (COMPLETIONS, {"prompt": text, **sampling}),
-        (EMBEDDINGS, {"input": text}),
-        *others,
-        ("/classify", {"input": text}),
-        ("/pooling", {"input": text}),
-    ):
+    for route, body in _ways_to_send(text, sampling, others, earlier):
         try:
             parts = iter(send(route, body))
             first = next(parts, b"")
         except Refused as refusal:
-            if refusal.status != 404 and "has no chat template" not in str(refusal):
+            lacks_route = refusal.status == 404 and "does not exist" not in str(refusal)
+            if not lacks_route and "has no chat template" not in str(refusal):
                 raise
             refusals.append(refusal)
         else:
@@ -108,6 +135,34 @@ def ask(send: Send, text: str, sampling: Body, *others: tuple[str, Body]) -> Ans
                 terminal.say("This model has no chat template, so the text was sent as a prompt.")
             return Answered(route, body, itertools.chain([first], parts))
     raise refusals[0]
+
+
+def _ways_to_send(
+    text: str, sampling: Body, others: Sequence[tuple[str, Body]], earlier: Sequence[Body]
+) -> list[tuple[str, Body]]:
+    pooled = with_model({"input": text}, sampling.get("model"))
+    return [
+        (CHAT, {"messages": [*earlier, {"role": "user", "content": text}], **sampling}),
+        (COMPLETIONS, {"prompt": text, **sampling}),
+        (EMBEDDINGS, pooled),
+        *others,
+        ("/classify", pooled),
+        ("/pooling", pooled),
+    ]
+
+
+def text_requests(send: Send, options: argparse.Namespace) -> Callable[[str], tuple[str, Body]]:
+    """Find the model's route for text with one short request.
+
+    Returns a function that gives the route and the body for a text, by the command's options.
+    """
+    sampling, earlier = with_model({}, options.model), system_turn(options.system)
+    route, _, parts = ask(send, "Hello", sampling | {"max_tokens": 1}, earlier=earlier)
+    b"".join(parts)
+    sampling |= {"max_tokens": options.max_tokens}
+    return lambda text: next(
+        way for way in _ways_to_send(text, sampling, (), earlier) if way[0] == route
+    )
 
 
 def first_request(send: Send) -> tuple[Answered, Rows]:
@@ -137,7 +192,7 @@ def events(parts: Iterable[bytes]) -> Iterator[Body]:
         try:
             yield from (json.loads(line[line.index(b"{") :]) for line in lines if b"{" in line)
         except ValueError:
-            raise DeployError("The answer is cut short, or is not JSON.") from None
+            raise NoAnswer("The answer is cut short, or is not JSON.") from None
 
 
 def text_of(event: Body) -> str:
@@ -152,16 +207,41 @@ def text_of(event: Body) -> str:
     return choice.get("text") or _message(event).get("content") or "".join(choice.get("tokens", ()))
 
 
-def _print_text(answer: Iterable[Body]) -> None:
-    """Print the text to stdout and the model's reasoning to stderr."""
-    truncated = False
-    for event in answer:
-        print(_reasoning_of(event), end="", file=sys.stderr, flush=True)
-        print(text_of(event), end="", flush=True)
+def print_answer(answered: Answered) -> str:
+    """Print generated text to stdout and the model's reasoning to stderr, and return the text.
+
+    Any other answer, such as an embedding, is printed as JSON.
+    """
+    streamed = is_streamed(answered.body)
+    if not streamed and "max_tokens" not in answered.body:
+        print_whole(b"".join(answered.parts))
+        return ""
+    truncated, pieces = False, []
+    for event in events(answered.parts) if streamed else [parsed(b"".join(answered.parts))]:
+        pieces.append(text_of(event))
+        print(terminal.as_text(_reasoning_of(event)), end="", file=sys.stderr, flush=True)
+        print(terminal.as_text(pieces[-1]), end="", flush=True)
         truncated = truncated or _choice(event).get("finish_reason") == "length"
     print(flush=True)
     if truncated:
         terminal.say("The answer ended at its limit of tokens (--max-tokens).")
+    return "".join(pieces)
+
+
+def print_whole(answer: bytes, route: str | None = None) -> None:
+    """Print an answer as it came, but with control characters escaped in the way of JSON."""
+    text = answer.decode(errors="replace")
+    if route == "/metrics" and text.startswith("{"):  # A job can only return JSON.
+        text = json.loads(text).get("metrics", text)
+    controls = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+    print(re.sub(controls, lambda found: f"\\u{ord(found[0]):04x}", text.removesuffix("\n")))
+
+
+def parsed(answer: bytes) -> Any:
+    try:
+        return json.loads(answer)
+    except ValueError:
+        raise DeployError(f"The answer is not JSON: {answer[:200]!r}") from None
 
 
 def _choice(event: Body) -> Body:

@@ -19,23 +19,30 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import requests
 
 from worker import log, terminal
 from worker.config import values
+from worker.deploy import answers
 from worker.deploy.answers import Body, Refused
+from worker.deploy.answers import NoAnswer as NoAnswer
 from worker.deploy.command import DeployError
 
 PLATFORMS = ("runpod", "sagemaker")
 MOST_CONNECTIONS = 1024
 _CONNECT_SECONDS = 30
+COLD_SECONDS = 1  # A request that waits longer than this for a new worker counts as a cold start.
 _ANSWER_SECONDS = 3660  # A little over the worker's default REQUEST_TIMEOUT.
 
 
-class NoAnswer(DeployError):
-    """The connection failed or broke off. The same request may succeed later."""
+class Rent(NamedTuple):
+    """What an endpoint costs, in US dollars an hour."""
+
+    usd_per_hour: float  # For the workers that run now, and at least for one.
+    most_usd_per_hour: float  # For as many workers as it may have.
+    idle_seconds: float = 0  # For how long a worker is billed after its last request.
 
 
 @dataclass
@@ -51,7 +58,7 @@ class Client(abc.ABC):
     """Calls one endpoint. Several threads may share a client."""
 
     can_stream = True
-    shows_waits = True  # Turn this off before threads share the client.
+    is_shared = False  # Set this before threads share the client.
 
     @abc.abstractmethod
     def send(
@@ -64,19 +71,19 @@ class Client(abc.ABC):
 
     def json(self, route: str | None, body: Body | None = None, call: Call | None = None) -> Any:
         """Like `send`, but return the whole answer as parsed JSON."""
-        answer = b"".join(self.send(route, body, call))
-        try:
-            return json.loads(answer)
-        except ValueError:
-            raise DeployError(f"The answer is not JSON: {answer[:200]!r}") from None
+        return answers.parsed(b"".join(self.send(route, body, call)))
+
+    def rent(self) -> Rent | None:
+        """Return what the endpoint costs, or None if that cannot be found out."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Cancel the requests that would go on running after this program has ended."""
 
     @contextlib.contextmanager
     def waiting(self, what: str) -> Iterator[Callable[[str], None]]:
-        """Like `terminal.waiting`, but show nothing unless `shows_waits` is set."""
-        if self.shows_waits:
+        """Like `terminal.waiting`, but show nothing while threads share the client."""
+        if not self.is_shared:
             with terminal.waiting(what) as show:
                 yield show
         else:

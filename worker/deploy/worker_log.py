@@ -6,7 +6,9 @@ import contextlib
 import itertools
 import json
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from worker import terminal
@@ -33,6 +35,7 @@ _HOST_REMEDIES = {
 }
 _MOST_FAILED_STARTS = 3
 _LINES_WHILE_FOLLOWING = 2000
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 class Line(NamedTuple):
@@ -99,29 +102,68 @@ def say_last(lines: Sequence[Line]) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, text = parser.add_argument, "of each worker; default: %(default)s"
-    add("-n", "--lines", type=whole_number(1, 5000), default=100, help=text)
+    add, text = parser.add_argument, "of each worker; default: 100, or all with --since or --id"
+    add("-n", "--lines", type=whole_number(1, 5000), metavar="N", help=text)
+    text = "how long ago, such as 30m, 2h or 7d; or a time, such as 2026-12-01T09:00Z"
+    add("--since", type=_unix_time, metavar="TIME", help=text)
+    add("--id", help="only the lines of this request: a job's id, the caller's, or an answer's")
     add("-f", "--follow", action="store_true", help="go on until Ctrl-C")
 
 
-def show(last: Callable[[int], list[Line]], options: argparse.Namespace, nothing: str) -> None:
+def _unix_time(text: str) -> float:
+    """Read a span back from now, or a time in ISO 8601, which is local unless it names a zone."""
+    spans = r"(\d{1,9}(?:\.\d+)?) ?([smhdw])(?:ec(?:ond)?|in(?:ute)?|our|ay|eek)?s? ?"
+    if re.fullmatch(f"(?:{spans})+", ago := text.strip().lower()) and not ago.endswith("ms"):
+        seconds = sum(float(count) * _SECONDS[unit] for count, unit in re.findall(spans, ago))
+        return max(time.time() - seconds, 1)
+    try:
+        return max(datetime.fromisoformat(text.strip().upper()).timestamp(), 1)
+    except (ValueError, OverflowError, OSError):
+        raise argparse.ArgumentTypeError("give 30m, 2h, 7d or 2026-12-01T09:00Z") from None
+
+
+def show(
+    last: Callable[[int], list[Line]],
+    options: argparse.Namespace,
+    nothing: str,
+    search: Callable[[float, str], list[Line]] = lambda since, word: [],
+    gone: str = "",
+) -> None:
     """Print the logs, and with --follow keep printing new lines.
 
-    `last(n)` returns the last n lines of each worker. `nothing` is the message for an empty log.
+    `last(n)` returns the last n lines of each worker. `search(since, word)` returns the lines after
+    a Unix time, at least those that hold the word. `nothing` is the message for an empty log,
+    and `gone` says which lines the platform does not give.
     """
-    if not (lines := last(options.lines)):
+    since, id = vars(options).get("since"), (vars(options).get("id") or "").strip()
+    # The request log writes an id as JSON does. vLLM's id for a sequence adds "-0" to an answer's.
+    spellings = "|".join(map(re.escape, (id, json.dumps(id)[1:-1].replace("[", "\\u005b"))))
+    wanted = re.compile(rf"(?<!\w)({spellings})(?!\w)" if id else "")
+    if since or id:
+        newest = {line.source: line for line in (last(1) if options.follow else ())}
+        word = max(re.findall(r"[\w.-]*", id, re.ASCII), key=len)
+        lines = [line for line in search(since or 1, word) if wanted.search(line.text)]
+        groups = itertools.groupby(lines, lambda line: line.source)
+        lines = [line for _, group in groups for line in collections.deque(group, options.lines)]
+        which = f"with the id {id}" if id else "from that time"
+        nothing = f"The log has no line {which}. {gone}".strip()
+    else:
+        lines = last(options.lines or 100)
+        newest = {line.source: line for line in lines}
+    if not lines and id and not options.follow:
+        raise DeployError(nothing)
+    if not lines:
         terminal.say(nothing)
     _print(lines)
     if not options.follow:
         return
-    newest = {line.source: line for line in lines}
     for _ in polls(longest_pause=3):
         for source, group in itertools.groupby(
             last(_LINES_WHILE_FOLLOWING), lambda one: one.source
         ):
             lines = list(group)
             shown = [number for number, line in enumerate(lines, 1) if line == newest.get(source)]
-            _print(lines[max(shown, default=0) :])
+            _print([line for line in lines[max(shown, default=0) :] if wanted.search(line.text)])
             newest[source] = lines[-1]
 
 

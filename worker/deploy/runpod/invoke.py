@@ -9,12 +9,12 @@ from typing import Any
 
 import requests
 
-from worker.deploy import answers, client, worker_log
-from worker.deploy.answers import Body, Refused
-from worker.deploy.client import Call, NoAnswer
+from worker.deploy import answers, client, invocation, live_prices, worker_log
+from worker.deploy.answers import Body, NoAnswer, Refused
+from worker.deploy.client import Call, Rent
 from worker.deploy.command import DeployError, polls
 from worker.deploy.runpod import logs, resources
-from worker.deploy.runpod.api import Api, Json, Rejected, Unanswered
+from worker.deploy.runpod.api import GPUS, Api, Json, Rejected, Unanswered
 
 START_TIMEOUT = "RUNPOD_INIT_TIMEOUT"
 DEFAULT_START_SECONDS = 420  # RunPod's limit for a start if RUNPOD_INIT_TIMEOUT is not set.
@@ -23,7 +23,8 @@ _PLACEMENT_SECONDS = 1200
 _LONGEST_TTL_MS = 7 * 24 * 3600 * 1000
 _ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT")
 _SECONDS_BETWEEN_CHECKS = 5
-_STILL_READY_SECONDS = 1  # RunPod's shortest idle timeout: no worker stops sooner after a request.
+# Under load a wait is normal, and reading the workers' logs would add seconds to a request.
+_SECONDS_BEFORE_A_SHARED_CHECK = 60
 
 
 def add_endpoint(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +38,11 @@ def connect(options: argparse.Namespace) -> "Client":
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_endpoint(parser)
-    answers.add_arguments(parser)
+    invocation.add_arguments(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
-    answers.invoke(connect(options).send, options)
+    invocation.run(connect(options), options)
 
 
 class Client(client.Client):
@@ -51,9 +52,11 @@ class Client(client.Client):
         self._api = api
         self._endpoint = endpoint
         self._urls = endpoint["requestUrls"]
-        self._starts = worker_log.Starts()
+        self._starts, self._made_at = worker_log.Starts(), time.time()
         self._http = client.UrlClient(self._urls.get("base", ""), api.session, "RUNPOD_API_KEY")
-        self._ready_until = 0.0
+        self._idle_seconds = endpoint["workers"].get("idleTimeout", 1)
+        self._ready_until = self._next_check = 0.0
+        self._known_workers: set[str | None] = set()  # Those that have taken one of our jobs.
         self._cancel_urls: set[str] = set()  # One for each job that has not ended.
         given = (endpoint.get("env") or {}).get(START_TIMEOUT, "")
         start = int(given) if given.isdecimal() else DEFAULT_START_SECONDS
@@ -75,6 +78,25 @@ class Client(client.Client):
                 yield from self._as_job(_job(route, body), call)
         except Unanswered as error:
             raise NoAnswer(str(error)) from None
+        except Rejected as error:
+            if error.status in (400, 413, 429):  # These are about this one request.
+                raise Refused(str(error), error.status) from None
+            raise
+
+    def rent(self) -> Rent | None:
+        try:
+            catalogue = self._api.listed(GPUS)
+            workers = logs.workers_of(self._api, self._endpoint)
+        except (Rejected, Unanswered):  # The key may only be allowed to run jobs.
+            return None
+        prices, gpu = live_prices.of_runpod(catalogue), self._endpoint.get("gpu") or {}
+        if not (dearest := max((prices.get(pool, 0) for pool in gpu.get("pools", ())), default=0)):
+            return None
+        by_card = {card["id"]: prices.get(card["pool"]) for card in catalogue}
+        running = [one for one in workers if one["status"] == "RUNNING"]
+        now = sum(by_card.get(one.get("gpuTypeId")) or dearest for one in running) or dearest
+        most = dearest * self._endpoint["workers"]["max"]
+        return Rent(now * gpu["count"], most * gpu["count"], self._idle_seconds)
 
     def close(self) -> None:
         for url in list(self._cancel_urls):
@@ -102,7 +124,10 @@ class Client(client.Client):
             return bool(state["status"] != "IN_QUEUE")
 
         try:
-            self._wait("Waiting for a worker", has_begun)
+            known = set(self._known_workers)
+            waited = self._wait("Waiting for a worker", has_begun)
+            call.cold |= waited > client.COLD_SECONDS and state.get("workerId") not in known
+            self._known_workers.add(state.get("workerId"))
             streamed = answers.is_streamed(job)
             for _ in polls(longest_pause=0.25 if streamed else 1):
                 if streamed and state["status"] != "FAILED":
@@ -143,42 +168,47 @@ class Client(client.Client):
             return status == 200
 
         if time.monotonic() > self._ready_until:
-            call.cold = self._wait("Waiting for a worker", is_ready)
-        yield from self._http.send(route, body, call)
-        self._ready_until = time.monotonic() + _STILL_READY_SECONDS
+            call.cold |= self._wait("Waiting for a worker", is_ready) > client.COLD_SECONDS
+        for part in self._http.send(route, body, call):
+            self._ready_until = time.monotonic() + self._idle_seconds
+            yield part
 
-    def _wait(self, what: str, is_done: Callable[[], bool]) -> bool:
-        """Poll `is_done` while showing the workers' states. Return whether there was a wait.
+    def _wait(self, what: str, is_done: Callable[[], bool]) -> float:
+        """Poll `is_done` while showing the workers' states. Return the seconds that it took.
 
         Raises FailedStart as soon as the workers' logs or states show that waiting will not help.
+        Only lines that were logged since the client was made count.
         """
+        began = time.monotonic()
         if is_done():
-            return False
+            return time.monotonic() - began
         lines: list[worker_log.Line] = []
-        state, next_check = "no worker yet", time.monotonic() + 1
+        state = "no worker yet"
+        first_check = began + (_SECONDS_BEFORE_A_SHARED_CHECK if self.is_shared else 1)
         with self.waiting(what) as show:
-            for _ in polls(self._wait_seconds, longest_pause=2):
+            for _ in polls(self._wait_seconds, longest_pause=0.5 if self.is_shared else 2):
                 if is_done():
-                    return True
-                if time.monotonic() < next_check:
+                    return time.monotonic() - began
+                if time.monotonic() < max(first_check, self._next_check):
                     continue
+                self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
                 new = []
                 try:
                     workers = logs.workers_of(self._api, self._endpoint)
                     show(state := _summary(workers))
                     new = [worker for worker in workers if not worker["isStale"]]
-                    count = worker_log.LAST_LINES
-                    lines = logs.last_lines(self._api, self._endpoint, new, count) or lines
+                    count, since = worker_log.LAST_LINES, self._made_at
+                    lines = logs.last_lines(self._api, self._endpoint, new, count, since) or lines
                 except (Rejected, Unanswered) as error:  # The user's request may still succeed.
                     show(str(error))
                 self._starts.read(lines)
-                if new and all(worker["status"] == "UNHEALTHY" for worker in new):
+                if lines and new and all(worker["status"] == "UNHEALTHY" for worker in new):
                     worker_log.say_last(lines)
                     raise worker_log.FailedStart(
                         "Every worker is unhealthy. If no container ran, check --image, --registry "
                         "and --cuda; if the model was still loading, raise --startup-timeout."
                     )
-                next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+                self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         worker_log.say_last(lines)
         remedy = " RunPod has no such GPU free; choose another with --gpu."
         raise DeployError(

@@ -14,14 +14,15 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
 from botocore.exceptions import ConnectionError as NoConnection
 
-from worker.deploy import answers, client
-from worker.deploy.answers import Body, Refused
+from worker.deploy import answers, client, invocation, live_prices
+from worker.deploy.answers import Body, NoAnswer, Refused
 from worker.deploy.answers import text_of as text_of
-from worker.deploy.client import Call, NoAnswer
+from worker.deploy.client import Call, Rent
 from worker.deploy.command import DeployError, polls
 from worker.deploy.sagemaker import logs, programs, resources
 from worker.deploy.sagemaker.resources import Json
 from worker.deploy.sagemaker.spec import Options
+from worker.sizing import prices
 
 # The time to get an instance, plus the longest startup that SageMaker allows.
 _SCALE_UP_SECONDS = 4500
@@ -48,18 +49,18 @@ def connect(options: argparse.Namespace) -> "Client":
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_endpoint(parser)
-    answers.add_arguments(parser)
+    invocation.add_arguments(parser)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.set_defaults(**programs.INVOKE_SCRIPT_DEFAULTS)
-    execute(parser.parse_args())
+    execute(parser.parse_intermixed_args())
 
 
 def execute(options: argparse.Namespace) -> None:
-    answers.invoke(connect(options).send, options)
+    invocation.run(connect(options), options)
 
 
 def _config(options: argparse.Namespace) -> Json:
@@ -94,6 +95,7 @@ class Client(client.Client):
     def __init__(self, options: Options, config: Json, component: str | None = None) -> None:
         self._options = options
         self.folder = async_folder(config)
+        self._prices: prices.Prices = {}
         self.can_stream = not self.folder
         self.target = {"EndpointName": options.name}
         if component or resources.has_components(config):
@@ -125,6 +127,34 @@ class Client(client.Client):
                 yield from (part["PayloadPart"]["Bytes"] for part in stream)
             else:
                 yield self._call_when_up(self.runtime.invoke_endpoint, request, body, call).read()
+
+    def rent(self) -> Rent | None:
+        name, options = self._options.name, self._options
+        try:
+            sagemaker = resources.client("sagemaker", options)
+            endpoint = resources.describe_endpoint(sagemaker, name) or {}
+            variant, *_ = resources.config_of(sagemaker, endpoint)["ProductionVariants"]
+            scaled = f"endpoint/{name}/variant/{variant['VariantName']}"
+            if "ModelName" not in variant:  # One copy of the component takes one instance.
+                scaled = f"inference-component/{name}"
+            scaling = resources.client("application-autoscaling", options)
+            targets = scaling.describe_scalable_targets(
+                ServiceNamespace="sagemaker", ResourceIds=[scaled]
+            )["ScalableTargets"]
+        except (ClientError, BotoCoreError, KeyError):  # The caller may only invoke.
+            return None
+        self._prices = self._prices or live_prices.of_sagemaker(options.region) or prices.TABLE
+        kinds = [one.get("InstanceType", "") for one in variant.get("InstancePools") or [variant]]
+        if not (dearest := max(self._prices.get(kind, 0) for kind in kinds)):
+            return None
+        running, *_ = endpoint.get("ProductionVariants") or [{}]
+        count = running.get("CurrentInstanceCount") or 1
+        now = sum(
+            self._prices.get(pool["InstanceType"], dearest) * pool.get("CurrentInstanceCount", 0)
+            for pool in running.get("InstancePools", ())
+        )
+        most = max([count, *(target["MaxCapacity"] for target in targets)])
+        return Rent(now or dearest * count, dearest * most)
 
     def _call_when_up(self, invoke: Any, request: Json, body: Body, call: Call) -> Any:
         """Make the call, and repeat it while the endpoint has no instance.

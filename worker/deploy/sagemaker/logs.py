@@ -1,6 +1,7 @@
 """Print the logs of an endpoint's instances."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     logs = resources.client("logs", options)
     worker_log.show(
-        lambda count: last_lines(logs, options.name, count), options, _no_log(options.name)
+        lambda count: last_lines(logs, options.name, count),
+        options,
+        _no_log(options.name),
+        lambda since, word: _search(logs, options.name, since, word),
     )
 
 
@@ -72,6 +76,21 @@ def last_lines(
             if resources.error_code(error) != "ResourceNotFoundException":
                 raise
     return lines
+
+
+def _search(logs: Any, name: str, since: float, word: str) -> list[Line]:
+    """Return the lines after the Unix time `since` that hold `word`, from every log stream."""
+    wanted = {"startTime": int(since * 1000)} | ({"filterPattern": f'"{word}"'} if word else {})
+    events = []
+    for group in groups(name):
+        with contextlib.suppress(logs.exceptions.ResourceNotFoundException):
+            pages = logs.get_paginator("filter_log_events").paginate(logGroupName=group, **wanted)
+            events += [event for page in pages for event in page["events"]]
+    events.sort(key=lambda event: (event["logStreamName"], event["timestamp"]))
+    return [
+        Line(event["logStreamName"], str(event["timestamp"]), event["message"].rstrip())
+        for event in events
+    ]
 
 
 def _newest_streams(logs: Any, group: str, since: float) -> list[str]:
