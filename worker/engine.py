@@ -28,8 +28,11 @@ from worker.vllm_glue import (
     cpu_tuning,
     dry_load,
     engine_options,
+    media_budget,
     patches,
     request_usage,
+    scoring,
+    speech,
     tasks,
     vllm_config,
 )
@@ -263,7 +266,7 @@ class Engine:
         self.app = build_app(self.args, self.tasks, self.client.model_config)
         await init_app_state(self.client, self.app.state, self.args, self.tasks)
         if self.made_from:
-            guard_media(self.made_from[0].allowed_media_networks)
+            self._guard_inputs(self.made_from[0])
             serving.fit_to_requests(self.made_from[0], self.parsers, self.app.state)
             if self.made_from[0].request_log:
                 request_usage.report(self.app.state)
@@ -275,6 +278,18 @@ class Engine:
         if self.made_from and self.tokenizer and "generate" in self.tasks:
             self.grammars = Gate(self.client, self.made_from[0].max_grammar_seconds)
             self._children.append(self.grammars.process)
+
+    def _guard_inputs(self, settings: Settings) -> None:
+        """Bound what a request's media and pairs of texts can reach, and what they expand to."""
+        guard_media(settings.allowed_media_networks)
+        if self.model_config().is_multimodal_model:
+            stack = self.app.middleware_stack or self.app.build_middleware_stack()
+            self.app.middleware_stack = media_budget.Budget(stack, settings.max_media_bytes)
+            speech.use_our_decoder()
+        if "transcription" in self.tasks:
+            speech.guard(self.app.state)
+        if "classify" in self.tasks:
+            scoring.bound_pairs()
 
     def chat_template(self) -> str | None:
         """Return the Jinja template that renders the chats, or None if that is not certain."""

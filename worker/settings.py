@@ -107,7 +107,7 @@ class Settings(BaseSettings):
     )
     request_timeout: float = _field(3600, "Seconds after which a request is ended.", gt=0)
     upload_timeout: float = _field(
-        5, "Seconds in which an upload must end or grow by 10 kB, or be dropped.", gt=0
+        5, "Seconds in which headers must arrive, and an upload must end or grow by 10 kB.", gt=0
     )
     max_body_bytes: int = _field(32 * 2**20, "The largest request body.", "size", ge=1)
     max_json_depth: int = _field(64, "The deepest nesting in a request.", ge=4, le=200)
@@ -131,6 +131,12 @@ class Settings(BaseSettings):
     )
     max_grammar_seconds: float = _field(
         10, "CPU seconds that one schema, pattern or grammar may take to compile.", gt=0
+    )
+    max_media_bytes: int = _field(
+        768 * 2**20,
+        "Memory for decoded images, audio and video. Requests wait for room in it.",
+        "size",
+        ge=1,
     )
     allowed_media_networks: tuple[str, ...] = _field(
         (), "Private networks that media URLs may reach, such as `10.0.0.0/8`.", "items"

@@ -21,6 +21,7 @@ from worker.settings import Settings
 from worker.storage import cache, files
 from worker.tokenization import (
     chat_template,
+    pairs,
     role_tokens,
     streaming_checks,
     tokenizer_checks,
@@ -93,8 +94,8 @@ class Tokenizer:
                 return None
             add = self._adds_start(text)
             encoded = self._copy(text, add_special_tokens=add, return_offsets_mapping=True)
-            pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-            return [(token, start, end) for token, (start, end) in pairs]
+            tokens = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+            return [(token, start, end) for token, (start, end) in tokens]
 
         return await asyncio.wrap_future(self._thread.submit(work))
 
@@ -109,7 +110,8 @@ class Tokenizer:
         def work() -> tuple[list[int], list[int]]:
             self._copy.truncation_side = side or "right"
             limit = longest if side else None
-            encoded = self._copy(*texts, truncation=bool(side), max_length=limit)
+            short = pairs.shortened(self._copy, texts, longest) if side else texts
+            encoded = self._copy(*short, truncation=bool(side), max_length=limit)
             return list(encoded["input_ids"]), list(encoded.get("token_type_ids", ()))
 
         return await asyncio.wrap_future(self._thread.submit(work))

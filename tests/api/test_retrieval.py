@@ -6,7 +6,7 @@ import openai
 import pytest
 from huggingface_hub import InferenceClient
 
-from tests.harness import architectures, models, references
+from tests.harness import architectures, bodies, models, references
 from tests.harness.task_examples import run_example
 
 pytestmark = pytest.mark.engine
@@ -179,6 +179,7 @@ def test_a_masked_language_model_loses_its_head_only_to_embed(plan, tmp_path, mo
     assert plan(MODEL_NAME=folder, **env).check_tensors().config["architectures"] == [served]
 
 
+@pytest.mark.contract
 def test_a_reranker_scores_as_the_cross_encoder(workers, library):
     import torch
 
@@ -201,6 +202,13 @@ def test_a_reranker_scores_as_the_cross_encoder(workers, library):
         assert "truncate_prompt_tokens" in server.http.post("/rerank", json=body).text
         cut = server.http.post("/rerank", json=body | {"truncate_prompt_tokens": -1}).json()
         assert [one["relevance_score"] for one in cut["results"]] == close(logits[order])
+
+        # Both texts are cut to half of the context, whatever their length beyond that.
+        expected, before = model.predict([(LONG, LONG)])[0], server.peak_memory()
+        body = {"query": LONG * 14, "texts": [LONG * 14], "raw_scores": True}
+        assert server.http.post("/rerank", json=body).json()[0]["score"] == close(expected)
+        assert server.peak_memory() - before < 200 * 2**20
+        assert bodies.servers_faults(server.http, bodies.POOLING, 40) == []
 
 
 def test_a_classifier_scores_texts_and_pairs(workers, library, tmp_path):

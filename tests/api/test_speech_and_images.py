@@ -1,10 +1,6 @@
-"""Whisper and SmolVLM on the real engine, against transformers.
-
-The recordings in tests/harness/speech were spoken by Flite (English) and eSpeak NG (German).
-"""
+"""Whisper and SmolVLM on the real engine, against transformers."""
 
 import base64
-import io
 import shutil
 
 import openai
@@ -12,34 +8,16 @@ import pytest
 from aiohttp import web
 from huggingface_hub import InferenceClient
 
-from tests.harness import models
+from tests.harness import bodies, models, sounds
 from tests.harness.processes import ROOT
 from tests.harness.queue import events, streamed_text
 from tests.harness.server import LoopbackServer
+from tests.harness.sounds import ENGLISH, GERMAN, RATE, encoded, samples
 from tests.harness.task_examples import run_example
 
 pytestmark = pytest.mark.engine
 
 WHISPER, SEEING_MODEL = "openai/whisper-tiny", "HuggingFaceTB/SmolVLM-256M-Instruct"
-ENGLISH, GERMAN = (ROOT / f"tests/harness/speech/{name}.ogg" for name in ("english", "german"))
-RATE = 16_000
-
-
-def samples(path):
-    import soundfile
-
-    return soundfile.read(path, dtype="float32")[0]
-
-
-def encoded(sound, container, codec, rate=RATE):
-    import av
-
-    with av.open(file := io.BytesIO(), "w", container) as output:
-        stream = output.add_stream(codec, rate=rate, layout="mono")
-        frame = av.AudioFrame.from_ndarray(sound[None], format="flt", layout="mono")
-        frame.sample_rate = RATE
-        output.mux([*stream.encode(frame), *stream.encode(None)])
-    return file.getvalue()
 
 
 def said_twice():
@@ -72,7 +50,7 @@ class TestSpeechOverHttp:
     @classmethod
     def server(cls, workers):
         limits = {"VLLM_MAX_AUDIO_DECODE_DURATION_S": 50, "VLLM_MAX_AUDIO_CLIP_FILESIZE_MB": 2}
-        with workers.http({"MODEL_NAME": WHISPER} | limits) as server:
+        with workers.http({"MODEL_NAME": WHISPER, "MAX_MEDIA_BYTES": 6_000_000} | limits) as server:
             server.audio = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused").audio
             yield server
 
@@ -90,6 +68,55 @@ class TestSpeechOverHttp:
         file = encoded(samples(ENGLISH), *kind)
         answer = server.audio.transcriptions.create(model=WHISPER, file=file, language="en")
         assert "very nice today" in answer.text
+
+    @pytest.mark.contract
+    @pytest.mark.parametrize(
+        "make",
+        [
+            lambda sound: encoded(sound, "ipod", "alac"),
+            lambda sound: encoded(sound * 0, "mp3", "mp3") + encoded(sound, "mp3", "mp3"),
+            lambda sound: sounds.without_its_length(encoded(sound, "wav", "pcm_s16le")),
+            sounds.with_nan,
+        ],
+        ids=["ALAC", "joined MP3", "no length", "NaN"],
+    )
+    def test_odd_files(self, server, make):
+        file = make(samples(ENGLISH))
+        answer = server.audio.transcriptions.create(model=WHISPER, file=file, language="en")
+        assert "very nice today" in answer.text
+
+    @pytest.mark.contract
+    def test_verbose_json_keeps_the_text_that_a_limit_cuts(self, server, heard):
+        answer = server.audio.transcriptions.create(
+            model=WHISPER,
+            file=ENGLISH,
+            language="en",
+            response_format="verbose_json",
+            extra_body={"max_completion_tokens": 3},
+        )
+        assert answer.text.split()[:2] == heard["english"].split()[:2]
+        assert answer.segments[-1].end <= len(samples(ENGLISH)) / RATE
+
+    @pytest.mark.contract
+    def test_an_upload_cannot_name_a_file(self, server):
+        playlist = f"ffconcat version 1.0\nfile {ENGLISH.relative_to(ROOT)}\n"
+        answer = server.http.post("/v1/audio/transcriptions", files={"file": ("a", playlist)})
+        assert (answer.status_code, "Send WAV" in answer.text) == (400, True)
+
+    @pytest.mark.contract
+    def test_audio_is_admitted_by_its_decoded_size(self, server):
+        answer = server.http.post("/v1/audio/transcriptions", files={"file": sounds.silence(49)})
+        assert (answer.status_code, "MAX_MEDIA_BYTES" in answer.text) == (400, True)
+
+    def test_a_field_without_effect_is_named(self, server):
+        fields = {"language": "en", "max_tokens": "2", "diarize": "true"}
+        files = {"file": ENGLISH.read_bytes()}
+        answer = server.http.post("/v1/audio/transcriptions", files=files, data=fields)
+        assert answer.headers["x-ignored-parameters"] == "diarize"
+        assert len(answer.json()["text"].split()) <= 2
+
+    def test_no_body_gives_a_500(self, server):
+        assert bodies.servers_faults(server.http, bodies.SPEECH, 12) == []
 
     def test_a_stream_has_the_events_that_the_openai_client_knows(self, server, heard):
         create = server.audio.transcriptions.create

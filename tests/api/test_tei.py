@@ -20,6 +20,7 @@ from worker.settings import Settings
 pytestmark = pytest.mark.anyio
 
 VECTORS = {"data": [{"embedding": [0.6, 0.8]}]}
+LEFT_OF_HALF_A_PAIR = {"inputs": "a\ud800", "truncation_direction": "left"}
 MODELS = {
     "embedder": ("embed", Pooling(7, prompts={"query": "q: "})),
     "instructor": ("embed", Pooling(7, prompts={"query": "q: "}, pools_prompt=False)),
@@ -46,7 +47,9 @@ def behind(app, kind, **env):
 
 async def post(app, kind, path, body, **env):
     transport = httpx.ASGITransport(HttpApp(behind(app, kind, **env)))
-    return await httpx.AsyncClient(transport=transport).post(f"http://w{path}", json=body)
+    return await httpx.AsyncClient(transport=transport).post(
+        f"http://w{path}", content=json.dumps(body)
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,6 +57,7 @@ async def post(app, kind, path, body, **env):
     [
         ("embedder", "/embed", {"inputs": []}, 400, "Empty", "inputs"),
         ("embedder", "/", {"inputs": ["a", ""]}, 400, "Empty", "inputs"),
+        ("embedder", "/embed", LEFT_OF_HALF_A_PAIR, 422, "Validation", "surrogate"),
         ("embedder", "/embed", {}, 422, "Validation", "inputs"),
         ("embedder", "/embed", {"inputs": "a", "prompt_name": "x"}, 422, "Validation", "query"),
         ("embedder", "/embed", {"inputs": [1], "prompt_name": "query"}, 422, "Validation", "text"),

@@ -1,5 +1,6 @@
 """Request bodies for property-based tests: valid ones of each dialect, then damaged."""
 
+import base64
 import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from hypothesis import strategies as st
 
 from tests.harness.properties import examples, json_values
+from worker.api import audio
 
 _TEXT = {"type": "text", "text": "Hi"}
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
@@ -49,6 +51,8 @@ OPENAI = [
     ("/v1/messages/count_tokens", _ANTHROPIC),
     ("/tokenize", {"messages": [_USER], "return_token_strs": True}),
     ("/detokenize", {"tokens": [5, 6]}),
+    ("/v1/chat/completions", {"messages": [_USER], "functions": [_FUNCTION], **_ONE}),
+    ("/v1/completions", {"prompt": "a", "extra_body": {"guided_json": _SCHEMA}, **_ONE}),
 ]
 INPUTS = [
     *((path, _INPUTS) for path in ("/", "/generate", "/generate_stream", "/tokenize")),
@@ -70,9 +74,12 @@ POOLING = [
     ("/similarity", {"inputs": {"source_sentence": "a", "sentences": ["b"]}, "parameters": {}}),
     ("/predict", {"inputs": [["a", "b"]], "parameters": {"top_k": 1}}),
 ]
+_WAV = base64.b64encode(audio.silence()).decode()
+_HEARD = {"file": _WAV, "language": "en", "max_completion_tokens": 2}
 SPEECH = [
-    ("/v1/audio/transcriptions", {"file": "UklGRg==", "language": "en", "response_format": "json"}),
-    ("/invocations", {"inputs": "UklGRg==", "parameters": {"generate_kwargs": {"task": "a"}}}),
+    ("/v1/audio/transcriptions", _HEARD | {"response_format": "verbose_json"}),
+    ("/v1/audio/translations", _HEARD | {"stream": True}),
+    ("/invocations", {"inputs": _WAV, "parameters": {"generate_kwargs": {"max_new_tokens": 2}}}),
 ]
 POOLING_JOBS = [{"input": ["a", "b"]}, {"query": "a", "docs": ["b"], "return_docs": True}]
 JOBS = [
@@ -92,11 +99,12 @@ _KEYS = """model n best_of stream stream_options temperature top_p top_k min_p s
     mm_processor_kwargs reasoning reasoning_effort thinking previous_response_id background text
     instructions include parameters adapters adapter_id do_sample
     typical_p top_n_tokens decoder_input_details return_full_text grammar dimensions normalize
-    type role content name value max_batch_size""".split()
+    type role content name value max_batch_size extra_body functions function_call guided_json regex
+    json_schema enable_thinking output_config strict pattern $ref timestamp_granularities""".split()
 _EDGES = [None, True, 0, -1, 2, 0.5, 2**31, 2**63, -(2**70), 1e308, 1e-300, float("nan"), "", "2"]
 _EDGES += ["a\0", "\ud800", "{", "auto", [], [[]], [None], [""], [-1], [2**40], [{}], {}, {"": {}}]
 _EDGES += [{"type": "json"}, {"json": "{"}, {"regex": "("}, {"-1": 1}, {"1": 1e308}]
-_LENGTHS = ("max_tokens", "max_output_tokens", "max_new_tokens")
+_LENGTHS = ("max_tokens", "max_output_tokens", "max_new_tokens", "max_completion_tokens")
 
 
 def _places(value):

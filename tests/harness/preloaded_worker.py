@@ -1,7 +1,9 @@
 """A running worker that is forked from a `Preloaded`, one at a time."""
 
 import contextlib
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -23,7 +25,13 @@ class Workers(Preloaded):
             self._running(env | {"PORT": port}, "serve", "Listening on") as log,
             httpx.Client(base_url=url, timeout=120) as http,
         ):
-            yield SimpleNamespace(url=url, http=http, log=log)
+            yield SimpleNamespace(url=url, http=http, log=log, peak_memory=self._peak_memory)
+
+    def _peak_memory(self):
+        """The most bytes that the running worker's own process has had in memory."""
+        (worker,) = psutil.Process(self._server.pid).children()
+        status = Path(f"/proc/{worker.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024
 
     @contextlib.contextmanager
     def queue(self, env):

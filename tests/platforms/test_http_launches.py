@@ -1,5 +1,7 @@
 """Whole deployments as their owners bring them from TGI, LMI and AWS's vLLM image."""
 
+import base64
+import io
 import json
 import shutil
 import socket
@@ -181,11 +183,14 @@ def peft_sees(model, base, count):
 
 
 def test_a_multimodal_adapter_answers_as_peft_and_fetches_only_where_it_may(tmp_path):
+    from PIL import Image
+
     base, adapter = models.tiny_llava(tmp_path / "base"), tmp_path / "adapter"
     adapted, _ = models.adapter(adapter, base=base)  # It adapts the vision layers too.
     expected = peft_sees(adapted, base, 8)
     assert expected != peft_sees(models.load(base)[0], base, 8)
     env = {"HF_MODEL_ID": adapter, "ALLOWED_MEDIA_NETWORKS": "127.0.0.2/32"}
+    env |= {"MAX_MEDIA_BYTES": 10**6}
     with (
         MediaServer("127.0.0.2") as allowed,
         MediaServer("127.0.0.1") as private,
@@ -209,6 +214,9 @@ def test_a_multimodal_adapter_answers_as_peft_and_fetches_only_where_it_may(tmp_
         for host in ("2130706433", "127.1", "[::ffff:127.0.0.1]"):
             assert look_at(f"http://{host}:{private.port}").is_error
         assert private.hits == 0
+        Image.new("1", (600, 600)).save(large := io.BytesIO(), "PNG")
+        refused = look_at(f"data:image/png;base64,{base64.b64encode(large.getvalue()).decode()}")
+        assert (refused.status_code, "MAX_MEDIA_BYTES" in refused.text) == (400, True)
         assert "local files" in look_at(f"file://{base}/config.json").json()["error"]["message"]
 
 

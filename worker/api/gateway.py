@@ -9,6 +9,7 @@ import contextlib
 import json
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from worker import __version__, ignored, request_log
@@ -37,6 +38,7 @@ from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
 _Payload = dict[str, Any] | bytes | None
+_ABORT_SECONDS = 10
 _Headers = Mapping[str, str] | None
 # The defaults that client libraries send as `model` when their user has set only a URL.
 _OPENAI_MODELS = ("gpt-3.5-turbo", "gpt-3.5-turbo-instruct", "whisper-1", LANGCHAINS_MODEL)
@@ -67,6 +69,7 @@ class Served:
     # load (which may be a repaired copy) and the adapter's request defaults.
     check_adapter: Callable[[str], tuple[str, dict[str, Any]] | None] = lambda path: None
     chat_template: str | None = None  # The Jinja text, if that is what renders the chats.
+    adapter_folders: dict[str, str] = field(default_factory=dict)  # Where vLLM reads each, by name.
     misfit: Misfit | None = None  # Only for a model that generates text.
 
 
@@ -243,9 +246,24 @@ class Gateway:
                 await rule(request)
             payload = request.encoded or request.body
             use_quick_validator(self._app, path)
+        if self.settings.allow_adapter_routes:
+            await self._hold_adapter(stack, self.model_name(body.get("model")))
         call = await stack.enter_async_context(self.own_call("POST", path, payload, headers))
         misfit, all_forced = self.served.misfit, "tool_strict_level" not in self.settings.engine
         return call, SchemaCheck(path, body, misfit, all_forced) if misfit else None
+
+    async def _hold_adapter(self, stack: contextlib.AsyncExitStack, name: str) -> None:
+        """Refuse a request whose adapter's files are gone, and keep our copy of them meanwhile.
+
+        A registration can push any adapter out of vLLM's memory, and vLLM then reads it again.
+        """
+        if folder := self.served.adapter_folders.get(name):
+            # Our copy lasts while something refers to `folder`. vLLM needs a moment to abort.
+            loop = asyncio.get_running_loop()
+            stack.callback(loop.call_later, _ABORT_SECONDS, lambda: folder)
+            if not await asyncio.to_thread(_has_adapter, Path(folder)):
+                message = f"The files of the adapter {excerpt(name)} are gone; register it again."
+                raise failures.not_found(message, "model")
 
     def _request(self, path: str, body: dict[str, Any]) -> request_rules.Request:
         shape = unknown_fields.shape_of(self._app, path)
@@ -272,3 +290,7 @@ class Gateway:
         # When the engine has died, vLLM's message only points to the log. `_engine_failure` gives
         # the cause.
         return (self._engine_failure() or error) if error.status >= 500 else error
+
+
+def _has_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file() and any(folder.glob("adapter_model.*"))

@@ -11,7 +11,7 @@ from worker.engine import Engine
 from worker.errors import HostError
 from worker.host import process
 from worker.log import logger
-from worker.platforms import loading_server, served_model
+from worker.platforms import connections, loading_server, served_model
 from worker.platforms.service import start
 from worker.settings import Settings
 
@@ -29,7 +29,7 @@ def run(settings: Settings) -> NoReturn:
     service = start(settings)
     process.on_stop_signal(service.terminate)
     app = HttpApp(service.gateway, service.refusal, service.check_adapter)
-    server = _server(_with_cors(app, settings))
+    server = _server(_with_cors(app, settings), settings)
     loading_server.dismiss(while_loading)
     serving = service.submit(server.serve(listeners))
     logger.info("Listening on %s port %d.", settings.host, settings.port)
@@ -79,12 +79,13 @@ def _with_cors(app: App, settings: Settings) -> App:
     )
 
 
-def _server(app: App) -> Any:
+def _server(app: App, settings: Settings) -> Any:
     import uvicorn
 
     config = uvicorn.Config(
         app,
         interface="asgi3",
+        http=connections.protocol(settings.upload_timeout),
         lifespan="off",
         ws="none",
         backlog=_BACKLOG,

@@ -58,8 +58,15 @@ def _answer(settings: Settings, listeners: Sequence[socket.socket], pipe: Connec
             pass
 
     def serve(connection: socket.socket, address: tuple[str, int]) -> None:
+        def hang_up() -> None:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+        # A client that sends one byte at a time would never reach the handler's own timeout.
+        (deadline := threading.Timer(2 * settings.upload_timeout, hang_up)).start()
         with connection, contextlib.suppress(OSError):
             Handler(connection, address, None)  # type: ignore[arg-type]
+        deadline.cancel()
 
     while pipe not in (ready := wait([*listeners, pipe])):
         for listener in filter(ready.__contains__, listeners):

@@ -1,6 +1,8 @@
 """Build the `Gateway` for a loaded engine, with the facts about the model that requests need."""
 
 import contextlib
+import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,6 +46,7 @@ def gateway_for(
         tools=tools(engine),
         pooling=pooling(settings, model, engine),
         fetch_audio=engine.fetch_audio if "transcription" in engine.tasks else None,
+        adapter_folders={one.name: str(one.folder) for one in model.adapters},
         chat_template=engine.chat_template(),
         misfit=engine.grammars.misfit if engine.grammars else None,
     )
@@ -71,9 +74,36 @@ def check_adapter(settings: Settings, model: Model, path: str) -> tuple[str, dic
         TensorChecker(settings, base, list(model.weights)).check_adapter(source, alone=False)
         source.fetch(files.adapter_weights(source.listing))
         adapter.require_plain(source, model.tokenizer, settings)
-        return str(source.folder), adapter.request_defaults(folder, settings)
+        return _private_copy(source, settings), adapter.request_defaults(folder, settings)
     except StartupError as error:
         raise RequestError(str(error), param="src") from None
+
+
+class _TemporaryFolder(str):
+    """The path of a folder that is removed once nothing refers to this string."""
+
+    keeper: tempfile.TemporaryDirectory[str]
+
+
+def _private_copy(source: Source, settings: Settings) -> str:
+    """Copy an adapter's files, and return their folder.
+
+    vLLM reads an adapter again after it has dropped it from memory, and its engine dies if that
+    fails. A Ray cluster's other hosts could not see a copy, so they read the original.
+    """
+    engine = settings.engine
+    if engine.get("distributed_executor_backend") == "ray" or engine.get("nnodes", 1) > 1:
+        return str(source.folder)
+    keeper = tempfile.TemporaryDirectory(prefix="llm-worker-adapter-")
+    try:
+        for pattern in ("adapter_*", "new_embeddings.*"):
+            for file in filter(Path.is_file, Path(source.folder).glob(pattern)):
+                shutil.copyfile(file, Path(keeper.name, file.name))
+    except OSError as error:
+        raise RequestError(f"The adapter cannot be copied: {error}", 507, param="src") from None
+    folder = _TemporaryFolder(keeper.name)
+    folder.keeper = keeper
+    return folder
 
 
 def tools(engine: Engine) -> Tools | None:

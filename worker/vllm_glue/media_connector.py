@@ -1,14 +1,17 @@
-"""Fetch media through vLLM's connector, under our guard against private addresses."""
+"""Fetch media through vLLM's connector, under our guards of private addresses and of memory."""
 
 import asyncio
+import copy
+import functools
+import io
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from worker.errors import RequestError, reraise_if_ours
-from worker.host import environment, media
-from worker.vllm_glue import patches
+from worker.host import audio, environment, media
+from worker.vllm_glue import media_budget, patches, speech
 
 
 def guard_media(networks: Sequence[str]) -> None:
@@ -44,6 +47,11 @@ def guard_media(networks: Sequence[str]) -> None:
             super().__init__(*args, **kwargs)
             self.connection = Connection()
 
+        async def load_from_url_async(self, url: str, media_io: Any, **options: Any) -> Any:
+            load = functools.partial(super().load_from_url_async, url, **options)
+            lease = media_budget.current.get()
+            return await (_load_when_admitted(load, media_io, lease) if lease else load(media_io))
+
     MEDIA_CONNECTOR_REGISTRY.register("llm-worker")(Connector)
     environment.use_media_connector("llm-worker")
     if os.environ["VLLM_MEDIA_CONNECTOR"] == "llm-worker":
@@ -51,6 +59,65 @@ def guard_media(networks: Sequence[str]) -> None:
         in_use = MEDIA_CONNECTOR_REGISTRY.load(envs.VLLM_MEDIA_CONNECTOR)
         patches.verify(patches.MEDIA_CONNECTOR, in_use)
     allowed += networks
+
+
+async def _load_when_admitted(load: Any, media_io: Any, lease: media_budget.Lease) -> Any:
+    """Fetch a file without decoding it, wait for room for its decoded size, and then decode it."""
+    from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
+    from vllm.multimodal.media.connector import global_thread_pool
+
+    if not isinstance(media_io, AudioMediaIO | ImageMediaIO | VideoMediaIO):
+        return await load(media_io)
+    undecoded = copy.copy(media_io)
+    undecoded.load_bytes = bytes
+    if isinstance(media_io, VideoMediaIO):  # A video can also be a list of JPEG files.
+
+        def load_frame(data: bytes) -> Any:
+            lease.count(_image_bytes(data))
+            return media_io.image_io.load_bytes(data)
+
+        undecoded.image_io = copy.copy(media_io.image_io)
+        undecoded.image_io.load_bytes = load_frame
+    if not isinstance(data := await load(undecoded), bytes):
+        return data
+    in_thread = functools.partial(asyncio.get_running_loop().run_in_executor, global_thread_pool)
+    if isinstance(media_io, AudioMediaIO):
+        size = (await speech.measure(data))[1] * 4
+    elif isinstance(media_io, VideoMediaIO):
+        size = await in_thread(_video_bytes, data, media_io.num_frames)
+    else:
+        size = await in_thread(_image_bytes, data)
+    await lease.reserve(size := size + len(data))
+    decoded = await in_thread(media_io.load_bytes, data)
+    content = getattr(decoded, "media", decoded)
+    lease.release_with(content[0] if isinstance(content, tuple) else content, size)
+    return decoded
+
+
+def _image_bytes(data: bytes) -> int:
+    from PIL import Image
+    from vllm.multimodal.image import open_image
+
+    try:
+        width, height = open_image(io.BytesIO(data)).size
+    except OSError:
+        return 0  # vLLM will say what is wrong with it.
+    except Image.DecompressionBombError as error:
+        raise ValueError(str(error)) from None
+    return int(width * height * 4)
+
+
+def _video_bytes(data: bytes, sampled_frames: int) -> int:
+    """Return the size of the frames that vLLM keeps. Also refuses a playlist, as for audio."""
+    if data.startswith(b"GIF8"):
+        return _image_bytes(data) * max(sampled_frames, 1)
+    with audio.opened(data) as file:
+        if not file.streams.video or not file.streams.video[0].codec_context:
+            raise ValueError("The file holds no video that can be decoded.")
+        video = file.streams.video[0]
+        frames = sum(1 for _ in file.demux(video))
+        kept = min(frames, sampled_frames) if sampled_frames > 0 else frames
+        return int(video.width * video.height * 3 * kept)
 
 
 async def fetch_audio(url: str, domains: Sequence[str] | None) -> bytes:

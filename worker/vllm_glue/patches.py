@@ -81,6 +81,7 @@ class Patch:
 
 
 _CHAT_SERVERS = "openai_serving_chat openai_serving_chat_batch anthropic_serving_messages".split()
+_SPEECH_SERVERS = ("openai_serving_transcription", "openai_serving_translation")
 _RESPONSES, _SDK = "openai_serving_responses", "runpod.serverless.modules"
 
 # Required patches. Without one of these the worker could answer wrongly or be unsafe, so the start
@@ -133,6 +134,23 @@ ENGINE_ENTRY = Patch(
     "vllm.v1.engine.core:EngineCoreProc.run_engine_core",
     "an engine that is spawned lacks the patch of its grammars' back ends",
     check=lambda kind, name: _is_used(kind, name, "vllm.v1.engine.utils"),
+)
+AUDIO_DECODER = Patch(
+    "vllm.multimodal.media.audio:load_audio "
+    "vllm.entrypoints.speech_to_text.base.serving:load_audio",
+    "an upload can name a file on the server, and some codecs decode to noise or to half the sound",
+)
+SPEECH_ADMISSION = Patch(
+    " ".join(f"state:{server}._decode_and_chunk_speech_async" for server in _SPEECH_SERVERS),
+    "small files of long audio are all decoded at once, which takes gigabytes",
+)
+LAST_SEGMENT = Patch(
+    " ".join(f"state:{server}._get_verbose_segments" for server in _SPEECH_SERVERS),
+    "verbose_json drops the text after the last timestamp",
+)
+LONG_PAIRS = Patch(
+    "vllm.entrypoints.pooling.scoring.io_processor:CrossEncoderIOProcessor.get_score_prompt",
+    "truncating a pair of long texts takes gigabytes",
 )
 TRUST_PROMPT = Patch(
     "transformers.dynamic_module_utils:TIME_OUT_REMOTE_CODE",

@@ -42,6 +42,7 @@ async def manage(gateway: Gateway, exchange: Exchange) -> None:
                 served = gateway.served
                 served.adapters = [other for other in served.adapters if other != name]
                 served.training.defaults.pop(str(name), None)
+                served.adapter_folders.pop(str(name), None)
             await exchange.reply({"status": f"Adapter {name} unregistered"})
         case _:
             raise failures.not_found(
@@ -68,6 +69,8 @@ async def _register(gateway: Gateway, given: dict[str, Any]) -> str:
         served.adapters = [*(other for other in served.adapters if other != name), name]
         served.training.defaults[name] = defaults
         served.adapter_sources[name] = source
+        if checked:
+            served.adapter_folders[name] = folder
     return name
 
 

@@ -1,0 +1,36 @@
+"""Shorten each pair of long texts before vLLM's cross-encoder tokenizes it."""
+
+import inspect
+from typing import Any
+
+from worker.tokenization import pairs
+from worker.vllm_glue import patches
+
+
+def bound_pairs() -> None:
+    patches.apply(patches.LONG_PAIRS, _shortening)
+
+
+def _shortening(_: str, original: Any) -> Any:
+    original = inspect.unwrap(original)  # A second engine in this process patches it again.
+
+    def get_score_prompt(processor: Any, data_1: Any, data_2: Any, **options: Any) -> Any:
+        texts = [_text(data_1), _text(data_2)]
+        if texts[0] and texts[1]:
+            short = pairs.shortened(
+                processor.tokenizer, texts, processor.model_config.max_model_len
+            )
+            if short is not texts:
+                data_1, data_2 = short
+        return original(processor, data_1, data_2, **options)
+
+    get_score_prompt.__wrapped__ = original  # type: ignore[attr-defined]
+    return get_score_prompt
+
+
+def _text(data: Any) -> str:
+    """Return one side of a pair as text, or "" if it has other parts than text."""
+    if isinstance(data, str):
+        return data
+    parts: list[Any] = [one.get("text") if isinstance(one, dict) else one for one in data]
+    return "\n".join(parts) if all(isinstance(part, str) for part in parts) else ""
