@@ -96,6 +96,11 @@ class Settings(BaseSettings):
     download_retry_window: float = _field(
         30, "Seconds for which a request to the Hub or S3 is retried while it gets nowhere.", ge=0
     )
+    hash_checks: Literal["downloads", "all", "off"] = _field(
+        "downloads",
+        "Which files are checked against their hashes. `all` includes those in the cache, as "
+        "`prepare` does.",
+    )
     baked_dir: Path = _field(Path("/opt/llm-worker"), "Where `prepare --bake` keeps a model.")
 
     # Requests

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import hashlib
 import re
+import subprocess
 from pathlib import Path
 
 from aiohttp import web
@@ -21,11 +22,21 @@ def _etag(path, _version):
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _hashes(path):
+    """A file's fields in the Hub's listing. Only weights are in LFS."""
+    if path.suffix != ".safetensors":
+        blob = subprocess.check_output(["git", "hash-object", path], text=True).strip()
+        return {"blobId": blob}
+    sha256, size = _etag(path, path.stat().st_mtime_ns), path.stat().st_size
+    return {"blobId": "b" * 40, "lfs": {"sha256": sha256, "size": size, "pointerSize": 130}}
+
+
 class Hub(LoopbackServer):
     def __init__(self, repos, *, bytes_per_second=None):
         self.repos = {name: Path(folder) for name, folder in repos.items()}
         self.commit = COMMIT
         self.serves_parts = True
+        self.lists_hashes = False  # The Hub does, and a mirror may not.
         self.gated = {}  # Repository to the token that opens it.
         self.cards = {}  # Repository to its card's metadata.
         self.outage = None  # A status, or "hang".
@@ -51,6 +62,7 @@ class Hub(LoopbackServer):
         if info:
             siblings = [
                 {"rfilename": str(path.relative_to(folder)), "size": path.stat().st_size}
+                | (_hashes(path) if self.lists_hashes else {})
                 for path in folder.rglob("*")
                 if path.is_file()
             ]
@@ -64,6 +76,8 @@ class Hub(LoopbackServer):
     async def _send(self, request, path):
         stat, part = path.stat(), request.http_range
         headers = {"x-repo-commit": self.commit, "etag": _etag(path, stat.st_mtime_ns)}
+        if self.lists_hashes and path.suffix != ".safetensors":
+            headers["etag"] = _hashes(path)["blobId"]
         response, start, end = web.StreamResponse(headers=headers), 0, stat.st_size
         if part.start is not None and self.serves_parts:
             start, end = part.start, min(part.stop or end, end)

@@ -15,11 +15,18 @@ from tests.harness.server import LoopbackServer
 
 @dataclass
 class Fault:
-    """An answer with this status; or "close", "reset" or "stall" after half of the body."""
+    """An answer with this status; or "close", "reset" or "stall" after half of the body; or
+    "flip", which changes one bit of it."""
 
     how: int | str
     headers: dict = field(default_factory=dict)
     s3_code: str = ""
+    at: int = -2  # The byte that is flipped.
+
+
+def flipped(data, at=-2):
+    (changed := bytearray(data))[at] ^= 1
+    return bytes(changed)
 
 
 class Proxy(LoopbackServer):
@@ -56,6 +63,8 @@ class Proxy(LoopbackServer):
             body = await answer.read()
         response = web.StreamResponse(status=answer.status, headers=answer.headers)
         await response.prepare(request)
+        if fault and fault.how == "flip":
+            body, fault = flipped(body, fault.at), None
         await response.write(body[: len(body) // 2] if fault else body)
         if fault:
             await self._break_off(request.transport, fault.how)

@@ -1,12 +1,15 @@
 """Failures of the Hub and of S3: transient ones are retried, and permanent ones explained."""
 
 import email.utils
+import hashlib
 import re
 import threading
 import time
 
 import pytest
+from aiohttp import web
 
+from tests.harness.hub import Hub
 from tests.harness.proxy import Fault, Proxy
 from tests.harness.stores import KINDS, contents, leftovers, weights
 from worker.errors import HostError, ModelError, SettingsError
@@ -222,3 +225,51 @@ def test_settings_that_no_retry_can_mend(store, monkeypatch):
     monkeypatch.setattr("boto3.DEFAULT_SESSION", None)
     with pytest.raises(SettingsError, match="AWS_SECRET_ACCESS_KEY"):
         store.plan(DOWNLOAD_RETRY_WINDOW=60)
+
+
+@pytest.mark.parametrize(("asked", "window"), [(300, 30), (900, 1000)])
+def test_the_hubs_rate_limit_is_waited_out(store, monkeypatch, caplog, asked, window):
+    store, waits, wait = store("hub"), [], threading.Event.wait
+
+    def skip_long_waits(event, seconds=None):
+        return waits.append(seconds) if seconds == asked else wait(event, seconds)
+
+    monkeypatch.setattr(threading.Event, "wait", skip_long_waits)
+    store.proxy.fail(store.listing, Fault(429, {"ratelimit": f'"api";r=0;t={asked}'}), times=1)
+    store.proxy.fail(store.weights, Fault(429, {"retry-after": str(asked)}), times=1)
+    model = store.plan(DOWNLOAD_RETRY_WINDOW=window).fetch()
+    assert (contents(model.folder), waits) == (contents(store.folder), [asked, asked])
+    assert "Set HF_TOKEN" in caplog.text
+
+
+class _RedirectingHub(Hub):
+    """Sends requests for weights to a CDN. As the Hub does, it gives no address to a HEAD that asks
+    for Xet's file info."""
+
+    cdn, is_mirror = "", False
+
+    async def handle(self, request):
+        if not request.path.endswith(".safetensors"):
+            return await super().handle(request)
+        self.requests.append(request.path)
+        data = (self.repos["org/model"] / "model.safetensors").read_bytes()
+        headers = {"x-linked-etag": hashlib.sha256(data).hexdigest()}
+        headers |= {"x-linked-size": str(len(data)), "x-repo-commit": self.commit}
+        wants_info = "xet-fileinfo" in request.headers.get("accept", "")
+        if request.method == "HEAD" and (wants_info or self.is_mirror):
+            return web.Response(headers=headers)
+        return web.Response(status=302, headers=headers | {"location": self.cdn + request.path})
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_the_parts_of_a_file_do_not_count_against_the_rate_limit(
+    store, plan, monkeypatch, is_mirror
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+    store = store("hub")
+    (store.folder / "model.safetensors").write_bytes(weights(1, 9 * 2**20))
+    with _RedirectingHub({"org/model": store.folder}) as hub:
+        hub.cdn, hub.is_mirror = store.proxy.url, is_mirror
+        assert contents(plan(hub, MODEL_NAME="org/model").fetch().folder) == contents(store.folder)
+    assert len(store.proxy.seen(store.weights)) >= 10
+    assert sum(path.endswith(".safetensors") for path in hub.requests) == 1 + is_mirror

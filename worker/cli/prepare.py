@@ -25,8 +25,11 @@ def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> N
 def prepare(settings: Settings, *, bake: bool) -> None:
     """Download the model, merge its adapter if needed, and fill vLLM's caches.
 
+    Files that are in the cache already are checked against their hashes, and replaced if damaged.
     With `bake`, the results go in BAKED_DIR, together with the settings that name the model.
     """
+    if settings.hash_checks != "off":
+        settings = settings.model_copy(update={"hash_checks": "all"})
     if bake:
         baked = settings.baked_dir
         baked.mkdir(parents=True, exist_ok=True)

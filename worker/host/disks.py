@@ -16,6 +16,23 @@ from worker.log import causes, logger
 from worker.settings import Settings
 
 _MORE_DISK = "Give the container or the volume more disk, or set CACHE_DIR and DOWNLOAD_DIR."
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
+_BAD_PATH = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+class NoRoom(HostError):
+    """A disk has too little room."""
+
+
+class DiskFull(NoRoom):
+    """Writing in `folder` has failed because its disk is full, or its quota is used up."""
+
+    folder: Path
+
+
+class UnusablePath(ModelError):
+    """This user may not read or write a path, or something else is in its place."""
 
 
 def default_caches(settings: Settings, name: str) -> list[Path]:
@@ -60,12 +77,22 @@ def hub_caches(settings: Settings) -> list[Path]:
 
 
 def is_writable(folder: Path) -> bool:
+    return _try_to_write(folder) is None
+
+
+def is_full(folder: Path) -> bool:
+    """Whether not even an empty file can be created in `folder`, for lack of room."""
+    error = _try_to_write(folder)
+    return error is not None and error.errno in _NO_ROOM
+
+
+def _try_to_write(folder: Path) -> OSError | None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return False
-    return True
+    except OSError as error:
+        return error
+    return None
 
 
 def first_writable(candidates: Sequence[Path], purpose: str) -> Path:
@@ -83,7 +110,7 @@ def require_space(folder: Path, needed: int, what: str) -> None:
     if needed > disk.free:
         # A disk that is too small is too small on every host, so that error is permanent. A disk
         # that is only full may have room on another host.
-        error = ModelError if needed > disk.total else HostError
+        error = ModelError if needed > disk.total else NoRoom
         raise error(
             f"Too little disk: {what} needs {gib(needed)}, and {folder} has {gib(disk.free)} free.",
             _MORE_DISK,
@@ -92,19 +119,30 @@ def require_space(folder: Path, needed: int, what: str) -> None:
 
 @contextlib.contextmanager
 def disk_errors(folder: Path) -> Iterator[None]:
-    """Turn any error that a full disk caused within this block into a `HostError`."""
+    """Give a cause and a remedy to errors from a full disk, or from a path that cannot be used."""
     try:
         yield
     except StartupError:
         raise
     except Exception as error:
-        if any(map(_is_disk_full, causes(error))):
-            raise HostError(f"The disk filled up while writing {folder}.", _MORE_DISK) from None
+        cause = f"The disk filled up while writing {folder}."
+        if any(_has_errno(one, _NO_ROOM) for one in causes(error)):
+            (full := DiskFull(cause, _MORE_DISK)).folder = folder
+            raise full from None
+        if any(_has_errno(one, [errno.EFBIG]) for one in causes(error)):
+            raise HostError(cause, _MORE_DISK) from None
+        if isinstance(error, OSError) and error.errno in (*_NOT_ALLOWED, *_BAD_PATH):
+            path = error.filename2 or error.filename or folder
+            mend = "Give this user access to" if error.errno in _NOT_ALLOWED else "Rename or remove"
+            raise UnusablePath(
+                f"Cannot use {path}: {error.strerror}.",
+                f"{mend} it. If it lies in a cache, you can instead set CACHE_DIR and DOWNLOAD_DIR "
+                "to folders that are writable.",
+            ) from None
         raise
 
 
-def _is_disk_full(error: BaseException) -> bool:
-    numbers = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+def _has_errno(error: BaseException, numbers: Sequence[int]) -> bool:
     if isinstance(error, OSError) and error.errno:
         return error.errno in numbers
     # Libraries written in Rust or C++ give no error number, only the system's text for it.

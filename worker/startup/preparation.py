@@ -15,6 +15,7 @@ from worker.host import child, process
 from worker.model.resolve import Model, find_model
 from worker.settings import Settings
 from worker.startup.deadline import Deadline
+from worker.storage import usage
 from worker.storage.compile_cache import EngineCache
 from worker.vllm_glue.engine_options import fits_in_page_cache
 
@@ -55,6 +56,7 @@ def fork(
         if read_ahead:
             _read_ahead(model)
 
+    usage.hold_for_children()  # The model's files must stay after the child has ended.
     return child.fork("Preparing the model", prepare)
 
 

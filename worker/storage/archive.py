@@ -1,26 +1,31 @@
 """Unpack a `.tar.gz` of a model into the cache."""
 
+import contextlib
 import dataclasses
 import gzip
+import io
 import os
 import re
 import shutil
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from worker.errors import ModelError
-from worker.host import disks
 from worker.log import logger
 from worker.settings import Settings
-from worker.storage import cache, files
+from worker.storage import cache, files, room
+from worker.storage.checksums import Expected, Hasher
 from worker.storage.source import Source
+from worker.storage.transfer import Blocks
 
-Opener = Callable[[], IO[bytes]]  # Opens an archive for reading.
+Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]  # Opens an archive for reading.
 
 SUFFIXES = (".tar.gz", ".tgz")
+# What reading a damaged archive raises.
+_DAMAGE = (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error)
 _BLOCK_BYTES = 2**18
 _NAME = re.compile(r"(?P<archive>.*\.(tar\.gz|tgz))(/(?P<folder>.*?)/*)?")
 
@@ -42,8 +47,8 @@ def inside(unpacked: Source, inner: str, name: str) -> Source:
         if path.is_dir() and path.resolve().is_relative_to(root.resolve()):
             folder = files.unwrapped(path)
             found = dataclasses.replace(unpacked, name=name, folder=folder)
-            found.listing, found.variant = files.listing(folder), str(folder.relative_to(root))
-            found.address = f"{unpacked.name}/{found.variant}"
+            found.listing, found.subfolder = files.listing(folder), str(folder.relative_to(root))
+            found.address = f"{unpacked.name}/{found.subfolder}"
             return found
     raise ModelError(
         f"{unpacked.name} ({unpacked.variable}) has no folder {inner}.",
@@ -86,10 +91,11 @@ def unpack(
                     fileobj=data, mode="r|", bufsize=_BLOCK_BYTES, tarinfo=_Member
                 ) as tar:
                     for member in tar:
+                        room.require(settings, folder, member.size, name)
                         _extract(tar, member, folder, name)
                 while data.read(_BLOCK_BYTES):
                     pass
-        except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
+        except (*_DAMAGE, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
             raise ModelError(
                 f"{name} ({variable}) cannot be unpacked: {error}.",
                 "Pack it again with `tar -czhf model.tar.gz -C FOLDER .`.",
@@ -97,7 +103,43 @@ def unpack(
 
     unpacked = cache.build_once(settings, entry(name, version), extract, stamp=checksum)
     folder = files.unwrapped(unpacked)
-    return Source(name, variable, folder, files.listing(folder), cache.identity(unpacked))
+    source = Source(name, variable, folder, files.listing(folder), cache.identity(unpacked))
+    source.healed = cache.healed(settings, entry(name, version))
+    return source
+
+
+@contextlib.contextmanager
+def streamed(blocks: Blocks, expected: Expected) -> Iterator[IO[bytes]]:
+    """Yield a download as a file to unpack. Raises `Mismatch` if it does not have its hash."""
+    hasher = Hasher(expected)
+    with contextlib.closing(blocks):
+        try:
+            yield io.BufferedReader(_Stream(blocks, hasher))
+        except _DAMAGE:
+            for block in blocks if expected else ():  # Was it damaged on the way, or before?
+                hasher.update(block)
+            hasher.verify()
+            raise
+    hasher.verify()
+
+
+class _Stream(io.RawIOBase):
+    """A readable file over an iterator of byte blocks, which it also gives to `hasher`."""
+
+    def __init__(self, blocks: Blocks, hasher: Hasher) -> None:
+        self._blocks, self._hasher = blocks, hasher
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not (block := self._rest):
+            self._hasher.update(data := next(self._blocks, b""))
+            block = memoryview(data)
+        count = min(len(buffer), len(block))
+        buffer[:count], self._rest = block[:count], block[count:]
+        return count
 
 
 class _Member(tarfile.TarInfo):
@@ -119,7 +161,6 @@ def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path, name: 
     # Refuse an absolute path. tarfile's data filter would drop the slash and extract the file.
     if member.name.startswith("/"):
         raise tarfile.TarError(f"{member.name!r} lies outside the archive's folder")
-    disks.require_space(folder, member.size, name)
     if member.size > 2**27:
         logger.info("Unpacking %s from %s.", member.name, name)
     if member.islnk():

@@ -5,45 +5,48 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from worker.host import disks
 from worker.settings import Settings
-from worker.storage import files, staging
+from worker.storage import checksums, files, room, staging, usage
+from worker.storage.roots import FORMAT as FORMAT
+from worker.storage.roots import cache_roots
+from worker.storage.roots import lasting_roots as lasting_roots
 from worker.storage.staging import digest as digest
 
-FORMAT = "v1"
 _MANIFEST = ".complete.json"
-
-
-def lasting_roots(settings: Settings) -> list[Path]:
-    """Return the cache folders that should outlive the container.
-
-    These are CACHE_DIR, if it is set, and a folder on the network volume, if one is mounted.
-    """
-    roots = [settings.cache_dir] if settings.cache_dir else []
-    return roots + ([settings.base_path / "llm-worker"] if settings.base_path.is_dir() else [])
-
-
-def _roots(settings: Settings) -> list[Path]:
-    return [*lasting_roots(settings), *disks.default_caches(settings, "llm-worker")]
 
 
 def places(settings: Settings, entry: str) -> list[Path]:
     """Return every path at which a cache entry may be, starting with the Docker image's copy."""
-    return [root / FORMAT / entry for root in (settings.baked_dir, *_roots(settings))]
+    return [root / FORMAT / entry for root in (settings.baked_dir, *cache_roots(settings))]
 
 
 def writable_place(settings: Settings, entry: str) -> Path:
     """Return the path at which a new cache entry is to be written."""
-    return disks.first_writable(_roots(settings), "cache") / FORMAT / entry
+    return room.first_writable(settings, cache_roots(settings), "cache") / FORMAT / entry
+
+
+def exists(settings: Settings, entry: str) -> bool:
+    return any(_is_complete(place, "") for place in places(settings, entry))
 
 
 def find(settings: Settings, entry: str, stamp: str = "") -> Path | None:
-    """Return the folder of a complete entry, or None. `build_once` explains `stamp`."""
-    return next((place for place in places(settings, entry) if _is_complete(place, stamp)), None)
+    """Return the folder of a complete entry, or None. `build_once` explains `stamp`.
+
+    The entry is then not removed while this worker runs.
+    """
+    for place in filter(os.path.isdir, places(settings, entry)):
+        usage.hold(place)
+        if settings.hash_checks == "all" and _is_complete(place, stamp):
+            _discard_if_damaged(settings, entry, place)
+        if _is_complete(place, stamp):
+            return place
+    return None
 
 
 def build_once(
@@ -59,24 +62,59 @@ def build_once(
         staging.sweep(found.parent)
         return found
     target = writable_place(settings, entry)
-    with disks.disk_errors(target), staging.build_lock(target, lambda: _is_complete(target, stamp)):
-        if _is_complete(target, stamp):
-            return target
-        with staging.private_folder(target) as partial:
-            sweep(settings)
-            build(partial)
-            _write_manifest(partial, stamp)
-            staging.require_not_removed(partial)
-            try:
-                if target.exists() and not _is_complete(target, stamp):
-                    with contextlib.suppress(FileNotFoundError):
-                        staging.remove(target)
-                partial.rename(target)
-            except OSError:
-                # The error is harmless if another worker finished the entry first.
-                if not _is_complete(target, stamp):
-                    raise
+
+    def build_unless_done() -> None:
+        with staging.build_lock(target, lambda: _is_complete(target, stamp)):
+            usage.hold(target)
+            if _is_complete(target, stamp):
+                return
+            with staging.private_folder(target) as partial:
+                sweep(settings)
+                build(partial)
+                _write_manifest(partial, stamp)
+                staging.require_not_removed(partial)
+                claim(settings, target.parents[entry.count("/")], target, usage.files_in(partial))
+                _publish(partial, target, stamp)
+
+    room.retry_if_full(settings, target, build_unless_done)
     return target
+
+
+def _publish(partial: Path, target: Path, stamp: str) -> None:
+    try:
+        if target.exists() and not _is_complete(target, stamp):
+            with contextlib.suppress(FileNotFoundError):
+                staging.remove(target)
+        partial.rename(target)
+    except OSError:
+        # The error is harmless if another worker finished the entry first.
+        if not _is_complete(target, stamp):
+            raise
+
+
+def claim(settings: Settings, root: Path, entry: Path, names: Iterable[str]) -> None:
+    """Call `usage.claim`, unless the entry is baked into the image, where it must stay."""
+    if not entry.is_relative_to(settings.baked_dir):
+        usage.claim(root, entry, names)
+
+
+def note_healing(settings: Settings, name: str) -> None:
+    """Record that files of the source `name` were damaged, which changes what `healed` returns."""
+    write_atomically(writable_place(settings, f"healed/{digest(name)}"), uuid.uuid4().hex)
+
+
+def healed(settings: Settings, name: str) -> str:
+    """Return a value for cache keys, so that nothing made from damaged files is used again."""
+    notes = filter(os.path.isfile, places(settings, f"healed/{digest(name)}"))
+    return "".join(note.read_text(errors="replace") for note in notes)
+
+
+def _discard_if_damaged(settings: Settings, entry: str, folder: Path) -> None:
+    recorded = _manifest(folder).get("crc32", {})
+    if checksums.damaged(folder, recorded, lambda n: [checksums.Checksum("crc32", recorded[n])]):
+        with disks.disk_errors(folder):
+            note_healing(settings, entry)
+            staging.remove(folder)
 
 
 def identity(folder: Path) -> str:
@@ -87,7 +125,7 @@ def identity(folder: Path) -> str:
 
 def sweep(settings: Settings) -> None:
     """Remove the temporary files that killed workers left in any cache, for any model."""
-    folders = [(root / FORMAT, kind) for root in _roots(settings) for kind in ("*/", "s3/*/")]
+    folders = [(root / FORMAT, kind) for root in cache_roots(settings) for kind in ("*/", "s3/*/")]
     folders += [(root, "*/llm-worker") for root in disks.hub_caches(settings)]
     for root, pattern in folders:
         with contextlib.suppress(OSError):
@@ -131,7 +169,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def _write_manifest(folder: Path, stamp: str) -> None:
-    """Flush the files in `folder` to disk, then record their sizes, which marks it complete."""
+    """Flush the files in `folder` to disk, then record them, which marks it complete."""
     sizes = {}
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
@@ -140,7 +178,11 @@ def _write_manifest(folder: Path, stamp: str) -> None:
     # An archive that was packed from a cache entry brings an old manifest, which must not be
     # listed.
     sizes.pop(_MANIFEST, None)
-    manifest = {"files": sizes} | ({"stamp": stamp} if stamp else {})
+    # A link leads to a file of another entry, which is checked there.
+    hashes = {
+        name: checksums.crc32(folder / name) for name in sizes if not (folder / name).is_symlink()
+    }
+    manifest = {"files": sizes, "crc32": hashes} | ({"stamp": stamp} if stamp else {})
     (folder / _MANIFEST).write_text(json.dumps(manifest))
 
 

@@ -15,10 +15,10 @@ from typing import Protocol
 
 from worker.config import table
 from worker.errors import StartupError, reraise_if_ours
-from worker.host import hardware
+from worker.host import disks, hardware
 from worker.log import logger
 from worker.settings import Settings
-from worker.storage import cache, compile_cache_stores, staging
+from worker.storage import cache, compile_cache_stores, room, staging
 from worker.storage.compile_cache_stores import Bucket, Store
 
 _REGISTRY = "modelinfos"
@@ -111,12 +111,28 @@ class EngineCache:
             archived = set() if existing.testzip() else set(existing.namelist())
         if names <= archived:
             return
+        everything = (names | archived) & available
+        if isinstance(store, Bucket):
+            return self._write(store, entry, everything)
+        folder = Path(store.name)
+
+        def write(members: set[str]) -> None:
+            if not (folder / entry).exists():
+                cache.claim(self.settings, folder, folder / entry, ["."])
+            self._write(store, entry, members)
+
+        try:
+            room.retry_if_full(self.settings, folder, lambda: write(everything))
+        except disks.DiskFull:  # Leave out what was compiled for other options.
+            write(names)
+
+    def _write(self, store: Store, entry: str, names: set[str]) -> None:
         with (
             store.replacing(entry) as path,
             zipfile.ZipFile(path, "w", strict_timestamps=False) as archive,
         ):
             archive.comment = entry.encode()
-            for name in sorted((names | archived) & available):
+            for name in sorted(names):
                 # A compiler may have removed the file since it was listed.
                 with contextlib.suppress(FileNotFoundError):
                     # FlashInfer builds with ninja, which compares exact modification times. Zip

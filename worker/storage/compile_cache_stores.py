@@ -8,7 +8,7 @@ from typing import IO
 
 from worker.host.disks import is_writable
 from worker.settings import Settings
-from worker.storage import cache, s3_client, staging, transfer
+from worker.storage import cache, s3_client, staging, transfer, usage
 
 
 class Folder:
@@ -17,6 +17,7 @@ class Folder:
         self._path = path
 
     def open(self, entry: str) -> IO[bytes]:
+        usage.hold(self._path / entry)
         return (self._path / entry).open("rb")
 
     @contextlib.contextmanager

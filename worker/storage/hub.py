@@ -12,7 +12,7 @@ from worker.errors import HostError, ModelError, StartupError
 from worker.host import disks
 from worker.log import logger
 from worker.settings import Settings
-from worker.storage import cache, files, hub_cache
+from worker.storage import cache, checksums, files, hub_cache, hub_hashes, room, usage
 from worker.storage.hub_address import REPO_ID as REPO_ID
 from worker.storage.hub_address import Address
 from worker.storage.hub_client import TIMEOUT_SECONDS, Client, NoSuchRevision
@@ -45,6 +45,7 @@ class Repository:
         self._address = Address(name, revision, folder)
         self._client = Client(settings, name, variable)
         self._tokenizer_only = self._config_only = False
+        self._newest: str | None = None  # The commit that the Hub has named.
 
     def open(
         self, *, refresh: bool = False, tokenizer_only: bool = False, config_only: bool = False
@@ -58,6 +59,8 @@ class Repository:
         self._tokenizer_only, self._config_only = tokenizer_only, config_only
         fallback = None
         for source in self._cached():
+            if not refresh:
+                source = self._held_and_checked(source)
             # The worker downloaded this snapshot itself, and so has a record of its files.
             if source.download and not refresh:
                 with contextlib.suppress(_CommitIsGone):
@@ -73,10 +76,25 @@ class Repository:
         try:
             return self._from_hub(retry=not fallback)
         except StartupError as error:
-            if not fallback:
+            # The Hub has a newer commit that was asked for, and no retry would store it.
+            is_stuck = refresh and isinstance(error, disks.UnusablePath)
+            if not fallback or (is_stuck and fallback.revision != self._newest):
                 raise
-            logger.warning("%s Using the copy in %s.", error.cause, fallback.folder)
-            return fallback
+            checked = self._held_and_checked(fallback)
+            if checked.healed != fallback.healed:  # The copy was damaged, and now lacks files.
+                raise
+            logger.warning("%s Using the copy in %s.", error, checked.folder)
+            return checked
+
+    def _held_and_checked(self, source: Source) -> Source:
+        """Keep a cached snapshot from being removed, and check its hashes if that is asked for."""
+        usage.hold(source.folder)
+        if self.settings.hash_checks != "all":
+            return source
+        snapshot = (source.folder / "_").parents[len(Path(source.subfolder).parts)]
+        record = hub_cache.read_record(snapshot) or {}
+        hub_hashes.remove_damaged_files(self.settings, self.name, snapshot, record)
+        return self._source(snapshot)
 
     def _log_use(self, source: Source) -> Source:
         logger.info("Using %s from %s.", self.name, source.folder)
@@ -112,12 +130,12 @@ class Repository:
 
     def _source(self, snapshot: Path, record: dict[str, Any] | None = None) -> Source:
         record = record or hub_cache.read_record(snapshot)
-        folder = self._address.folder
+        folder, healed = self._address.folder, cache.healed(self.settings, self.name.lower())
         listing = record["files"] if record else files.listing(snapshot / folder)
         listing = files.below(listing, folder) if record and folder else listing
         source = Source(self.name, self.variable, snapshot / folder, listing, snapshot.name)
-        source.name, source.variant = f"{self.name}/{folder}".rstrip("/"), folder
-        source.address = self._address.uri()
+        source.name, source.subfolder = f"{self.name}/{folder}".rstrip("/"), folder
+        source.address, source.healed = self._address.uri(), healed
         if record:
             source.pipeline_tag = record.get("pipeline_tag")
             source.made_from = record.get("base_model")
@@ -162,27 +180,51 @@ class Repository:
         retries = Retries(self.settings.download_retry_window if retry else 0)
         info, sizes = retries.call(lambda: self._client.describe(self.revision, timeout))
         require_inside(self.name, sizes)
+        self._newest = info.sha
         record = {"format": 1, "files": sizes, "pipeline_tag": info.pipeline_tag}
         record |= {"revision": self.revision, "base_model": _base_model(info)}
+        record["hashes"] = hub_hashes.listed(info)
         if (folder := self._address.folder) and not files.below(sizes, folder):
             raise ModelError(
                 f"{self.name} ({self.variable}) has no folder {folder} at {self.revision}.",
                 f"Check the name at https://huggingface.co/{self.name}/tree/{self.revision}.",
             )
         snapshot = self._writable_snapshot(info.sha)
-        with disks.disk_errors(snapshot):
-            hub_cache.write_record(snapshot, record)
-            # Link the weights that are already in the cache from an earlier commit.
-            for file in info.siblings or ():
-                etag = file.lfs.sha256 if file.lfs and file.lfs.sha256.isalnum() else None
-                if etag and files.size_of(hub_cache.blob(snapshot, etag)) == file.size:
-                    hub_cache.link(snapshot, file.rfilename, etag)
+        usage.hold(snapshot)
+        room.retry_if_full(
+            self.settings, snapshot, lambda: self._link_known_blobs(snapshot, record)
+        )
+        if self.settings.hash_checks == "all":
+            self._check_copies(info.sha, record)
         names = self._files_to_open(self._source(snapshot, record).listing)
         self._download(snapshot, record, list(map(self._full_name, names)))
         return self._source(snapshot, record)
 
+    def _link_known_blobs(self, snapshot: Path, record: dict[str, Any]) -> None:
+        """Link the files that are already in the cache from an earlier commit."""
+        hub_cache.write_record(snapshot, record)
+        for name, etag in record["hashes"].items():
+            size = files.size_of(hub_cache.blob(snapshot, etag))
+            if size == record["files"].get(name, -1) and not (snapshot / name).exists():
+                self._link(snapshot, name, etag)
+
+    def _link(self, snapshot: Path, name: str, etag: str) -> None:
+        cache.claim(self.settings, snapshot.parents[1], snapshot, [name])
+        hub_cache.link(snapshot, name, etag)
+
+    def _check_copies(self, commit: str, record: dict[str, Any]) -> None:
+        """Check the hashes of this commit in every cache, since a start may use any of them."""
+
+        def etag(name: str) -> str:
+            retries = Retries(self.settings.download_retry_window)
+            return str(retries.call(lambda: self._client.metadata(commit, name)).etag)
+
+        for repo in hub_cache.repositories(self.settings, self.name):
+            if (copy := repo / "snapshots" / commit).is_dir():
+                hub_hashes.remove_damaged_files(self.settings, self.name, copy, record, etag)
+
     def _writable_snapshot(self, commit: str) -> Path:
-        root = disks.first_writable(disks.hub_caches(self.settings), "hub")
+        root = room.first_writable(self.settings, disks.hub_caches(self.settings), "hub")
         repos = [root / hub_cache.folder_name(self.name)]
         repos += [r for r in hub_cache.repositories(self.settings, self.name) if r.parent == root]
         snapshots = [repo / "snapshots" / commit for repo in repos]
@@ -194,6 +236,7 @@ class Repository:
         if not lacking(snapshot, record["files"], names):
             return snapshot / self._address.folder
         snapshot = self._writable_snapshot(snapshot.name)
+        usage.hold(snapshot)
         try:
             self._download(snapshot, record, names)
         except NoSuchRevision:
@@ -212,24 +255,38 @@ class Repository:
         def download(name: str, transfer: Transfer) -> None:
             retries = Retries(self.settings.download_retry_window, transfer.stopped)
             metadata = retries.call(lambda: self._client.metadata(commit, name))
-            if metadata.size is not None:  # The size in a mirror's listing can be wrong.
+            if metadata.size not in (None, sizes[name]):  # A mirror's listing can be wrong.
                 sizes[name] = metadata.size
-            blob = hub_cache.blob(snapshot, metadata.etag)
-            if files.size_of(blob) != sizes[name]:
+                record.get("hashes", {}).pop(name, None)
+            blob, size = hub_cache.blob(snapshot, metadata.etag), sizes[name]
+            expected = hub_hashes.expected(self.settings, record, name, metadata.etag, size)
+            is_there = files.size_of(blob) == size
+            if is_there and self.settings.hash_checks == "all":
+                is_there = checksums.of_file(blob, expected).matches()
+            if not is_there:
                 blob.parent.mkdir(exist_ok=True)
-                path = self._client.download(commit, name, metadata, sizes[name], transfer, retries)
-                path.replace(blob)
-            hub_cache.link(snapshot, name, metadata.etag)
+                self._client.download(
+                    commit, name, metadata, size, transfer, retries, expected
+                ).replace(blob)
+            self._link(snapshot, name, metadata.etag)
 
-        with disks.disk_errors(snapshot):
+        def reserve(needed: int) -> None:
+            cache.claim(self.settings, snapshot.parents[1], snapshot, [])
+            room.require(self.settings, snapshot, needed, self.name)
+
+        def download_missing() -> None:
             # The record is written first. Without it, an interrupted download could be mistaken for
             # a complete snapshot that another tool made.
             hub_cache.write_record(snapshot, record)
             cache.sweep(self.settings)
             beside = hub_cache.record_path(snapshot).with_suffix("")
-            download_all(self.name, snapshot, sizes, download, names=names, beside=beside)
+            download_all(
+                self.name, snapshot, sizes, download, names=names, beside=beside, reserve=reserve
+            )
             hub_cache.write_record(snapshot, record)
             self._update_ref(snapshot)
+
+        room.retry_if_full(self.settings, snapshot, download_missing)
 
     def _update_ref(self, snapshot: Path) -> None:
         """Make the cached branch or tag point to `snapshot`.

@@ -1,8 +1,8 @@
 """Read and write huggingface_hub's cache layout, which RunPod and worker-vllm use too.
 
-Beside each snapshot that the worker downloads, it keeps a record of the repository's files and
-their sizes. With the record, a later start can tell that no file is missing or truncated without
-asking the Hub.
+Beside each snapshot that the worker downloads, it keeps a record of the repository's files, their
+sizes and their hashes. With the record, a later start can tell that no file is missing or truncated
+without asking the Hub.
 """
 
 import contextlib
@@ -97,6 +97,12 @@ def link(snapshot: Path, name: str, etag: str) -> None:
     except OSError:
         partial = blob(snapshot, etag)
     partial.replace(path)
+
+
+def remove_file(snapshot: Path, path: Path) -> None:
+    """Remove a snapshot's file. If it links to a blob, remove the blob and leave the link dead."""
+    target = path.resolve()
+    (target if target == blob(snapshot, target.name).resolve() else path).unlink(missing_ok=True)
 
 
 def sweep(repo: Path) -> None:

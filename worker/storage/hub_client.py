@@ -6,8 +6,8 @@ import importlib.util
 import io
 import re
 import ssl
-import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,6 +16,8 @@ from worker import backoff, errors, log
 from worker.errors import HostError, ModelError, SettingsError, StartupError, excerpt
 from worker.host import disks
 from worker.settings import Settings
+from worker.storage.checksums import Expected, Mismatch
+from worker.storage.partial_file import PartialFile
 from worker.storage.transfer import (
     UNSPLIT_BYTES,
     Blocks,
@@ -43,6 +45,7 @@ class Client:
         self.settings = settings
         self.name = name
         self.what = f"{name} ({variable})"
+        self._redirects: dict[str, str] = {}  # Where the Hub last sent us for each file's URL.
 
     def describe(self, revision: str, timeout: float) -> tuple[Any, dict[str, int]]:
         """Return the Hub's `ModelInfo` for a revision, and the size of each file."""
@@ -67,22 +70,35 @@ class Client:
         from huggingface_hub import constants, get_hf_file_metadata
 
         timeout, token = constants.HF_HUB_ETAG_TIMEOUT, self.settings.token
+        # By default, huggingface_hub 2.8 asks for an answer that has no address for a Xet file.
+        url, headers = self._url(commit, name), {"Accept": "*/*"}
         with self._translating_errors(commit):
-            found = get_hf_file_metadata(self._url(commit, name), token=token, timeout=timeout)
+            found = get_hf_file_metadata(url, token=token, timeout=timeout, headers=headers)
         if not re.fullmatch(r"\w[\w.-]*", found.etag or ""):  # The ETag becomes a file name.
             raise self._translate(ValueError("no ETag"), commit)
         return found
 
     def download(
-        self, commit: str, name: str, metadata: Any, size: int, transfer: Transfer, retries: Retries
+        self,
+        commit: str,
+        name: str,
+        metadata: Any,
+        size: int,
+        transfer: Transfer,
+        retries: Retries,
+        expected: Expected = (),
     ) -> Path:
         """Download a file into the transfer's temporary folder, and return its path."""
-        if metadata.xet_file_data and (path := self._through_xet(commit, name, transfer)):
+        file = transfer.open(name, size, metadata.etag, expected)
+        # Xet cannot resume, so a download that has begun goes on over HTTP.
+        by_xet = metadata.xet_file_data and not file.arrived
+        if by_xet and (path := self._through_xet(commit, name, transfer, file)):
             return path
         supports_ranges = functools.partial(self._supports_ranges, commit, name, metadata.location)
         in_parts = size > UNSPLIT_BYTES and retries.call(supports_ranges)
         reader = functools.partial(self.read, commit, name, size, location=metadata.location)
-        return transfer.fetch(reader, size, f"{name} of {self.what}", retries, in_parts=in_parts)
+        what = f"{name} of {self.what}"
+        return transfer.fetch(reader, size, what, retries, in_parts=in_parts, into=file)
 
     def read(
         self, commit: str, name: str, size: int, start: int, end: int, location: str = ""
@@ -116,7 +132,7 @@ class Client:
 
         url = self._url(commit, name)
         with self._translating_errors(commit):
-            for address in dict.fromkeys([location or url, url]):
+            for address in dict.fromkeys([self._redirects.get(url) or location or url, url]):
                 headers = utils.build_hf_headers(token=self.settings.token)  # type: ignore[attr-defined]
                 if urlsplit(address).netloc not in (urlsplit(url).netloc, "huggingface.co"):
                     headers.pop("authorization", None)
@@ -130,10 +146,13 @@ class Client:
                     # to a new address.
                     if not expired:
                         hf_raise_for_status(response)
+                        self._redirects[url] = str(response.url)
                         yield response
                         return
 
-    def _through_xet(self, commit: str, name: str, transfer: Transfer) -> Path | None:
+    def _through_xet(
+        self, commit: str, name: str, transfer: Transfer, file: PartialFile
+    ) -> Path | None:
         """Download a file with Xet, the Hub's client for large files. Return None if that fails.
 
         Xet works in a temporary folder, so that no other worker meets its lock or partial file.
@@ -157,19 +176,26 @@ class Client:
 
             set_transfer_postfix_str = update_transfer
 
-        folder = transfer.folder / uuid.uuid4().hex
+        folder = file.folder / "xet"
         options: dict[str, Any] = {"local_dir": folder, "cache_dir": folder, "tqdm_class": Bar}
+        options |= {"revision": commit, "token": self.settings.token}
+        with ThreadPoolExecutor(1, "download") as pool:
+            download = pool.submit(lambda: hf_hub_download(self.name, name, **options))
+            file.follow_other_writer(download, "*.incomplete")
         try:
             with disks.disk_errors(transfer.folder):
-                hf_hub_download(
-                    self.name, name, revision=commit, token=self.settings.token, **options
-                )
+                download.result()
         except Exception as error:  # Xet uses other hosts, and its errors carry no HTTP status.
             errors.reraise_if_ours(error)  # The worker's error for a full disk is raised again too.
             log.logger.warning("Xet did not deliver %s: %s. Using HTTP.", name, excerpt(str(error)))
             return None
         flush_to_disk(folder / name)
-        return folder / name
+        file.take(folder / name)
+        try:
+            return file.finish()
+        except Mismatch:
+            log.logger.warning("%s arrived damaged through Xet. Using HTTP.", name)
+            return None
 
     def _url(self, commit: str, name: str) -> str:
         from huggingface_hub import hf_hub_url
@@ -237,6 +263,10 @@ class Client:
             return ModelError(refused, "Raise the account's download allowance.")
         if is_transient_status(status):
             cause = f"The Hub did not deliver {what}: {detail}."
+            if status == 429 and self.settings.token:
+                cause += " The account of HF_TOKEN has reached its rate limit."
+            elif status == 429:
+                cause += " Set HF_TOKEN: without it, all who share this IP address share one limit."
             return Outage(cause, _KEEP_A_COPY, backoff.retry_after(headers))
         if status == 401 and (message == _BAD_TOKEN or "expired" in str(message)):
             return ModelError(

@@ -4,8 +4,9 @@ import contextlib
 from pathlib import Path
 
 from worker.errors import ModelError, StartupError
+from worker.host import disks
 from worker.settings import Settings
-from worker.storage import archive, files, gguf, hub, hub_address, s3, s3_client
+from worker.storage import archive, files, gguf, hub, hub_address, s3, s3_client, usage
 from worker.storage.source import Source
 
 
@@ -17,6 +18,13 @@ def locate(
     `variable` is the setting that gave the name, for messages. `hub_options` go to
     `hub.Repository.open`.
     """
+    with disks.disk_errors(Path(name)):
+        return _locate(settings, name, revision, variable, hub_options)
+
+
+def _locate(
+    settings: Settings, name: str, revision: str | None, variable: str, hub_options: dict[str, bool]
+) -> Source:
     packed, inner = archive.split(name)
     if name.startswith("s3://"):
         if inner:
@@ -25,6 +33,7 @@ def locate(
         return s3.Location(settings, name, variable).open()
     if (path := _local_path(settings, name)).is_dir():
         path = files.unwrapped(path.absolute())
+        usage.hold(path.resolve())  # The folder may lie in a cache.
         return Source(name, variable, path, files.listing(path), address=str(path))
     if packed and (file := _local_path(settings, packed)).is_file():
         unpacked = archive.from_file(settings, packed, variable, file)

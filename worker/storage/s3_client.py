@@ -1,19 +1,25 @@
 """Send requests to S3, and turn its failures into the worker's errors."""
 
+import base64
 import contextlib
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from worker import backoff
 from worker.errors import HostError, ModelError, SettingsError, StartupError
+from worker.storage.checksums import Checksum, Expected
 from worker.storage.transfer import CONNECTIONS, Blocks, Outage, is_transient_status
 
 Objects = dict[str, list[Any]]  # Maps a key, without the prefix, to [size, ETag].
 
 _SILENCE_SECONDS = 15
+_MD5 = re.compile(r'"?(?P<hash>[0-9a-f]{32})(-(?P<parts>\d{1,5}))?"?')
+_CHECKSUM = re.compile(r"(?P<hash>([A-Za-z0-9+/]{4})+([A-Za-z0-9+/=]{4})?)(-(?P<parts>\d{1,5}))?")
 _ACCESS = "Give the role s3:ListBucket and s3:GetObject, or set AWS_ACCESS_KEY_ID."
 _CORRECT_VARIABLES = "Correct the AWS_* variables."
 _REMEDIES = {
@@ -41,6 +47,7 @@ class Client:
     def __init__(self, bucket: str, what: str) -> None:
         self.bucket = bucket
         self.what = what
+        self._hashed: set[str] = set()  # The keys for which `checksums` has returned a hash.
 
     @cached_property
     def _s3(self) -> Any:
@@ -90,13 +97,51 @@ class Client:
                 raise
         return {"": [head["ContentLength"], head["ETag"]]}
 
+    def checksums(self, key: str, etag: str, size: int) -> Expected:
+        """Return the hash that S3 states for an object, if it states one that Python can compute.
+
+        The ETag is an MD5, unless the object is encrypted with KMS or lies in a directory bucket.
+        Such an object may have a checksum from its upload.
+        """
+
+        def head(**options: object) -> Any:
+            with self._translating_errors(listed=key):
+                return self._s3.head_object(Bucket=self.bucket, Key=key, IfMatch=etag, **options)
+
+        def part_size(number: int) -> int:
+            return int(head(PartNumber=number)["ContentLength"])
+
+        def checksum(algorithm: str, value: str, count: str | None) -> Expected:
+            parts = _part_sizes(size, int(count), part_size) if count else ()
+            if count and sum(parts) != size:
+                return ()
+            self._hashed.add(key)
+            return [Checksum(algorithm, value, parts=parts)]
+
+        # The answer to a HEAD does not say why it was refused. The download's own requests will.
+        with contextlib.suppress(ModelError):
+            is_plain = head().get("ServerSideEncryption", "AES256") == "AES256"
+            if is_plain and not self.bucket.endswith("--x-s3") and (md5 := _MD5.fullmatch(etag)):
+                return checksum("md5", md5["hash"], md5["parts"])
+            stated = head(ChecksumMode="ENABLED")
+            for algorithm in ("sha256", "sha1", "crc32"):
+                if found := _CHECKSUM.fullmatch(stated.get(f"Checksum{algorithm.upper()}", "")):
+                    return checksum(
+                        algorithm, base64.b64decode(found["hash"]).hex(), found["parts"]
+                    )
+        return ()
+
     def read(self, key: str, etag: str, start: int, end: int) -> Blocks:
+        from botocore.exceptions import FlexibleChecksumError
+
+        # botocore checks some whole objects itself. Our check of a hash also fetches them again.
+        left_to_us = [FlexibleChecksumError] if key in self._hashed else []
         part = {"Key": key, "IfMatch": etag, "Range": f"bytes={start}-{end - 1}"}
         with self._translating_errors(listed=key):
             body = self._s3.get_object(Bucket=self.bucket, **part)["Body"]
             # `with body` would give the raw stream, without botocore's checks of length and
             # checksum.
-            with contextlib.closing(body):
+            with contextlib.closing(body), contextlib.suppress(*left_to_us):
                 yield from body.iter_chunks(2**18)
 
     def put(self, key: str, path: Path) -> None:
@@ -156,6 +201,21 @@ class Client:
             wait = backoff.retry_after(error.response["ResponseMetadata"].get("HTTPHeaders", {}))
             return Outage(f"S3 did not deliver {self.what}: {code}.", "Try again.", wait)
         return ModelError(refused, _REMEDIES.get(code, _ACCESS))
+
+
+def _part_sizes(size: int, count: int, ask: Callable[[int], int]) -> tuple[int, ...]:
+    """Return the sizes of the `count` parts in which an object of `size` bytes was uploaded.
+
+    Nearly every tool makes all parts but the last equally large. If a few samples agree with that,
+    the other parts are not asked for.
+    """
+    if count <= 1 or (first := ask(1)) >= size:  # A server that ignores the number gives the whole.
+        return (size,) if count == 1 else ()
+    equal = (first,) * (count - 1) + (size - first * (count - 1),)
+    if all(ask(number) == equal[number - 1] for number in {2, count // 2 + 1, count}):
+        return equal
+    with ThreadPoolExecutor(CONNECTIONS, "download") as pool:
+        return tuple(pool.map(ask, range(1, count + 1)))
 
 
 def _status(error: Any) -> int:

@@ -3,6 +3,7 @@
 The configs, tokenizer files and code are always on disk. Weights are fetched on request.
 """
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from worker import terminal
 from worker.errors import ModelError, gib
 from worker.host import disks
 from worker.log import logger
-from worker.storage import files, staging
+from worker.storage import files, partial_file, staging
 from worker.storage.transfer import Transfer
 
 
@@ -32,8 +33,8 @@ class Source:
     repair_key: str | None = None  # Replaces `revision` as the files' identity after a repair.
     # Returns the tensor headers of weight files, for use before those files are local.
     read_headers: Callable[[Sequence[str]], Mapping[str, Any]] | None = None
-    # Tells apart different files that have the same revision, such as two folders of an archive.
-    variant: str = ""
+    subfolder: str = ""  # The folder of a repository or an archive that this source stands for.
+    healed: str = ""  # Changes whenever damaged files of this source are replaced.
     # A name for this source to which a subfolder can be appended, if `name` is not one.
     address: str = ""
     made_from: str | None = None  # The base model that a Hub repository's card names.
@@ -41,7 +42,8 @@ class Source:
     @property
     def identity(self) -> str | None:
         """A key that changes whenever the files do. None for a local folder."""
-        varied = self.variant and staging.digest(self.revision, self.variant)
+        parts = self.subfolder, self.healed
+        varied = staging.digest(self.revision, *parts) if any(parts) else None
         return self.repair_key or varied or self.revision
 
     def json(self, name: str) -> dict[str, Any]:
@@ -64,7 +66,10 @@ class Source:
             return False
         if load_format is None:
             return True
-        weights = self.served_weights(load_format)
+        try:
+            weights = self.served_weights(load_format)
+        except ModelError:  # The index of the weights is damaged.
+            return False
         return all(files.size_of(self.folder / n) == self.listing.get(n, -1) for n in weights)
 
     def served_weights(self, load_format: str) -> list[str]:
@@ -107,10 +112,12 @@ def download_all(
     *,
     names: Sequence[str] | None = None,
     beside: Path | None = None,
+    reserve: Callable[[int], object] | None = None,
 ) -> None:
     """Download the files that `folder` lacks, several at once. `names` limits which ones.
 
     The lock and the unfinished files are kept next to `folder`, or next to `beside` if given.
+    `reserve` is told how many bytes are needed, so that it can make room.
     """
     wanted, target = dict.fromkeys(sizes if names is None else names), beside or folder
 
@@ -121,16 +128,33 @@ def download_all(
         folder.mkdir(parents=True, exist_ok=True)
         if is_done():
             return
-        with staging.build_lock(target, is_done), staging.private_folder(target) as temporary:
+        with (
+            staging.build_lock(target, is_done) as is_locked,
+            staging.private_folder(target) as temporary,
+        ):
             for path in (folder / name for name in lacking(folder, sizes, ())):
                 logger.warning("%s is not the size that is on record; fetching it again.", path)
                 path.unlink(missing_ok=True)
             if not (missing := [name for name in lacking(folder, sizes, wanted) if name in wanted]):
                 return
             total, started = sum(sizes[name] for name in missing), time.monotonic()
-            disks.require_space(folder, total, what)
+            if is_locked:
+                staging.recover_unfinished(target)
+            needed = total - sum(_take_unfinished(temporary, name, sizes[name]) for name in missing)
+            if reserve:
+                reserve(needed)
+            else:
+                disks.require_space(folder, needed, what)
             logger.info("Downloading %d files of %s (%s).", len(missing), what, gib(total))
             with terminal.progress(f"Downloading {what}", total) as advance:
                 transfer = Transfer(temporary, total, advance)
                 transfer.run(lambda name: download(name, transfer), missing)
     logger.info("Downloaded %s in %.1f s.", what, time.monotonic() - started)
+
+
+def _take_unfinished(temporary: Path, name: str, size: int) -> int:
+    """Move an earlier attempt's part of a file into `temporary`, and return that part's size."""
+    folder = partial_file.folder_name(name, size)
+    with contextlib.suppress(OSError):
+        return partial_file.bytes_in((temporary.parent / folder).rename(temporary / folder))
+    return 0

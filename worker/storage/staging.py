@@ -3,10 +3,12 @@
 A worker builds in a temporary `.partial-*` folder and renames the result, so the lock is not needed
 for safety and only avoids duplicate work. Beside the folder is a heartbeat, an `.alive` file that
 the worker rewrites every second. Other workers wait for the lock while the heartbeat changes, and
-remove the folder once the heartbeat has stopped for `ABANDONED_SECONDS`.
+remove the folder once the heartbeat has stopped for `ABANDONED_SECONDS`. Downloads that can be
+resumed are first moved out of it, and wait beside it for the next worker.
 """
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -26,6 +28,8 @@ from worker.errors import HostError
 from worker.log import logger
 
 ABANDONED_SECONDS = 120
+UNFINISHED = ".unfinished-"  # Begins the name of a folder with a download that can be resumed.
+_UNFINISHED_KEPT_SECONDS = 7 * 86400
 _ABANDONED_WITHOUT_HEARTBEAT_SECONDS = 3600
 _STALLED_SECONDS = 10
 _HEARTBEAT_SECONDS = 1
@@ -39,24 +43,25 @@ def digest(*parts: object) -> str:
 
 def private_name(target: Path) -> Path:
     """Return a unique temporary path beside `target` that names this host and process."""
-    owner = f"{_host_id()}-{os.getpid()}-{digest(target.name)}{uuid.uuid4().hex[:8]}"
+    owner = f"{host_id()}-{os.getpid()}-{digest(target.name)}{uuid.uuid4().hex[:8]}"
     return target.with_name(f".partial-{owner}")
 
 
 @contextlib.contextmanager
-def build_lock(target: Path, is_done: Callable[[], object]) -> Iterator[None]:
+def build_lock(target: Path, is_done: Callable[[], object]) -> Iterator[bool]:
     """Hold the lock for building `target`, waiting while another process holds it.
 
     The body runs without the lock if `is_done()` becomes true, if the holder's heartbeat stops, or
-    if the volume has no locks.
+    if the volume has no locks. Yields whether the lock is held.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
+    is_held = False
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):  # The volume may not support locks.
             lock = filelock.FileLock(f"{target}.lock")
-            if _acquire(lock, target, is_done):
+            if is_held := _acquire(lock, target, is_done):
                 stack.callback(lock.release)
-        yield
+        yield is_held
 
 
 def _acquire(lock: filelock.BaseFileLock, target: Path, is_done: Callable[[], object]) -> bool:
@@ -107,6 +112,7 @@ def private_folder(target: Path) -> Iterator[Path]:
         require_not_removed(folder)
         raise
     finally:
+        _keep_unfinished(folder)
         shutil.rmtree(folder, ignore_errors=True)
         ended.set()
         thread.join()
@@ -130,9 +136,45 @@ def sweep(parent: Path) -> None:
     for path in list(parent.glob(".partial-*")):
         with contextlib.suppress(OSError):
             if (name := _TEMPORARY_NAME.match(path.name)) and _is_abandoned(path, name):
-                # Remove the heartbeat file first, because `require_not_removed` looks for it.
-                _heartbeat_file(parent / name[0]).unlink(missing_ok=True)
-                remove(parent / name[0])
+                _clean_up(parent / name[0])
+    for path in list(parent.glob(f"{UNFINISHED}*")):
+        with contextlib.suppress(OSError):
+            if seconds_unchanged(path) > _UNFINISHED_KEPT_SECONDS:
+                remove(path)
+
+
+def recover_unfinished(target: Path) -> None:
+    """Recover the downloads of a worker that was killed a moment ago in another container.
+
+    The caller holds the lock on `target`, so that worker has most likely ended. A lock may not
+    reach other hosts, though, so its heartbeat has to stay silent for a while too.
+    """
+    for folder in list(target.parent.glob(f".partial-*-{digest(target.name)}*/")):
+        with contextlib.suppress(OSError):
+            if not any(folder.glob(f"{UNFINISHED}*")):
+                continue
+            heartbeat = _heartbeat_file(folder)
+            last = heartbeat.read_bytes()
+            silent = max(seconds_unchanged(heartbeat), 0)
+            while silent < _STALLED_SECONDS and heartbeat.read_bytes() == last:
+                time.sleep(_HEARTBEAT_SECONDS / 4)
+                silent += _HEARTBEAT_SECONDS / 4
+            if silent >= _STALLED_SECONDS:
+                _clean_up(folder)
+
+
+def _clean_up(path: Path) -> None:
+    # Remove the heartbeat file first, because `require_not_removed` looks for it.
+    _heartbeat_file(path).unlink(missing_ok=True)
+    _keep_unfinished(path)
+    remove(path)
+
+
+def _keep_unfinished(folder: Path) -> None:
+    """Move the downloads that can be resumed out of a temporary folder, to lie beside it."""
+    for name in glob.glob(f"{UNFINISHED}*", root_dir=folder):
+        with contextlib.suppress(OSError):  # Another worker may have left the same download.
+            os.utime((folder / name).rename(folder.parent / name))
 
 
 def remove_stale_files(paths: Iterable[Path]) -> None:
@@ -159,14 +201,14 @@ def seconds_unchanged(path: Path) -> float:
 def _is_abandoned(path: Path, name: re.Match[str]) -> bool:
     """Whether the process that made this temporary path has ended or has long been silent."""
     # Releases without heartbeats identified the host by its host name alone.
-    if name["host"] in (_host_id(), digest(socket.gethostname())) and _has_ended(int(name["pid"])):
+    if name["host"] in (host_id(), digest(socket.gethostname())) and has_ended(int(name["pid"])):
         return True
     if (heartbeat := _heartbeat_file(path.with_name(name[0]))).exists():
         return seconds_unchanged(heartbeat) > ABANDONED_SECONDS
     return seconds_unchanged(path) > _ABANDONED_WITHOUT_HEARTBEAT_SECONDS
 
 
-def _has_ended(pid: int) -> bool:
+def has_ended(pid: int) -> bool:
     try:  # A killed process often stays a zombie in a container, where nothing reaps orphans.
         return psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
     except psutil.Error as error:
@@ -177,7 +219,13 @@ def _heartbeat_file(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.alive")
 
 
-def _host_id() -> str:
+def boot_id() -> str:
+    """Identify this boot of this host."""
+    path = Path("/proc/sys/kernel/random/boot_id")
+    return path.read_text().strip() if path.exists() else digest(host_id(), psutil.boot_time())
+
+
+def host_id() -> str:
     """Identify this host and its PID namespace.
 
     Containers can share a host name without seeing each other's processes.

@@ -1,4 +1,4 @@
-"""Download files in parallel parts, and resume a download after a transient failure."""
+"""Download files in parallel parts, check their hashes, and resume after a transient failure."""
 
 import contextlib
 import os
@@ -6,13 +6,15 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TypeVar
 
 from worker import backoff
 from worker.errors import HostError
 from worker.log import logger
+from worker.storage import checksums, partial_file
+from worker.storage.partial_file import PartialFile, Range
 
 T = TypeVar("T")
 Blocks = Generator[bytes, None, None]
@@ -25,7 +27,8 @@ _SMALLEST_PART = 2**20
 _LARGEST_PART = 64 * 2**20
 _FIRST_WAIT_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 8
-_LONGEST_ASKED_WAIT_SECONDS = 120
+# The Hub counts requests in windows of five minutes, and asks to wait until the window ends.
+RATE_LIMIT_SECONDS = 310
 
 
 class Outage(HostError):
@@ -43,11 +46,17 @@ def is_transient_status(status: int) -> bool:
 class Retries:
     """Retries after an `Outage`, until `window` seconds have passed without progress.
 
-    Setting `stopped` cancels a wait.
+    A server may ask for a wait of `window` or `patience` seconds, whichever is longer. Setting
+    `stopped` cancels a wait.
     """
 
-    def __init__(self, window: float, stopped: threading.Event | None = None) -> None:
-        self._window = window
+    def __init__(
+        self,
+        window: float,
+        stopped: threading.Event | None = None,
+        patience: float = RATE_LIMIT_SECONDS,
+    ) -> None:
+        self._window, self._longest_wait = window, max(window, patience)
         self._stopped = stopped or threading.Event()
 
     def call(self, request: Callable[[], T]) -> T:
@@ -81,7 +90,7 @@ class Retries:
         """
         deadline = time.monotonic() + self._window
         pauses = pauses or backoff.pauses(_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS, deadline)
-        if not (pause := next(pauses, 0)) or outage.retry_after > _LONGEST_ASKED_WAIT_SECONDS:
+        if not (pause := next(pauses, 0)) or outage.retry_after > self._longest_wait:
             raise outage
         pause = max(pause, outage.retry_after)
         logger.warning("%s Trying again in %.1f s.", outage.cause, pause)
@@ -115,33 +124,59 @@ class Transfer:
         """Call `download` for each name, several at once, and raise the first failure."""
         with self._connections, ThreadPoolExecutor(_FILES_AT_ONCE, "download") as pool:
             try:
-                self._run_each(pool, download, names)
+                wait(self._start_each(pool, download, names))
+                self._raise_first_failure()
             finally:
                 self.stopped.set()
 
+    def open(self, name: str, size: int, version: str, expected: checksums.Expected) -> PartialFile:
+        """Return the `PartialFile` for a download, with what an earlier attempt left in it."""
+        resumable = size > UNSPLIT_BYTES
+        folder = partial_file.folder_name(name, size) if resumable else uuid.uuid4().hex
+        file = PartialFile(self.folder / folder, size, version, expected)
+        if file.arrived:
+            logger.info("Resuming %s at %d%%.", name, 100 * file.arrived // size)
+            self.advance(file.arrived)
+        return file
+
     def fetch(
-        self, reader: Reader, size: int, what: str, retries: Retries, *, in_parts: bool = True
+        self,
+        reader: Reader,
+        size: int,
+        what: str,
+        retries: Retries,
+        *,
+        in_parts: bool = True,
+        into: PartialFile | None = None,
     ) -> Path:
         """Download one file into `folder` and return its path, for the caller to rename."""
-        path = self.folder / uuid.uuid4().hex
-        step = self._part_bytes if in_parts and size > UNSPLIT_BYTES else max(size, 1)
+        file = into or PartialFile(self.folder / uuid.uuid4().hex, size)
+        step = self._part_bytes if in_parts and size > UNSPLIT_BYTES else None
 
-        def fetch_part(start: int) -> None:
-            blocks = retries.read(reader, start, min(start + step, size), what)
-            with contextlib.closing(blocks), path.open("r+b") as file:
-                file.seek(start)
-                for block in blocks:
-                    file.write(block)
-                    self(len(block))
+        def fetch_part(part: Range) -> None:
+            with contextlib.closing(retries.read(reader, part.start, part.end, what)) as blocks:
+                file.write(part, blocks, self)
 
-        path.touch()
-        self._run_each(self._connections, fetch_part, range(0, size, step))
-        flush_to_disk(path)  # Otherwise a crash could leave a file of the right size with holes.
-        return path
+        def flush(writers: list[Future[None]]) -> None:
+            wait(writers)
+            flush_to_disk(
+                file.path
+            )  # Else a crash could leave a file of the right size with holes.
 
-    def _run_each(
+        def fetch_missing() -> Path:
+            writers = self._start_each(self._connections, fetch_part, file.split(step))
+            with ThreadPoolExecutor(1, "download") as pool:
+                flushed = pool.submit(flush, writers)  # Meanwhile, the last parts are hashed.
+                file.follow(writers, self.stopped)
+            self._raise_first_failure()
+            flushed.result()
+            return file.finish()
+
+        return checksums.until_intact(what, fetch_missing)
+
+    def _start_each(
         self, pool: ThreadPoolExecutor, action: Callable[[T], object], items: Iterable[T]
-    ) -> None:
+    ) -> list[Future[None]]:
         def attempt(item: T) -> None:
             try:
                 self(0)
@@ -150,7 +185,9 @@ class Transfer:
                 self._failures.append(error)
                 self.stopped.set()
 
-        list(pool.map(attempt, items))
+        return [pool.submit(attempt, item) for item in items]
+
+    def _raise_first_failure(self) -> None:
         if self._failures:
             raise self._failures[0]
 

@@ -17,7 +17,7 @@ from worker.errors import HostError, ModelError, StartupError, is_transient
 from worker.host import disks, trust
 from worker.log import logger
 from worker.settings import Settings
-from worker.storage import cache, files
+from worker.storage import cache, files, room
 from worker.storage.source import Source
 from worker.weights import check_result, model_json, weight_files
 
@@ -73,7 +73,7 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
             weight_files.weight_file(base.folder / name)
         stored = {name: base.listing[name] for name in base_weights}
         size = model_json.weight_bytes(stored, base.json("config.json"), dtype)
-        disks.require_space(folder, size, f"merging {adapter.name}")
+        room.require(settings, folder, size, f"merging {adapter.name}")
         logger.info("Merging %s into %s; later starts reuse the result.", adapter.name, base.name)
         started = time.monotonic()
         cache.write_files(folder, _small_files(adapter, base))

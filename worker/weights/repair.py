@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from worker.host import disks
 from worker.log import logger
 from worker.settings import Settings
-from worker.storage import cache, files
+from worker.storage import cache, files, room
 from worker.storage.source import Source
 from worker.weights import headers
 
@@ -65,7 +64,7 @@ def apply(
         write_small(folder)
         if convert:
             size = sum(original.listing[name] for name in main)
-            disks.require_space(folder, size, f"the corrected copy of {source.name}")
+            room.require(settings, folder, size, f"the corrected copy of {source.name}")
             logger.info("Writing a corrected copy of %s; later starts reuse it.", source.name)
         weight_map: dict[str, str] = {}
         for name, new in new_names.items():
