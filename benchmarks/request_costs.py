@@ -1,13 +1,20 @@
 """What the costliest bodies take from a real server, and how cost grows below the limits.
 
 The run fails if a body adds more memory than 20 times its size plus 100 MiB, holds `/ping` for a
-second, or gets a 5xx. Tokenizing a prompt that is accepted is exempt from the memory bound.
+second, gets a 5xx, or keeps a bystander from getting its answers. Tokenizing a prompt that is
+accepted is exempt from the memory bound, and media may add what MAX_MEDIA_BYTES admits.
 """
 
 import argparse
+import base64
+import contextlib
+import io
+import itertools
 import json
+import math
 import re
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +22,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.harness import models
+from tests.harness import models, sounds
 from tests.harness.processes import http_worker
 
 MIB = 2**20
@@ -25,7 +32,16 @@ BATCH = "/invocations as lines"
 TURN = {"role": "user", "content": "a"}
 ONE = {"max_tokens": 1}
 SHORT = {"prompt": "a", **ONE}
+SPEECH = "/v1/audio/transcriptions"
 TOKENIZED = " (tokenized)"
+QUEUED = " (queued)"  # It is real work for the model, and the bystander waits for its turn.
+BYSTANDER_SECONDS = 10
+MEDIA_MIB = 256
+PATIENCE_SECONDS = 20  # After this, the callers of a `Crowd` leave.
+
+
+class Crowd(list):
+    """Bodies that are all sent at once."""
 
 
 def under_unknown_key(item, count):
@@ -40,18 +56,22 @@ def schema(count):
     return {"json": {"properties": {f"p{number}": {"type": "string"} for number in range(count)}}}
 
 
+def optional_letters(count):
+    return {"type": "string", "pattern": ".?" * count}
+
+
 def generation_bodies():
     """Cheapest first, since a later body can use memory that an earlier one left in the heap."""
     yield "16,000 empty messages", CHAT, {"messages": [{}] * 16_000}
     yield "4,000 empty Responses items", "/v1/responses", {"input": [{}] * 4000}
     yield "16,000 numbers as parts", CHAT, {"messages": [TURN | {"content": [1] * 16_000}]}
-    yield "1,024 prompts", TEXT, {"prompt": ["a"] * 1024, **ONE}
-    yield "16 prompts, n of 128", TEXT, {"prompt": ["a"] * 16, "n": 128, **ONE}
+    yield "1,024 prompts" + QUEUED, TEXT, {"prompt": ["a"] * 1024, **ONE}
+    yield "16 prompts, n of 128" + QUEUED, TEXT, {"prompt": ["a"] * 16, "n": 128, **ONE}
     yield "a pattern that repeats", TEXT, SHORT | {"structured_outputs": {"regex": "a{1,999999}"}}
     shared = {"prompt": ["a"] * 1024, "structured_outputs": schema(20), **ONE}
-    yield "1,024 prompts with a schema", TEXT, shared
+    yield "1,024 prompts with a schema" + QUEUED, TEXT, shared
     shared = {"prompt": ["a"] * 200, "structured_outputs": schema(200), **ONE}
-    yield "200 prompts with a large schema", TEXT, shared
+    yield "200 prompts with a large schema" + QUEUED, TEXT, shared
     yield "4,000 Responses items", "/v1/responses", {"input": [TURN] * 4000}
     yield "100,000 empty messages", CHAT, {"messages": [{}] * 100_000}
     yield "16,000 messages", "/tokenize", {"messages": [TURN] * 16_000}
@@ -85,21 +105,66 @@ def generation_bodies():
     yield "a schema of 1,000 fields", TEXT, SHORT | {"structured_outputs": schema(1000)}
     yield "a schema of 10,000 fields", TEXT, SHORT | {"structured_outputs": schema(10_000)}
     yield "100,000 choices", TEXT, SHORT | {"structured_outputs": choices(100_000)}
+    costly = [
+        SHORT | {"structured_outputs": {"json": optional_letters(2000 + n)}} for n in range(31)
+    ]
+    yield "a pattern of 2,000 optional letters", TEXT, costly[0]
+    yield "30 such patterns at once", TEXT, Crowd(costly[1:])
+    tag = {"type": "json_schema", "json_schema": optional_letters(2000)}
+    tag = json.dumps({"type": "structural_tag", "format": tag})
+    yield (
+        "that pattern in a structural tag",
+        TEXT,
+        SHORT | {"structured_outputs": {"structural_tag": tag}},
+    )
+    ambiguous = {"grammar": 'root ::= root root root | [a-z] | ""'}
+    yield "an ambiguous grammar", TEXT, SHORT | {"structured_outputs": ambiguous, "max_tokens": 20}
 
 
 def embedding_bodies():
     yield "2,048 bad inputs", EMBED, {"input": [{}] * 2048}
-    yield "2,048 inputs", EMBED, {"input": ["a"] * 2048}
-    yield "2,048 pairs", "/score", {"data_1": "a", "data_2": ["b"] * 2048}
+    yield "2,048 inputs" + QUEUED, EMBED, {"input": ["a"] * 2048}
+    yield "2,048 pairs" + QUEUED, "/score", {"data_1": "a", "data_2": ["b"] * 2048}
     yield "2,048 chats of 8 bad turns", EMBED, {"messages": [[{}] * 8] * 2048}
-    yield "2,048 inputs for TEI", "/embed", {"inputs": ["a"] * 2048}
+    yield "2,048 inputs for TEI" + QUEUED, "/embed", {"inputs": ["a"] * 2048}
     yield "100,000 under data_2", "/score", {"data_1": "a", "data_2": ["b"] * 100_000}
-    yield "2,048 inputs of 200 ids", EMBED, {"input": [[1000] * 200] * 2048}
+    yield "2,048 inputs of 200 ids" + QUEUED, EMBED, {"input": [[1000] * 200] * 2048}
     yield "1,900,000 ids", EMBED, {"input": [1] * 1_900_000}
     yield "1,900,000 nulls for TEI", "/embed", {"inputs": [None] * 1_900_000}
     yield "1,900,000 digits in a pair", "/score", {"data_1": "a", "data_2": "1 " * 950_000}
     yield "12 MB to truncate", EMBED, {"input": "word " * 2_400_000, "truncate_prompt_tokens": 5}
     yield "2,048 inputs, each too long", EMBED, {"input": ["word " * 3000] * 2048}
+
+
+def rerank_bodies():
+    for count in (100_000, 200_000):
+        pair = {"query": "a " * (count // 2), "texts": ["b " * (count // 2)]}
+        yield f"a pair of {count:,} characters each", "/rerank", pair
+    pair = {"query": "a " * 100_000, "documents": ["b " * 100_000], "max_tokens_per_doc": 5}
+    yield "such a pair for vLLM, uncut", "/v1/rerank", pair
+
+
+def speech_bodies():
+    yield "601 s of silence", SPEECH, sounds.silence(601)
+    yield "100 files of 599 s at once" + QUEUED, SPEECH, Crowd([sounds.silence(599)] * 100)
+
+
+def image_bodies():
+    yield "100 images of 36 megapixels in one chat", CHAT, looking_at(6000, 100)
+    yield "40 chats with such an image at once" + QUEUED, CHAT, Crowd([looking_at(6000)] * 40)
+
+
+def looking_at(side, count=1):
+    from PIL import Image
+
+    Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    parts = [{"type": "image_url", "image_url": {"url": url}}] * count
+    return {"messages": [TURN | {"content": parts}], **ONE}
+
+
+def with_a_new_schema(number):
+    return TEXT, SHORT | {"structured_outputs": {"json": {"enum": [number]}}}
 
 
 # Each makes a request of the usual size from 1, and one of ten times that from 10.
@@ -111,17 +176,39 @@ GENERATION_GROWTH = {
     "100 records": lambda n: (BATCH, (json.dumps(SHORT).encode() + b"\n") * 100 * n),
 }
 EMBEDDING_GROWTH = {"200 inputs": lambda n: (EMBED, {"input": ["a"] * 200 * n})}
+# Each has its model, its bodies, the requests that grow, and the bystander's request by its number.
 SUITES = {
-    "generation": (models.CHAT_MODEL, generation_bodies, GENERATION_GROWTH),
-    "embedding": (models.EMBEDDING_MODEL, embedding_bodies, EMBEDDING_GROWTH),
+    "generation": (models.CHAT_MODEL, generation_bodies, GENERATION_GROWTH, with_a_new_schema),
+    "embedding": (
+        models.EMBEDDING_MODEL,
+        embedding_bodies,
+        EMBEDDING_GROWTH,
+        lambda _: (EMBED, {"input": "a"}),
+    ),
+    "rerank": (
+        models.RERANK_MODEL,
+        rerank_bodies,
+        {},
+        lambda _: ("/rerank", {"query": "a", "texts": ["b"]}),
+    ),
+    "speech": (
+        "openai/whisper-tiny",
+        speech_bodies,
+        {},
+        lambda _: (f"{SPEECH}?language=en&max_completion_tokens=2", sounds.silence(1)),
+    ),
+    "images": (None, image_bodies, {}, lambda _: (CHAT, looking_at(8))),
 }
 
 
 class Meter:
     """Measures the worker's own process, which is where a body is read, checked and tokenized."""
 
-    def __init__(self, server):
-        self.server = server
+    def __init__(self, server, bystander):
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(base_url=server.url, timeout=120, limits=limits)
+        self.bystander = map(bystander, itertools.count())
+        assert self.post(*next(self.bystander)) == 200
         self.process = psutil.Process(server.popen.pid)
         self.folder = Path(f"/proc/{self.process.pid}")
 
@@ -131,35 +218,55 @@ class Meter:
     def rss(self):
         return self.process.memory_info().rss
 
-    def send(self, path, body):
-        """The status, size, CPU seconds and peak RSS; the slowest ping's wall and CPU seconds."""
-        data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
+    def post(self, path, body, seconds=900):
+        """The status, or 0 if the caller left after `seconds`."""
         headers = {"content-type": "application/jsonlines"} if path == BATCH else {}
-        url = self.server.url + path.split()[0]
+        options = {"content": encoded(body), "headers": headers, "timeout": seconds}
+        with (
+            contextlib.suppress(httpx.TimeoutException),
+            self.http.stream("POST", path.split()[0], **options) as answer,
+        ):
+            sum(map(len, answer.iter_bytes()))
+            return answer.status_code
+        return 0
+
+    def stand_by(self, sending):
+        """Ask again and again during `sending`. The longest wait, or infinity after a failure."""
+        waits = []
+        while not waits or not all(one.done() for one in sending):
+            began = time.monotonic()
+            answered = self.post(*next(self.bystander)) == 200
+            waits.append(time.monotonic() - began if answered else math.inf)
+            time.sleep(0.2)
+        return max(waits)
+
+    def send(self, path, body, *, watched=False):
+        """The status, size, CPU seconds and peak RSS; the slowest ping's wall and CPU seconds; and
+        the bystander's longest wait, if `watched`."""
+        crowd = list(map(encoded, body if isinstance(body, Crowd) else [body]))
+        seconds = PATIENCE_SECONDS if isinstance(body, Crowd) else 900
         (self.folder / "clear_refs").write_text("5")  # Resets the peak.
         began, pings = self.cpu(), []
-
-        def post():
-            with httpx.stream("POST", url, content=data, headers=headers, timeout=900) as answer:
-                sum(map(len, answer.iter_bytes()))
-                return answer.status_code
-
-        with ThreadPoolExecutor(1) as pool:
-            sending = pool.submit(post)
-            while not pings or not sending.done():
+        with ThreadPoolExecutor(len(crowd) + 1) as pool:
+            sending = [pool.submit(self.post, path, data, seconds) for data in crowd]
+            waited = pool.submit(self.stand_by, sending) if watched else None
+            while not pings or not all(one.done() for one in sending):
                 before = self.cpu()
-                pings.append(
-                    (self.server.http.get("/ping").elapsed.total_seconds(), self.cpu() - before)
-                )
+                pings.append((self.http.get("/ping").elapsed.total_seconds(), self.cpu() - before))
                 time.sleep(0.05)
         peak = int(re.search(r"VmHWM:\s+(\d+)", (self.folder / "status").read_text())[1]) * 1024
         return (
-            sending.result(),
-            len(data),
+            max(one.result() for one in sending),
+            sum(map(len, crowd)),
             self.cpu() - began,
             peak,
             *map(max, zip(*pings, strict=True)),
+            waited and waited.result(),
         )
+
+
+def encoded(body):
+    return body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
 
 
 def report_growth(meter, growth):
@@ -174,26 +281,26 @@ def report_growth(meter, growth):
         print(f"| {name} | {seconds} | {added} |", flush=True)
 
 
-def report_bounds(meter, bodies, only):
+def report_bounds(meter, bodies, only, media_mib):
     print(
-        "| Body | MB | Status | Added MiB | Bound | Slowest /ping, s | Its CPU s | |\n"
-        + "|---" * 8
-        + "|"
+        "| Body | MB | Status | Added MiB | Bound | Slowest /ping, s | Its CPU s | Bystander, s |"
+        " |\n" + "|---" * 9 + "|"
     )
     held = True
     for name, path, body in bodies():
         if not re.search(only, name):
             continue
         before = meter.rss()
-        status, size, _, peak, ping, ping_cpu = meter.send(path, body)
-        added, bound = (peak - before) / MIB, 20 * size / MIB + 100
+        status, size, _, peak, ping, ping_cpu, waited = meter.send(path, body, watched=True)
+        added, bound = (peak - before) / MIB, 20 * size / MIB + 100 + media_mib
         # On a busy machine, the time that the worker waits for a core is not the body's doing.
         fine = (added <= bound or TOKENIZED in name) and min(ping, ping_cpu) < 1 and status < 500
+        fine &= waited < (math.inf if QUEUED in name else BYSTANDER_SECONDS)
         held &= fine
         cells = (
             f"{size / 1e6:.2f} | {status} | {added:.0f} | {bound:.0f} | {ping:.2f} | {ping_cpu:.2f}"
         )
-        print(f"| {name} | {cells} | {'' if fine else 'missed'} |", flush=True)
+        print(f"| {name} | {cells} | {waited:.2f} | {'' if fine else 'missed'} |", flush=True)
     return held
 
 
@@ -203,10 +310,17 @@ def main():
     parser.add_argument("--only", default="", help="a pattern for the bodies' names")
     options = parser.parse_args()
     held = True
-    for model, bodies, growth in map(SUITES.get, options.suite):
-        with http_worker({"MODEL_NAME": models.snapshot(model)}) as server:
-            held &= report_bounds(Meter(server), bodies, options.only)
-            report_growth(Meter(server), growth)
+    for suite in options.suite:
+        model, bodies, growth, bystander = SUITES[suite]
+        # Up to twice the budget is admitted, and decoding holds a second copy for a moment.
+        media_mib = 4 * MEDIA_MIB if suite in ("speech", "images") else 0
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = models.snapshot(model) if model else models.tiny_llava(Path(scratch, "model"))
+            with http_worker({"MODEL_NAME": folder, "MAX_MEDIA_BYTES": MEDIA_MIB * MIB}) as server:
+                meter = Meter(server, bystander)
+                held &= report_bounds(meter, bodies, options.only, media_mib)
+                if growth and not options.only:
+                    report_growth(meter, growth)
     sys.exit(0 if held else 1)
 
 

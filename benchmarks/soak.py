@@ -29,7 +29,16 @@ MALFORMED = [
     {"prompt": "x", "n": 0, "stream": True},
     {"route": "/sleep", "body": {"level": 1}},
 ]
-KINDS = {"whole": 40, "streamed": 40, "cancelled": 5, "malformed": 15}
+# Each makes a job that is costly for its size, and that no earlier one has left in a cache.
+COSTLY = [
+    lambda n: {"structured_outputs": {"regex": f"{n}" + ".?" * 2000}},
+    lambda n: {"structured_outputs": {"json": {"type": "string", "pattern": ".?" * 2000 + f"{n}"}}},
+    lambda n: {"structured_outputs": {"grammar": f'root ::= root\nunused ::= "{n}"'}},
+    lambda n: {"stop": [[n]] * 20_000, "n": 128},
+    lambda n: {"prompt": f"{n} " * 300_000},
+]
+KINDS = {"whole": 39, "streamed": 40, "cancelled": 5, "malformed": 15, "costly": 1}
+CONSTRAINED = {"constrained": 5}  # The tiny app has no grammars.
 GROWTH_LIMIT = 1.02
 JOBS_AHEAD = 1000
 STUCK_SECONDS = 120
@@ -52,11 +61,15 @@ ENGINES = {"tiny": (start_tiny, 100_000, 10, 6), "real": (start_real, 10_000, 2,
 def job_input(kind, number, longest, rng):
     if kind == "malformed":
         return rng.choice(MALFORMED)
+    if kind == "costly":
+        return {"prompt": "x", "max_tokens": 1} | rng.choice(COSTLY)(number)
     # The echo makes each answer its own job's and no other's.
     job = {"prompt": f"{number}:", "echo": True, "temperature": 0, "ignore_eos": True}
     if kind == "cancelled":
         return job | {"max_tokens": 2000, "stream": rng.random() < 0.5}
     job["max_tokens"] = rng.randint(1, longest)
+    if kind == "constrained":
+        return job | {"stream": False, "structured_outputs": {"regex": f"{number}+"}}
     if kind == "whole":
         return job | {"stream": False}
     return job | {"stream": True, "stream_options": {"include_usage": True}}
@@ -76,7 +89,13 @@ def verdict(kind, job):
             return "wrong: the stream hides its error"
         if error["code"] == 503:
             return "told to send it again after SIGTERM"
-        return "refused" if kind == "malformed" and error["code"] < 500 else "wrong: failed"
+        return (
+            "refused"
+            if kind in ("malformed", "costly") and error["code"] < 500
+            else "wrong: failed"
+        )
+    if kind == "costly":
+        return "answered although costly"
     if kind in ("malformed", "cancelled"):
         return "wrong: answered"
     output = job.output()
@@ -184,7 +203,8 @@ def _memory(process):
 def run(engine, options):
     start, usual_count, restarts, longest = ENGINES[engine]
     count = options.jobs or usual_count
-    kinds = random.Random(0).choices(list(KINDS), list(KINDS.values()), k=count)
+    shares = KINDS | (CONSTRAINED if engine == "real" else {})
+    kinds = random.Random(0).choices(list(shares), list(shares.values()), k=count)
     began = time.monotonic()
     with Queue(ROUND_TRIP, options.trouble) as queue:
         env = queue.env | {"MAX_NUM_BATCHED_TOKENS": options.batch_tokens}
@@ -204,7 +224,7 @@ def run(engine, options):
     print(f"Faults of posts: {dict(sorted(faults.items(), key=str))}")
     print(f"Results posted again: {sum(len(job.results) > 1 for job in soak.jobs)}")
     for name, jobs in sorted(verdicts.items()):
-        print(f"  {name}: {len(jobs)}", jobs[0] if name.startswith("wrong") else "")
+        print(f"  {name}: {len(jobs)}", str(jobs[0])[:2000] if name.startswith("wrong") else "")
     print(f"The last, idle worker ended {soak.seconds_to_exit:.1f} s after SIGTERM")
     quarter = len(soak.memory) // 4  # In the first, the heap grows to its working size.
     own, children = (
