@@ -1,5 +1,6 @@
 """As much of S3 as a download uses, fast enough for gigabytes, which moto is not."""
 
+import hashlib
 import html
 
 from aiohttp import web
@@ -12,6 +13,10 @@ class Bucket(Hub):
 
     def __init__(self, folder, **options):
         super().__init__({"m": folder}, **options)
+        self.etags = {}
+        for path in folder.iterdir():
+            with path.open("rb") as file:
+                self.etags[path] = hashlib.file_digest(file, "md5").hexdigest()
 
     async def handle(self, request):
         folder = self.repos["m"]
@@ -19,7 +24,7 @@ class Bucket(Hub):
             return await self._send(request, folder / request.path.removeprefix("/models/m/"))
         items = "".join(
             f"<Contents><Key>m/{html.escape(path.name)}</Key><Size>{path.stat().st_size}</Size>"
-            f"<ETag>{path.stat().st_mtime_ns}</ETag></Contents>"
+            f"<ETag>{self.etags[path]}</ETag></Contents>"
             for path in folder.iterdir()
         )
         return web.Response(text=f"<ListBucketResult>{items}</ListBucketResult>")

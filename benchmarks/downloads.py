@@ -48,7 +48,7 @@ def main():
         size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
         print(f"{size / 1e9:.2f} GB at {options.rate} MB/s; {contenders.hardware()}")
         for measure, seconds in _measurements(model, Path(scratch), options):
-            print(f"{measure}: {seconds:.2f}", flush=True)
+            print(f"{measure}: {seconds:.3f}", flush=True)
 
 
 def _measurements(model, scratch, options):
@@ -70,8 +70,12 @@ def _measurements(model, scratch, options):
             if "libraries" in parts:
                 yield f"{name}, its own library / bare", _run(_LIBRARIES[name], source) / bare
             if "fetch" in parts:
-                yield f"{name}, our download / bare", _run(_FETCH, env | source) / bare
-                shutil.rmtree(scratch / "new")
+                seconds = {}
+                for checks in ("off", "downloads"):
+                    seconds[checks] = _run(_FETCH, env | source | {"HASH_CHECKS": checks})
+                    shutil.rmtree(scratch / "new")
+                yield f"{name}, our download / bare", seconds["downloads"] / bare
+                yield f"{name}, with hashes / without", seconds["downloads"] / seconds["off"]
             if "start" in parts:
                 first, warm = (_start(env | source) for _ in range(2))
                 shutil.rmtree(scratch / "new")

@@ -1,13 +1,17 @@
 """vLLM's own models on the meta device: they take every clean model, and show what is wrong."""
 
+import json
 import re
+from unittest import mock
 
 import pytest
 
-from tests.harness import architectures, damage, models
+from tests.harness import architectures, damage, models, stores
 from worker.errors import ModelError
 from worker.host import environment
+from worker.storage import cache
 from worker.vllm_glue import dry_load, registry, vllm_config
+from worker.weights import check_result
 
 pytestmark = [
     pytest.mark.contract,
@@ -102,3 +106,37 @@ def test_a_bug_of_ours_is_not_taken_for_an_inconclusive_result(check, tmp_path, 
     monkeypatch.setattr(dry_load, "_MATRICES", None)
     with pytest.raises(ModelError, match="The dry load failed: TypeError"):
         check(MODEL_NAME=architectures.build(tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("target", "error"),
+    [
+        ("vllm.distributed.init_distributed_environment", OSError("a passing fault")),
+        ("worker.weights.headers.on_meta", RuntimeError("a passing fault")),
+        ("worker.weights.headers.on_meta", NotImplementedError("a passing fault")),
+    ],
+)
+@pytest.mark.usefixtures("check")
+def test_a_dry_load_that_raises_is_logged_and_not_stored(plan, tmp_path, caplog, target, error):
+    planned = plan(MODEL_NAME=architectures.build(tmp_path / "model"), VLLM_TARGET_DEVICE="cpu")
+    model = planned.check_tensors(fetch=False)
+    with mock.patch(target, side_effect=error):
+        dry_load.check(planned.settings, model, starts=True)
+    assert "a passing fault" in caplog.text
+    assert check_result.stored(planned.settings, model.question.key) is None
+
+
+def test_a_check_in_transformers_that_raises_is_not_stored(plan, tmp_path):
+    folder = architectures.build(tmp_path / "model")
+    with mock.patch("transformers.LlamaForCausalLM.from_pretrained", side_effect=MemoryError):
+        assert plan(MODEL_NAME=folder).check_tensors().question.doubt
+    assert plan(MODEL_NAME=folder).check_tensors().question is None
+
+
+def test_such_a_result_from_an_earlier_release_is_ignored(plan, tmp_path):
+    settings = plan(MODEL_NAME=stores.write_model(tmp_path / "model")).settings
+    doubt = "vLLM's model cannot be tried without data (OSError: a passing fault)."
+    cache.write_atomically(
+        cache.writable_place(settings, "verdicts/a.json"), json.dumps({"doubt": doubt})
+    )
+    assert check_result.stored(settings, "a") is None

@@ -3,6 +3,8 @@
 The expected names are those of vLLM's manual and recipes, model-labelled.
 """
 
+import json
+import logging
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -15,8 +17,9 @@ from worker.engine import Engine
 from worker.errors import StartupError
 from worker.model.resolve import find_model
 from worker.settings import Settings
+from worker.storage import cache
 from worker.vllm_glue import registry, vllm_config
-from worker.vllm_glue.parsers import choice, serving, trial
+from worker.vllm_glue.parsers import choice, failures, selection, serving, trial
 from worker.vllm_glue.parsers.samples import Template
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
@@ -143,6 +146,43 @@ def test_a_bug_of_ours_in_the_trial_is_raised_and_nothing_is_cached(engine_for, 
     with mock.patch.object(trial, "_tidy", None), pytest.raises(TypeError):
         engine_for(CACHE_DIR=str(tmp_path))
     assert engine_for(CACHE_DIR=str(tmp_path)).parsers.tool == "hermes"
+
+
+@pytest.mark.parametrize(
+    ("target", "error"),
+    [
+        ("vllm.parser.ParserManager.get_parser", MemoryError("no memory")),
+        ("vllm.parser.ParserManager.get_parser", RuntimeError("a passing fault")),
+        ("transformers.PreTrainedTokenizerBase.apply_chat_template", OSError("a passing fault")),
+    ],
+)
+def test_an_exception_in_the_trial_is_logged_and_not_cached(
+    engine_for, tmp_path, caplog, target, error
+):
+    engine = engine_for()
+    settings = engine.made_from[0].model_copy(update={"cache_dir": tmp_path})
+    logging.getLogger("llm-worker").addHandler(caplog.handler)
+    with (
+        mock.patch.object(cache, "find", return_value=None),
+        mock.patch(target, side_effect=error),
+    ):
+        assert selection.select(settings, engine.model_config(), None).tool is None
+    assert str(error) in caplog.text
+    assert list(tmp_path.rglob("choice.json")) == []
+
+
+def test_no_tool_parser_in_an_earlier_releases_cache_is_not_trusted(engine_for, tmp_path):
+    engine_for(CACHE_DIR=str(tmp_path))
+    (file,) = tmp_path.rglob("choice.json")
+    file.write_text(json.dumps({"shows_tools": True}).ljust(file.stat().st_size))
+    file.parent.rename(str(file.parent).removesuffix("-settled"))
+    assert engine_for(CACHE_DIR=str(tmp_path)).parsers.tool == "hermes"
+
+
+def test_parsers_that_decline_a_model_are_no_failure():
+    with failures.collected() as failed:
+        assert choose(templates.template("llama3_1"), "llama").tool == "llama3_json"
+    assert failed == []
 
 
 def test_a_request_without_tools_gets_only_the_reasoning_parser(engine_for):

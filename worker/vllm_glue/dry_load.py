@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import dataclass, field
 from typing import Any
 
-from worker.errors import ModelError, reraise_if_ours
+from worker.errors import ModelError, is_transient, reraise_if_ours
 from worker.host import child, process
 from worker.log import logger
 from worker.model.resolve import Model
@@ -46,7 +46,7 @@ class DryLoadResult:
     missing: list[str] = field(default_factory=list)  # Parameters that no tensor fills.
     # Whether vLLM's model class uses the embeddings as its output head, whatever the config says.
     always_ties: bool = False
-    settled: bool = True  # Whether another try would give the same result, so it may be cached.
+    settled: bool = True  # Whether it may be cached. After an exception, another try may differ.
     # Maps an adapter's name to the layers that it adapts and that vLLM's LoRA cannot.
     skipped: dict[str, list[str]] = field(default_factory=dict)
 
@@ -83,8 +83,8 @@ def check(settings: Settings, model: Model, *, starts: bool) -> None:
     elif found.doubt and not starts:
         logger.warning("Cannot tell whether vLLM will load %s: %s.", model.name, found.doubt)
         return None  # Do not cache this. Unlike `check`, a later start may have a GPU and can tell.
-    elif found.doubt:
-        result.doubt = f"{found.doubt}."
+    elif why := found.doubt or found.failure:
+        result.doubt = f"{why}."
     tensor_checks.warn_if_inconclusive(model.name, result)
     return check_result.store(settings, request.key, result) if found.settled else None
 
@@ -101,7 +101,8 @@ def _load_in_a_child(settings: Settings, model: Model, request: DryLoadRequest) 
         except Exception as error:
             reraise_if_ours(error)
             logger.debug("The dry load failed.", exc_info=True)
-            return DryLoadResult(f"vLLM's model cannot be tried without data ({_short(error)})")
+            doubt = f"vLLM's model cannot be tried without data ({_short(error)})"
+            return DryLoadResult(doubt, settled=False)
 
     loader = child.fork("The dry load", load)
     try:
@@ -139,9 +140,9 @@ def load_without_data(options: dict[str, Any], question: DryLoadRequest) -> DryL
             # failure is inconclusive. A class from transformers needs neither, so its failure is
             # real.
             wrapped = config.model_config.using_transformers_backend()
-            if not wrapped or config.model_config.quantization or _needs_data(error):
+            if not wrapped or config.model_config.quantization or _is_inconclusive(error):
                 raise
-            return DryLoadResult(failure=_short(error))
+            return DryLoadResult(failure=_short(error), settled=False)
         skipped = {name: _skipped(model, names) for name, names in question.adapters.items()}
         found = DryLoadResult(skipped={name: layers for name, layers in skipped.items() if layers})
         served = config.model_config
@@ -156,7 +157,8 @@ def load_without_data(options: dict[str, Any], question: DryLoadRequest) -> DryL
                 found.missing = _load(model, question, quantized=bool(served.quantization))
             except Exception as error:
                 reraise_if_ours(error)
-                setattr(found, "doubt" if _needs_data(error) else "failure", _short(error))
+                setattr(found, "doubt" if _is_inconclusive(error) else "failure", _short(error))
+                found.settled = False
     return found
 
 
@@ -212,8 +214,10 @@ def _skipped(model: Any, tensors: list[str]) -> list[str]:
     return layers
 
 
-def _needs_data(error: Exception) -> bool:
-    return isinstance(error, NotImplementedError) or bool(_NEEDS_DATA.search(str(error)))
+def _is_inconclusive(error: Exception) -> bool:
+    """Whether the error comes from the dry load's circumstances, and says nothing of the model."""
+    by_type = isinstance(error, NotImplementedError) or is_transient(error)
+    return by_type or bool(_NEEDS_DATA.search(str(error)))
 
 
 def _short(error: Exception) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
@@ -18,6 +19,9 @@ _RULES = 1  # Increase this number when a check changes, so that stored results 
 # The options of vLLM that can change the result of a check, and so are part of its cache key.
 OPTIONS = """hf_overrides hf_config_path runner convert model_impl quantization load_format
     config_format language_model_only limit_mm_per_prompt enable_tower_connector_lora""".split()
+# How a result's doubt quotes an exception. Another try may end otherwise, so it is not stored. This
+# goes by the text, because the release 17182f6 did store such results.
+_QUOTES_AN_EXCEPTION = re.compile(r"without data \(|\w(Error|Exception): ")
 
 
 class TensorMismatchError(ModelError):
@@ -59,13 +63,16 @@ def stored(settings: Settings, key: str) -> CheckResult | None:
     """Return the result that is stored under `key`, or None if there is no readable one."""
     for path in cache.places(settings, f"verdicts/{key}.json"):
         with contextlib.suppress(StartupError, OSError, TypeError):
-            if content := files.read_json(path):
+            content = files.read_json(path)
+            if content and not _QUOTES_AN_EXCEPTION.search(content.get("doubt", "")):
                 return CheckResult(**content)
     return None
 
 
 def store(settings: Settings, key: str, verdict: CheckResult) -> None:
     """Store the result `verdict` under `key`. A failure is ignored, as the check can run again."""
+    if _QUOTES_AN_EXCEPTION.search(verdict.doubt):
+        return
     with contextlib.suppress(StartupError, OSError):
         path = cache.writable_place(settings, f"verdicts/{key}.json")
         cache.write_atomically(path, json.dumps(asdict(verdict)))

@@ -11,7 +11,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from worker.errors import HostError, ModelError, StartupError, excerpt
+from worker.errors import HostError, ModelError, StartupError, excerpt, is_transient
 from worker.host import environment
 from worker.log import logger
 from worker.settings import Settings
@@ -120,6 +120,8 @@ class Replacement:
                     return
                 logger.info("A tokenizer.json would differ from %s on %s.", name, excerpt(text, 60))
         except Exception as error:
+            if is_transient(error):  # The slower wrapper must not be cached for a passing fault.
+                raise
             # The tokenizers library rejects a vocabulary with a plain `Exception`. Any other type
             # may be the model's fault or our bug, so its traceback is logged. The wrapper below
             # gives the right ids in either case.

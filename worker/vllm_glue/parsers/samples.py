@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from worker.errors import reraise_if_ours
 from worker.tokenization.turns import ANSWER, QUESTION
+from worker.vllm_glue.parsers import failures
 
 THOUGHT = "Several rivers come to mind"
 _PROPERTIES = {"river": {"type": "string"}, "count": {"type": "integer"}}
@@ -157,7 +157,7 @@ class Template:
                     **self._defaults | options,
                 )
             except Exception as error:  # A chat template may raise anything.
-                reraise_if_ours(error)
+                failures.note(error)
                 continue
             if QUESTION in text:
                 return str(text)

@@ -10,7 +10,7 @@ from worker.config import table
 from worker.log import logger
 from worker.settings import Settings
 from worker.storage import cache, files
-from worker.vllm_glue.parsers import choice, trial
+from worker.vllm_glue.parsers import choice, failures, trial
 from worker.vllm_glue.parsers.choice import Choice
 from worker.vllm_glue.parsers.samples import TOOLS, Template
 
@@ -87,12 +87,43 @@ def _find(settings: Settings, model_config: Any, given_template: str | None) -> 
     if not (for_tools or plain):
         return Choice()
 
-    def write(target: Path) -> None:
-        with_tools = Template(loaded, for_tools or plain, defaults)
-        found = choice.choose(loaded, with_tools, Template(loaded, plain, defaults), model_type)
-        (target / _FILE).write_text(json.dumps(dataclasses.asdict(found)))
-
     vocabulary = type(loaded).__name__, len(loaded), loaded.get_added_vocab()
     versions = _METHOD, table.versions()
     key = cache.digest(versions, model_type, for_tools, plain, defaults, vocabulary)
-    return Choice(**files.read_json(cache.build_once(settings, f"parsers/{key}", write) / _FILE))
+    if stored := _stored(settings, key):
+        return stored
+
+    with failures.collected() as failed:
+        with_tools = Template(loaded, for_tools or plain, defaults)
+        found = choice.choose(loaded, with_tools, Template(loaded, plain, defaults), model_type)
+    # A parser that needs an optional package cannot undo the choice of one that has passed.
+    if failed := [e for e in failed if not (found.tool and isinstance(e, ImportError))]:
+        logger.warning(
+            "Not every parser could be tried (%s: %s). The tool parser is %s and the reasoning "
+            "parser %s, and the next start chooses again. TOOL_CALL_PARSER and REASONING_PARSER "
+            "override the choice.",
+            type(failed[0]).__name__,
+            str(failed[0])[:300],
+            found.tool or "none",
+            found.reasoning or "none",
+        )
+        return found
+    content = {_FILE: json.dumps(dataclasses.asdict(found)).encode()}
+    cache.build_once(
+        settings, f"parsers/{key}-settled", lambda folder: cache.write_files(folder, content)
+    )
+    return found
+
+
+def _stored(settings: Settings, key: str) -> Choice | None:
+    """Return the cached choice, or None.
+
+    The release 17182f6 also stored a choice without a tool parser if the trial had failed. Such a
+    choice is therefore trusted only under a name that that release did not use.
+    """
+    for suffix in ("-settled", ""):
+        if folder := cache.find(settings, f"parsers/{key}{suffix}"):
+            found = Choice(**files.read_json(folder / _FILE))
+            if suffix or found.tool or not found.shows_tools:
+                return found
+    return None

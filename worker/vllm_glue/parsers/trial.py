@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from worker.errors import reraise_if_ours
+from worker.vllm_glue.parsers import failures
 from worker.vllm_glue.parsers.samples import TOOLS, Sample
 
 
@@ -43,7 +43,7 @@ def passes(loaded: Any, sample: Sample, tool: str | None, reasoning: str | None 
         try:
             return all(found == expected for found in _results(loaded, sample, tool, reasoning))
         except Exception as error:  # A parser's marker is not in the vocabulary, for example.
-            reraise_if_ours(error)
+            failures.note(error)
             return False
 
 
@@ -87,7 +87,10 @@ def _results(loaded: Any, sample: Sample, tool: str | None, reasoning: str | Non
 
 
 def _tidy(thought: str | None, answer: str | None, calls: list[tuple[str, str]]) -> Any:
-    parsed = [(name, json.loads(arguments)) for name, arguments in calls]
+    try:
+        parsed = [(name, json.loads(arguments)) for name, arguments in calls]
+    except json.JSONDecodeError:  # The parser has misread the call.
+        return None
     return (thought or "").strip(), (answer or "").strip(), parsed
 
 
