@@ -58,29 +58,16 @@ def test_prepare_killed_while_it_downloads_and_merges_leaves_a_cache_that_starts
                 assert eventually(lambda: prepare.family() == [], 30)
                 assert "Prepared" not in prepare.log
         result, _ = run_job(env, greedy_job(PROMPT))
+
+        # It also replaces weights that were damaged since, and the merge that may come from them.
+        (weights,) = stored.glob("hub/*base/snapshots/*/model.safetensors")
+        weights.write_bytes(flipped(weights.read_bytes()))
+        hub.bytes_per_second = None
+        with worker(env, "prepare") as prepare:
+            assert prepare.wait() == 0 and "Merging" in prepare.log, prepare.log
+        assert weights.read_bytes() == (base / "model.safetensors").read_bytes()
     assert answer_of(result["output"]) == models.greedy(*adapted, PROMPT)
     assert leftovers(stored) == []
-
-
-def test_prepare_replaces_damaged_weights_and_the_merge_that_was_made_from_them(tmp_path):
-    base, adapter, stored = tmp_path / "base", tmp_path / "adapter", tmp_path / "stored"
-    models.adapter(adapter, base=models.tiny_llama(base), use_dora=True)
-    edit_json(adapter / "adapter_config.json", base_model_name_or_path="org/base")
-    with Hub({"org/base": base}) as hub:
-        env = {"MODEL_NAME": adapter, "HF_ENDPOINT": hub.url}
-        env |= {"DOWNLOAD_DIR": stored / "hub", "CACHE_DIR": stored / "cache"}
-
-        def prepare():
-            with worker(env, "prepare") as process:
-                assert process.wait() == 0, process.log
-                return process.log
-
-        prepare()
-        (weights,) = stored.glob("hub/*/snapshots/*/model.safetensors")
-        weights.write_bytes(flipped(weights.read_bytes()))
-        log = prepare()
-    assert weights.read_bytes() == (base / "model.safetensors").read_bytes()
-    assert "does not have the hash" in log and "Merging" in log
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")

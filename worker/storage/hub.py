@@ -81,7 +81,8 @@ class Repository:
             if not fallback or (is_stuck and fallback.revision != self._newest):
                 raise
             checked = self._held_and_checked(fallback)
-            if checked.healed != fallback.healed:  # The copy was damaged, and now lacks files.
+            # The copy may have been damaged, or have been removed to make room.
+            if checked.healed != fallback.healed or not checked.folder.is_dir():
                 raise
             logger.warning("%s Using the copy in %s.", error, checked.folder)
             return checked

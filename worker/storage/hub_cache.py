@@ -101,8 +101,8 @@ def link(snapshot: Path, name: str, etag: str) -> None:
 
 def remove_file(snapshot: Path, path: Path) -> None:
     """Remove a snapshot's file. If it links to a blob, remove the blob and leave the link dead."""
-    target = path.resolve()
-    (target if target == blob(snapshot, target.name).resolve() else path).unlink(missing_ok=True)
+    target = blob(snapshot, path.readlink().name) if path.is_symlink() else path
+    (target if target.resolve() == path.resolve() else path).unlink(missing_ok=True)
 
 
 def sweep(repo: Path) -> None:
