@@ -288,7 +288,7 @@ class Engine:
             speech.use_our_decoder()
         if "transcription" in self.tasks:
             speech.guard(self.app.state)
-        if "classify" in self.tasks:
+        if self.model_config().runner_type == "pooling":
             scoring.bound_pairs()
 
     def chat_template(self) -> str | None:

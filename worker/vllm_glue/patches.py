@@ -183,6 +183,10 @@ UNSTATED_LENGTH = _optional(
     "vllm.config:ModelConfig.get_and_verify_max_len",
     "a model whose config states no context length, such as BLOOM, needs MAX_MODEL_LEN",
 )
+PAIR_LENGTH_CHECK = _optional(
+    "vllm.entrypoints.pooling.scoring.io_processor:ScoringIOProcessor._validate_text_length",
+    "a long text to rerank is refused although it is to be truncated",
+)
 REGISTRY_SUBPROCESS = _optional(
     "vllm.model_executor.models.registry:_run_in_subprocess",
     "vLLM imports itself again, in a new Python, to inspect a model's class",

@@ -8,7 +8,11 @@ from worker.vllm_glue import patches
 
 
 def bound_pairs() -> None:
+    from vllm.entrypoints.pooling.scoring.io_processor import ScoringIOProcessor
+
     patches.apply(patches.LONG_PAIRS, _shortening)
+    if hasattr(ScoringIOProcessor, "_validate_text_length"):  # From vLLM 0.35 on.
+        patches.apply(patches.PAIR_LENGTH_CHECK, lambda *_: lambda *_: None)
 
 
 def _shortening(_: str, original: Any) -> Any:
