@@ -85,6 +85,10 @@ class TestOneEngine:
         assert "broke its schema: `not`" in answer.text
         assert stream or answer.is_client_error
 
+    def test_a_reference_that_leads_out_of_the_schema_is_not_taken_for_anything(self, server):
+        answer = server.chat(asking("Say", response_format=formatted({"$ref": "other.json"})))
+        assert (answer.status_code, "other.json" in answer.text) == (400, True)
+
     def test_a_forced_call_that_breaks_its_schema_fails(self, server):
         other = {"type": "object", "properties": {"city": {"not": {"const": "Oslo"}}}}
         tools = [{"type": "function", "function": FUNCTION | {"parameters": other}}]

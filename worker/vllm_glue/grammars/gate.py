@@ -63,9 +63,13 @@ class Gate:
         try:
             problem: str | None = await self._judging.run("misfit", (schema, answer))
         except bounded.TooCostlyError:
-            ignored.report("schema", "took too long to check against the finished answer.")
-            return None
-        return problem
+            problem = schemas.UNJUDGED
+        if problem != schemas.UNJUDGED:
+            return problem
+        ignored.report(
+            "schema", "may not hold: the finished answer could not be checked against it."
+        )
+        return None
 
     def _generate(
         self, generate: Any, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any

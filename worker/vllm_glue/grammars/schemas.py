@@ -7,6 +7,7 @@ from typing import Any
 
 _TYPE_NAMES: dict[type, str] = {str: "string", bool: "boolean", list: "array", dict: "object"}
 _TYPE_NAMES |= {int: "integer number", float: "number"}
+UNJUDGED = "unjudged"
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = "items prefixItems additionalProperties propertyNames anyOf oneOf allOf".split()
 # The keywords that restrict the values of one type.
@@ -69,10 +70,10 @@ def _parts(schema: object) -> Iterator[dict[str, Any]]:
 def misfit(schema: str, answer: str) -> str | None:
     """Return how the JSON `answer` breaks the JSON `schema`, or None if it does not.
 
-    Also returns None for a schema that is not valid, since no answer can be judged by it.
+    Returns UNJUDGED for a schema that the jsonschema package cannot follow.
     """
     import jsonschema
-    import referencing
+    import referencing.exceptions
 
     # In binary floats, 0.07 is no multiple of 0.01. As a decimal, 1.0 is no integer.
     for number in (float, decimal.Decimal):
@@ -86,6 +87,8 @@ def misfit(schema: str, answer: str) -> str | None:
             kind.check_schema(json.loads(schema))
             problem = f"`{error.validator}` does not hold at {error.json_path[:200]}"
             problem += f": {error.message[:300]}"
-        except Exception:  # jsonschema raises any type of error on a schema that it cannot follow.
-            return None
+        except referencing.exceptions.Unresolvable as error:
+            return f"the `$ref` {str(error.ref)[:200]} is not within the schema"
+        except Exception:  # jsonschema raises any type of error on a schema that is not valid.
+            return UNJUDGED
     return problem
