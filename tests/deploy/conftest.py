@@ -1,15 +1,30 @@
 """Local stand-ins for the Hub, RunPod and SageMaker. The commands reach only loopback addresses."""
 
 import enum
+import functools
+import json
+import time
+import types
 
+import boto3
+import botocore.session
 import pytest
 
+from tests.deploy import sites
 from tests.harness import checkpoints
 from tests.harness.hub import Hub
 from tests.harness.price_list import PriceList
 from tests.harness.runpod_api import RunPod
 from tests.harness.sagemaker_api import SageMaker, service_model
 from tests.harness.tiny_worker import tiny_worker
+
+_loader = functools.cache(botocore.session.create_loader)
+
+
+@pytest.fixture(autouse=True)
+def _one_loader(monkeypatch):
+    """Each session of boto3 would read AWS's service models again, which takes half a second."""
+    monkeypatch.setattr(botocore.session, "create_loader", _loader)
 
 
 @pytest.fixture(scope="session")
@@ -66,3 +81,35 @@ def sagemaker(aws, price_list, monkeypatch):
         for name, value in sagemaker.env.items():
             monkeypatch.setenv(name, value)
         yield sagemaker
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """No command pauses between two polls or retries, and secrets get a quick hash."""
+    clock = types.SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: None)
+    for module in ("worker.deploy.command", "worker.deploy.runpod.api"):
+        monkeypatch.setattr(f"{module}.time", clock)
+    monkeypatch.setattr("worker.deploy.runpod.secret_store._HASH_ROUNDS", 1)
+    # Making a client costs more than a call to a stand-in does.
+    client, made = boto3.client, {}
+
+    def shared(service, **options):
+        if service not in made:
+            made[service] = client(service, **options)
+        return made[service]
+
+    monkeypatch.setattr(boto3, "client", shared)
+
+
+@pytest.fixture
+def site(request, hub, quick, tmp_path):
+    """An endpoint's platform, whose stand-in answers without a worker. See `sites.py`."""
+    for name in ("org/sql", "org/law"):
+        hub.repos[name] = folder = tmp_path / name
+        folder.mkdir(parents=True)
+        config = {"peft_type": "LORA", "r": 8, "base_model_name_or_path": "org/3b"}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        (folder / "adapter_model.safetensors").write_bytes(b"\2\0\0\0\0\0\0\0{}")
+    if request.param == "runpod":
+        return sites.OnRunPod(request.getfixturevalue("runpod"))
+    return sites.OnSageMaker(request.getfixturevalue("sagemaker"), request.param == "components")

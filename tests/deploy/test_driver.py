@@ -12,7 +12,7 @@ DRIVER_550, DRIVER_580 = AMI_BY_CUDA[12], "al2023-ami-sagemaker-inference-gpu-4-
 
 def asked_of(runpod):
     """Return the endpoint's lowest CUDA version, which the search for free GPUs must use too."""
-    lowest = runpod.named("chat")["gpu"]["minCudaVersion"]
+    lowest = runpod.named("chat")["gpu"]["minCudaVersion"] or ""
     search = [path for _, path, _ in runpod.requests if "include=AVAILABILITY" in path][-1]
     assert f"minCudaVersion={lowest}" in search if lowest else "minCudaVersion" not in search
     return lowest

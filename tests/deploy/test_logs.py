@@ -32,7 +32,8 @@ def test_a_job_is_found_by_its_id_and_by_its_time(request, runpod):
         for job in queue.submit_all([{"prompt": "a", "max_tokens": 1}] * 110):
             job.result()
         process.logged_request("job-110")
-        (found,) = run("logs", *named, "--id=job-1").stdout.splitlines()
+        lines = run("logs", *named, "--id=job-1").stdout.splitlines()  # The SDK's lines too.
+        (found,) = [line for line in lines if '"event": "request"' in line]
         assert json.loads(found.partition("  ")[2])["id"] == "job-1"
         later = run("logs", *named, "--since", between).stdout
         assert later.count('"event": "request"') == 110 and '"job-0"' not in later

@@ -24,12 +24,15 @@ def test_the_manuals_commands_work_with_the_rights_that_it_lists(
         return call(client, operation, parameters)
 
     monkeypatch.setattr(botocore.client.BaseClient, "_make_api_call", record)
-    lines = re.findall(r"^llm-worker ((?:deploy|delete) .*)", TEXT, re.M)
+    lines = re.findall(r"^llm-worker ((?:deploy|update|status|rollback|delete) .*)", TEXT, re.M)
     assert len(lines) > 6
     for line in lines:
         line = line.replace("$IMAGE", ECR_IMAGE).replace("$ROLE_ARN", IMAGE_AND_ROLE[-1])
         words = shlex.split(re.sub(r"MODEL_NAME=\S+", "MODEL_NAME=org/8b", line), comments=True)
-        assert run(*words, *(["--skip-request"] * (words[0] == "deploy"))).error is None, line
+        assert (
+            run(*words, *(["--skip-request"] * (words[0] not in ("status", "delete")))).error
+            is None
+        ), line
     assert run("delete", "sagemaker", "chat").error is None
     page = (ROOT / "docs/sagemaker.md").read_text()
     assert [right for right in rights if not re.search(rf"[`:]{right}`", page)] == []

@@ -62,6 +62,7 @@ def test_what_is_given_wins(runpod):
     assert endpoint["gpu"]["minCudaVersion"] == "12.9"
     assert endpoint["env"] == {
         "MODEL_NAME": "org/8b",
+        "MODEL_REVISION": "1" * 40,
         "REQUEST_TIMEOUT": "100",
         "REASONING_PARSER": "none",
         "SM_NUM_GPUS": "2",
@@ -75,10 +76,10 @@ def test_a_card_leaves_out_the_rest_of_its_pool_and_a_sold_out_pool_is_passed_ov
     deploy("--gpu", "L4", model="org/3b", name="card")
     assert runpod.named("card")["gpu"]["excludedTypes"] == ["NVIDIA RTX A5000"]
     deploy(model="org/3b", name="smallest")
-    assert runpod.named("smallest")["gpu"]["pools"] == ["AMPERE_16"]
+    assert runpod.named("smallest")["gpu"]["pools"] == ["AMPERE_16", "AMPERE_24", "ADA_24"]
     runpod.sold_out.add("AMPERE_16")
     deploy(model="org/3b", name="next")
-    assert runpod.named("next")["gpu"]["pools"] == ["AMPERE_24"]
+    assert runpod.named("next")["gpu"]["pools"] == ["AMPERE_24", "ADA_24", "AMPERE_48"]
 
 
 @pytest.mark.parametrize(
@@ -169,14 +170,14 @@ def test_an_update_keeps_the_scale_the_gpus_and_the_volume(runpod):
         is None
     )
     after = runpod.named("chat")
-    assert after["workers"] == {"min": 1, "max": 8, "idleTimeout": 9}
+    assert after["workers"] == {"min": 1, "max": 8, "idleTimeout": 9, "initTimeout": 1800}
     assert [after[key] for key in ("id", "networkVolumes")] == [
         before["id"],
         before["networkVolumes"],
     ]
     assert after["gpu"]["pools"] == ["ADA_80_PRO"]
     assert runpod.workers[after["id"]].env["MODEL_NAME"] == "org/3b"
-    assert [secret["value"] for secret in runpod.secrets.values()] == [TOKEN]
+    assert [secret["value"] for secret in runpod.secrets.values()] == ["hf_theFirstToken", TOKEN]
 
     assert deploy(model="org/70b").error is None  # This model does not fit on one H100.
     assert runpod.named("chat")["gpu"]["count"] > 1

@@ -50,6 +50,11 @@ def variant(sagemaker):
     return sagemaker.sent("CreateEndpointConfig")[-1]["ProductionVariants"][0]
 
 
+def types(sagemaker):
+    found = variant(sagemaker)
+    return [one["InstanceType"] for one in found.get("InstancePools", [found])]
+
+
 def scale():
     """Return the account's autoscaling limits, its scaling policies by name, and its alarms."""
     scaling, ours = boto3.client("application-autoscaling"), {"ServiceNamespace": "sagemaker"}
@@ -65,11 +70,7 @@ def scale():
 
 def test_a_large_model_gets_the_instance_and_the_time_that_it_needs(sagemaker):
     result = deploy(model="org/70b")
-    assert variant(sagemaker)["InstanceType"] in (
-        "ml.g5.48xlarge",
-        "ml.g6.48xlarge",
-        "ml.g6e.12xlarge",
-    )
+    assert types(sagemaker) == ["ml.g7e.12xlarge"]  # Two GPUs, and cheaper than four or eight.
     assert variant(sagemaker)["ContainerStartupHealthCheckTimeoutInSeconds"] == 3600
     assert variant(sagemaker)["InferenceAmiVersion"] == "al2023-ami-sagemaker-inference-gpu-4-1"
     assert "With --model-data the download has an hour of its own" in result.stderr
@@ -80,7 +81,7 @@ def test_a_large_model_gets_the_instance_and_the_time_that_it_needs(sagemaker):
 @pytest.mark.parametrize(("dtype", "family"), [("auto", "g6"), ("half", "g4dn")])
 def test_a_model_in_bfloat16_gets_a_gpu_that_has_it(sagemaker, dtype, family):
     deploy("-e", f"DTYPE={dtype}", model="org/3b")
-    assert variant(sagemaker)["InstanceType"] == f"ml.{family}.xlarge"
+    assert types(sagemaker)[0] == f"ml.{family}.xlarge"
 
 
 def test_an_adapter_that_must_be_merged_gets_a_host_with_memory_for_it(sagemaker, hub, tmp_path):
@@ -90,9 +91,9 @@ def test_an_adapter_that_must_be_merged_gets_a_host_with_memory_for_it(sagemaker
     (folder / "adapter_config.json").write_text(json.dumps(config))
     (folder / "adapter_model.safetensors").write_bytes(b"\2\0\0\0\0\0\0\0{}")
     deploy()
-    assert variant(sagemaker)["InstanceType"] == "ml.g6.xlarge"
+    assert types(sagemaker)[0] == "ml.g6.xlarge"
     deploy(model="org/dora", name="merged")
-    assert variant(sagemaker)["InstanceType"] == "ml.g6.2xlarge"
+    assert types(sagemaker)[0] == "ml.g6.2xlarge"
 
 
 def test_model_data_is_checked_with_its_serving_properties(sagemaker):
@@ -102,7 +103,7 @@ def test_model_data_is_checked_with_its_serving_properties(sagemaker):
     s3.put_object(Bucket="models", Key="lmi/serving.properties", Body=properties)
     s3.put_object(Bucket="models", Key="empty/config.json", Body='{"model_type": "llama"}')
     assert deploy("--model-data=s3://models/lmi", model=None).error is None
-    assert variant(sagemaker)["InstanceType"].endswith(("12xlarge", "48xlarge"))
+    assert types(sagemaker)[0].endswith(("12xlarge", "48xlarge"))
     assert "REASONING_PARSER" not in variables(sagemaker)
     assert "has no weights" in deploy("--model-data=s3://models/empty", model=None).error
     archive = deploy("--model-data=s3://models/m.tar.gz", model=None, name="other")
@@ -119,7 +120,13 @@ def test_model_data_is_checked_with_its_serving_properties(sagemaker):
         ("--min-instances -1", "--min-instances"),
         ("--min-instances 3 --max-instances 2", "--min-instances"),
         ("--max-instances 2 --target-concurrency 0", "--target-concurrency"),
-        ("--adapter sql=s3://b/folder", ".tar.gz"),
+        ("--adapter sql=s3://b/a.zip", ".tar.gz"),
+        ("--image ghcr.io/me/llm-worker:1", "only from ECR"),
+        ("--instance-type ml.m5.large", "has no NVIDIA GPU"),
+        ("--instance-type ml.g5.xlarge,ml.g5.12xlarge", "same number of GPUs"),
+        ("--subnet subnet-1", "both --subnet and --security-group"),
+        ("--subnet sg-1", "begin with subnet-"),
+        ("--tag team", "KEY=VALUE"),
         ("--adapter my_sql=s3://b/a.tar.gz", "hyphens"),
         ("--adapter a=s3://b/a.tar.gz --async s3://b", "--async cannot"),
         ("--adapter a=s3://b/a.tar.gz -e ALLOW_ADAPTER_ROUTES=0", "Remove ALLOW_ADAPTER_ROUTES"),
@@ -240,11 +247,13 @@ def test_deploy_invoke_logs_and_delete(sagemaker, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_update_keeps_the_kind_the_type_and_the_scale(sagemaker, kind):
     deploy(*KINDS[kind], "--target-concurrency=5", "--instance-type=ml.g6e.xlarge")
-    before, inventory = scale()[0], sagemaker.inventory()
-    assert deploy(model="org/3b").error is None
-    assert (scale()[0], sagemaker.inventory()) == (before, inventory)
+    before = scale()[0]
+    for model in ("org/3b", "org/8b"):  # One previous version is kept, and no more.
+        assert deploy(model=model).error is None
+        kept = [2, 1, 1, 1] if kind == "components" else [2, 2, 1, 0]
+        assert (scale()[0], sagemaker.inventory()) == (before, kept)
     policy = scale()[1]["concurrent-requests"]["TargetTrackingScalingPolicyConfiguration"]
-    assert (policy["TargetValue"], variant(sagemaker)["InstanceType"]) == (5, "ml.g6e.xlarge")
+    assert (policy["TargetValue"], types(sagemaker)[0]) == (5, "ml.g6e.xlarge")
     assert variables(sagemaker)["REASONING_PARSER"] == "auto"
     assert deploy("--min-instances=2", "--max-instances=6").error is None
     assert (scale()[0][0][1:], scale()[2]) == ((2, 6), [])
@@ -274,7 +283,7 @@ def test_autoscaling_outlives_a_change_of_type_that_fails_or_is_interrupted(
     assert scale()[0] == before
 
     sagemaker.next_statuses = [*["Updating"] * 1000, "InService"]
-    arguments = ["chat", *IMAGE_AND_ROLE, "--instance-type=ml.g5.xlarge"]
+    arguments = ["chat", *IMAGE_AND_ROLE, "--instance-type=ml.g5.xlarge", "--baked-model"]
     with Process(
         [*BASE_INSTALL, "deploy", "sagemaker", *arguments], aws | sagemaker.env
     ) as process:

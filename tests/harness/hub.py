@@ -35,6 +35,7 @@ class Hub(LoopbackServer):
     def __init__(self, repos, *, bytes_per_second=None):
         self.repos = {name: Path(folder) for name, folder in repos.items()}
         self.commit = COMMIT
+        self.earlier_commits = []  # They can still be asked for, and have the same files.
         self.serves_parts = True
         self.lists_hashes = False  # The Hub does, and a mirror may not.
         self.gated = {}  # Repository to the token that opens it.
@@ -56,7 +57,7 @@ class Hub(LoopbackServer):
         if not match or match[1] not in self.repos:
             return web.Response(status=401, headers={"x-error-code": "RepoNotFound"})
         repo, revision, name = match.groups()
-        if revision not in ("main", "v1", "refs/pr/1", self.commit):
+        if revision not in ("main", "v1", "refs/pr/1", self.commit, *self.earlier_commits):
             return web.Response(status=404, headers={"x-error-code": "RevisionNotFound"})
         folder = self.repos[repo]
         if info:
@@ -67,7 +68,8 @@ class Hub(LoopbackServer):
                 if path.is_file()
             ]
             card = {"cardData": self.cards.get(repo)}
-            return web.json_response({"id": repo, "sha": self.commit, "siblings": siblings} | card)
+            commit = revision if revision in self.earlier_commits else self.commit
+            return web.json_response({"id": repo, "sha": commit, "siblings": siblings} | card)
         token = self.gated.get(repo)
         if token and request.headers.get("authorization") != f"Bearer {token}":
             return web.Response(status=401, headers={"x-error-code": "GatedRepo"})

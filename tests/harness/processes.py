@@ -59,6 +59,7 @@ class Process:
         self._scratch = tempfile.TemporaryDirectory()
         self.lines = []
         self.line_times = []
+        self._output, self._seen = [], (0, 0)
         self._stdout = Path(self._scratch.name, "stdout")
         self._grown = threading.Condition()
         self._log_ended = False
@@ -96,6 +97,16 @@ class Process:
     @property
     def stdout(self):
         return self._stdout.read_text()
+
+    def output(self):
+        """Both streams' lines with their times, as a platform logs them. The list only grows."""
+        errors = list(zip(self.lines, self.line_times, strict=False))[self._seen[0] :]
+        printed = self.stdout.split("\n")[self._seen[1] : -1] if self._stdout.exists() else []
+        self._seen = self._seen[0] + len(errors), self._seen[1] + len(printed)
+        # A line on stdout has no time of its own, so it gets that of the last write.
+        age = time.time() - self._stdout.stat().st_mtime if printed else 0
+        self._output += [(f"{line}\n", time.monotonic() - age) for line in printed] + errors
+        return self._output
 
     def wait_for_log(self, pattern, timeout=300):
         with self._grown:

@@ -56,6 +56,7 @@ class _Workers(_Body):
     min: int = Field(0, ge=0)
     max: int = Field(3, ge=0)
     idleTimeout: int = Field(10, ge=1, le=3600)
+    initTimeout: int = Field(420, ge=60, le=14_400)
 
 
 class _QueueDelay(_Body):
@@ -124,8 +125,15 @@ class RunPod(LoopbackServer):
         self.start_worker = start_worker
         self.endpoints, self.secrets, self.networkVolumes = {}, {}, {}
         self.requests = []  # Method, path with query, and body.
-        self.faults = []  # Method, path, status, and whether the call takes effect all the same.
-        self.sold_out = set()
+        # Method, path, status, and whether the call takes effect all the same. A number there is
+        # how many more requests arrive before it does.
+        self.faults = []
+        self.sold_out = set()  # Pools, or pairs of a pool and a number of GPUs.
+        self.host_error = None  # The line of a host on which the container never runs.
+        self.cold_calls = 0  # How many calls the gateway ends before a worker is up.
+        # In place of a worker, `answer(env, body)` gives a job's output, or None to fail it.
+        self.answer = None
+        self._late, self._answered = [], {}
         self.page_size = 1000
         self.cancelled = []
         self.workers, self.queues = {}, {}
@@ -154,18 +162,26 @@ class RunPod(LoopbackServer):
         self.requests.append((request.method, request.path_qs, body))
         if request.headers.get("Authorization") != f"Bearer {KEY}":
             return _problem(401, "invalid token")
+        for late in list(self._late):
+            late[0] -= 1
+            if not late[0]:
+                self._late.remove(late)
+                await self._route(*late[1:])
         fault = next((f for f in self.faults if f[:2] == (request.method, request.path)), None)
         if not fault:
             return await self._route(request, body)
         self.faults.remove(fault)
-        if fault[3]:
+        if fault[3] is True:
             await self._route(request, body)
+        elif fault[3]:
+            self._late.append([fault[3], request, body])
         headers = {"Retry-After": "0"} if fault[2] == 429 else None
         return _problem(fault[2], "injected", headers, errors=["$: a detail"])
 
     async def _route(self, request, body):
         if request.path == "/v2/catalog/gpus":
-            return web.json_response({"gpus": [self._card(*card) for card in _CATALOGUE]})
+            count = int(request.query.get("count", 1))
+            return web.json_response({"gpus": [self._card(count, *card) for card in _CATALOGUE]})
         if found := re.fullmatch(r"/v2/serverless/(\w+)/workers(/\w+/logs)?", request.path):
             return await (self._log if found[2] else self._workers)(request, found[1])
         if found := re.fullmatch(rf"/v2/({'|'.join(_KINDS)})(?:/(\w+))?", request.path):
@@ -177,12 +193,31 @@ class RunPod(LoopbackServer):
         _, kind, id, rest = request.path.split("/", 3)
         if id not in self.endpoints:
             return _problem(404, "not found")
+        if self.cold_calls and rest.startswith(("openai", "runsync")):
+            self.cold_calls -= 1
+            return web.Response(status=524, headers={"Retry-After-Ms": "1"})
+        if self.answer:
+            return self._answer_at_once(body, id, rest)
         self._start(id)
         answer = self._balance if kind == "balancer" else self._queue
         return await answer(request, body, id, rest)
 
-    def _card(self, id, pool, memory, price):
-        level = "NONE" if pool in self.sold_out else "HIGH"
+    def _answer_at_once(self, body, id, path):
+        if path == "run":
+            output = self.answer(self.variables(id), body["input"]["openai_input"])
+            done = {"status": "COMPLETED", "output": [output]}
+            job = {"id": uuid.uuid4().hex}
+            self._answered[job["id"]] = done if output else {"status": "FAILED", "error": "broken"}
+            return web.json_response(job | {"status": "IN_QUEUE"})
+        return web.json_response(self._answered[path.partition("/")[2]])
+
+    def variables(self, id):
+        """The variables that a worker of this endpoint gets."""
+        values = {f"{{{{ RUNPOD_SECRET_{s['name']} }}}}": s["value"] for s in self.secrets.values()}
+        return {name: values.get(value, value) for name, value in self.endpoints[id]["env"].items()}
+
+    def _card(self, count, id, pool, memory, price):
+        level = "NONE" if self.sold_out & {pool, (pool, count)} else "HIGH"
         place = "EU-RO-1" if pool != "AMPERE_16" else "US-TX-3"
         return {
             "id": id,
@@ -215,7 +250,7 @@ class RunPod(LoopbackServer):
             return web.Response(status=204)
         if request.method == "POST":
             item = new.model_validate(body).model_dump() | {"id": uuid.uuid4().hex[:10]}
-            item |= {"createdAt": "2026-01-01T00:00:00Z"} | self._additions(key, item)
+            item |= {"createdAt": f"{datetime.now(UTC):%FT%TZ}"} | self._additions(key, item)
         else:
             change.model_validate(body)
             item = copy.deepcopy(items[id])
@@ -224,7 +259,7 @@ class RunPod(LoopbackServer):
         if key == "endpoints" and (rule := self._broken_rule(item)):
             return _problem(400, rule)
         items[item["id"]] = item
-        if worker := self.workers.get(id):
+        if (worker := self.workers.get(id)) and body.keys() - {"workers", "scaling"}:
             worker.is_stale = True
         shown = {name: value for name, value in item.items() if name != "value"}
         return web.json_response(shown, status=200 if id else 201)
@@ -255,11 +290,10 @@ class RunPod(LoopbackServer):
     def _start(self, id):
         if id not in self.queues:
             self.queues[id] = self._processes.enter_context(Queue())
-        if id in self.workers or not self.start_worker:
+        if id in self.workers or not self.start_worker or self.host_error:
             return
         endpoint, port = self.endpoints[id], free_port()
-        values = {f"{{{{ RUNPOD_SECRET_{s['name']} }}}}": s["value"] for s in self.secrets.values()}
-        env = {name: values.get(value, value) for name, value in endpoint["env"].items()}
+        env = self.variables(id)
         own = self.queues[id].env if endpoint["type"] == "QUEUE" else {"PORT": port}
         process = self.start_worker(
             env | own | {"RUNPOD_ENDPOINT_ID": id}, *endpoint["args"].split()
@@ -274,6 +308,8 @@ class RunPod(LoopbackServer):
 
     async def _workers(self, request, id):
         listed = []
+        if self.host_error:
+            listed = [{"id": "w0", "status": "INITIALIZING", "isStale": False, "gpuCount": 1}]
         if worker := self.workers.get(id):
             status = "RUNNING" if worker.popen.poll() is None else "UNHEALTHY"
             name = f"w{worker.popen.pid}"
@@ -283,15 +319,22 @@ class RunPod(LoopbackServer):
         return web.json_response({"workers": listed})
 
     async def _log(self, request, id):
+        if self.host_error:
+            event = {
+                "source": "system",
+                "line": self.host_error,
+                "ts": datetime.now(UTC).isoformat(),
+            }
+            return web.Response(text=f"data: {json.dumps(event)}\n\n")
         if not (worker := self.workers.get(id)):
             return _problem(404, "worker not found")
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        sent = max(len(worker.lines) - int(request.query["tail"]), 0)
+        sent = max(len(worker.output()) - int(request.query["tail"]), 0)
         since = request.query.get("since")  # It takes the place of `tail`.
         sent, since = (0, datetime.fromisoformat(since)) if since else (sent, None)
         while True:
-            for line, at in list(zip(worker.lines, worker.line_times, strict=False))[sent:]:
+            for line, at in worker.output()[sent:]:
                 sent, ts = sent + 1, datetime.fromtimestamp(at + _CLOCK_OFFSET, UTC)
                 if since and ts < since:
                     continue

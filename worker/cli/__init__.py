@@ -32,6 +32,9 @@ _COMMANDS = {
 }
 ENDPOINT_COMMANDS = {
     "deploy": "create or update an endpoint on RunPod or SageMaker, and try it",
+    "update": "change only the named variables or options of an endpoint",
+    "rollback": "return an endpoint to its previous version",
+    "status": "list the endpoints, or show one: state, hardware, price and variables",
     "invoke": "send a message or a file of requests to an endpoint, or hold a conversation",
     "bench": "measure an endpoint's speed and cost under load",
     "logs": "print the logs of an endpoint's workers",

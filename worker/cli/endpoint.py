@@ -1,4 +1,4 @@
-"""`llm-worker deploy`, `invoke`, `logs` and `delete`, which run modules of `worker.deploy`."""
+"""The commands that manage an endpoint, such as `deploy`. They run modules of `worker.deploy`."""
 
 import argparse
 import importlib
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from worker.cli import ENDPOINT_COMMANDS, file_option
-from worker.deploy.command import ending_in_one_line
+from worker.deploy.command import DeployError, ending_in_one_line
 
 _PLATFORMS = ("runpod", "sagemaker")
 
@@ -17,6 +17,8 @@ def main(command: str, argv: Sequence[str]) -> NoReturn:
     parser = argparse.ArgumentParser(program, description=ENDPOINT_COMMANDS[command])
     parser.add_argument("platform", choices=_PLATFORMS, help="put --help after it for its options")
     file, argv = file_option.take(command, parser, argv)
+    if command == "status" and set(argv) <= {"--json"}:
+        _list_everywhere(as_json=bool(argv))
     platform = parser.parse_args(argv[:1]).platform
 
     module_name = "create" if command == "deploy" else command
@@ -31,4 +33,23 @@ def main(command: str, argv: Sequence[str]) -> NoReturn:
     errors = module.resources.ERRORS if platform == "sagemaker" else ()
     with ending_in_one_line(*errors):
         module.execute(options)
+    sys.exit(0)
+
+
+def _list_everywhere(*, as_json: bool) -> NoReturn:
+    """`llm-worker status` alone: list the endpoints of each platform that has credentials."""
+    from worker.deploy import overview
+    from worker.deploy.runpod import status as runpod
+    from worker.deploy.sagemaker import status as sagemaker
+
+    options = argparse.Namespace(region=None)
+    with ending_in_one_line(*sagemaker.resources.ERRORS):
+        found = [
+            one.everything(options) for one in (runpod, sagemaker) if one.has_credentials(options)
+        ]
+        if not found:
+            raise DeployError("Set RUNPOD_API_KEY, or AWS credentials and a region.")
+        statuses = [status for listed, _ in found for status in listed]
+        also_billed = [text for _, texts in found for text in texts]
+        overview.show_all(statuses, also_billed, as_json=as_json)
     sys.exit(0)

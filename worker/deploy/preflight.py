@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from worker import terminal
 from worker.config import values
+from worker.deploy import pins
 from worker.deploy import variables as endpoint_variables
-from worker.deploy.command import DeployError
+from worker.deploy.command import DeployError, whole_number
+from worker.deploy.edits import Edit
 from worker.deploy.variables import Variables
 from worker.errors import MissingPackageError, StartupError
 from worker.model import resolve
@@ -31,14 +33,54 @@ class CheckedModel(NamedTuple):
     settings: Settings
     needs_bfloat16: bool = True
     merge_bytes: int = 0  # The size of the weights that an adapter merge holds in host memory.
+    base: tuple[str, str] | None = None  # The name and revision of an adapter's base model.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--skip-model-check", action="store_true", help="neither check nor size the model")
+    text = "requests that a worker needs room for; default: 16"
+    add("--concurrency", type=whole_number(1), metavar="N", help=text)
+    add("--baked-model", action="store_true", help="the image holds the model; none is named")
+    add("--no-pin", action="store_true", help="do not pin the model and adapters to commits")
+    add("--skip-model-check", action="store_true", help="neither check, size nor pin the model")
     add("--skip-settings-check", action="store_true", help="for an image with a newer vLLM")
     add("--skip-request", action="store_true", help="do not send the first request")
     add("--take-over", action="store_true", help="update an endpoint that was made otherwise")
+
+
+def check_and_pin(
+    options: argparse.Namespace,
+    settings: Settings,
+    edit: Edit,
+    model_data: str | None = None,
+    *,
+    reads_s3: bool = True,
+) -> tuple[CheckedModel | None, Variables]:
+    """Check the model, and return the result with the edit's variables, in which it is pinned."""
+    if options.skip_model_check or not (edit.variables_named or edit.moves):
+        return None, edit.variables
+    try:
+        model = check_model(settings, model_data, reads_s3=reads_s3)
+    except DeployError:
+        # An update must work on a machine that lacks the token which the endpoint has.
+        if edit.touches(*_MODEL_SETTINGS, "lora_modules") or not _is_reference(settings.token):
+            raise
+        terminal.say("Warning: without the endpoint's token, the model was not checked.")
+        return None, edit.variables
+    if reads_s3:
+        edit = edit.with_variables(pins.of_s3(edit, settings, model_data))
+    # A worker without a network can serve only the commit that its image holds.
+    isolated = getattr(options, "network_isolation", False)
+    if options.no_pin or isolated or not pins.is_possible(edit.variables):
+        return model, edit.variables
+    if _is_reference(settings.token):
+        settings = settings.model_copy(update={"hf_token": None})
+    edit = edit.with_variables(pins.of_adapters(edit, settings))
+    # Model data that was not read may hold a serving.properties that sets the revision.
+    unread = model_data and not (reads_s3 and not model_data.endswith(archive.SUFFIXES))
+    if unread or not model:
+        return model, edit.variables
+    return model, pins.of_model(edit, model.settings, model.base)
 
 
 def check_model(
@@ -78,6 +120,13 @@ def variables_for(option: Option, settings: Settings, variables: Variables) -> V
         return variables
     needed = option.variables.items()
     return variables | {name: v for name, v in needed if name.lower() not in settings.origins}
+
+
+def room(fit: Option | None) -> str:
+    """Return a clause that says how much traffic the hardware holds, or "" if that is unknown."""
+    if not (fit and fit.requests_at_once):
+        return ""
+    return f"; room for {fit.requests_at_once:,} requests of {fit.request_tokens:,} tokens at once"
 
 
 def start_seconds(disk_bytes: int) -> int:
@@ -167,4 +216,5 @@ def _checked(settings: Settings) -> CheckedModel:
     model, asked = files.model, settings.engine.get("dtype", "auto")
     dtype = model.stored_dtype if asked == "auto" else asked
     merge_bytes = sum(model.weights.values()) if model.merged_for else 0
-    return CheckedModel(settings, dtype == "bfloat16", merge_bytes)
+    base = (files.base.name, files.base.revision) if files.adapter and files.base.revision else None
+    return CheckedModel(settings, dtype == "bfloat16", merge_bytes, base)

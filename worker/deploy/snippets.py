@@ -8,6 +8,8 @@ _OPENAI_CALLS = {
     answers.COMPLETIONS: ("completions", "choices[0].text"),
     answers.EMBEDDINGS: ("embeddings", "data[0].embedding"),
 }
+_COLD_START = "# While a worker starts, RunPod ends a waiting call after about 100 s.\n"
+_COLD_RETRIES = 18  # Half an hour.
 
 
 def runpod(base_url: str, job_url: str | None, model: str, asked: Answered) -> str:
@@ -21,17 +23,31 @@ def runpod(base_url: str, job_url: str | None, model: str, asked: Answered) -> s
         return (
             "import os\nfrom openai import OpenAI\n\n"
             f"url = {base_url + '/v1'!r}\n"
-            "client = OpenAI(base_url=url, api_key=os.environ['RUNPOD_API_KEY'])\n"
+            f"key = os.environ['RUNPOD_API_KEY']\n{_COLD_START}"
+            f"client = OpenAI(base_url=url, api_key=key, max_retries={_COLD_RETRIES})\n"
             f"answer = client.{call}.create(\n{arguments})\n"
             f"print(answer.{field})"
         )
-    sent = f"{{'input': {{'route': {asked.route!r}, 'body': body}}}}" if job_url else "body"
-    return (
-        "import os\nimport requests\n\n"
+    start = (
+        "import os\nimport time\nimport requests\n\n"
         "headers = {'Authorization': 'Bearer ' + os.environ['RUNPOD_API_KEY']}\n"
-        f"url = {job_url or base_url + str(asked.route)!r}\n"
         f"{_body(asked)}\n"
-        f"print(requests.post(url, json={sent}, headers=headers).json())"
+    )
+    if not job_url:
+        return (
+            f"{start}url = {base_url + str(asked.route)!r}\n{_COLD_START}"
+            f"for _ in range({_COLD_RETRIES}):\n"
+            "    answer = requests.post(url, json=body, headers=headers)\n"
+            "    if answer.status_code < 502:\n        break\n    time.sleep(1)\n"
+            "print(answer.json())"
+        )
+    return (
+        f"{start}url = {job_url.rpartition('/')[0]!r}\n"
+        f"job = {{'input': {{'route': {asked.route!r}, 'body': body}}}}\n"
+        "job = requests.post(url + '/run', json=job, headers=headers).json()\n"
+        "while job['status'] in ('IN_QUEUE', 'IN_PROGRESS'):\n    time.sleep(1)\n"
+        "    job = requests.get(url + '/status/' + job['id'], headers=headers).json()\n"
+        "print(job)"
     )
 
 

@@ -12,6 +12,7 @@ from worker import log, terminal
 from worker.config import aliases, table, values
 from worker.config.sources import read_text
 from worker.deploy.command import DeployError
+from worker.errors import SettingsError
 from worker.settings import Settings
 
 Variables = dict[str, str]
@@ -82,6 +83,21 @@ def setting_of(name: str) -> str | None:
 def without(variables: Variables, *settings: str) -> Variables:
     """Return the variables that set none of these settings."""
     return {name: value for name, value in variables.items() if setting_of(name) not in settings}
+
+
+def value_of(variables: Mapping[str, str], setting: str) -> str | None:
+    """Return the value that the variables give a setting, under any of its names."""
+    found = (values.clean(v) for name, v in variables.items() if setting_of(name) == setting)
+    return next(filter(None, found), None)
+
+
+def adapters(variables: Variables) -> tuple[values.LoraModule, ...] | None:
+    """Return the adapters that the variables list, or None if the list cannot be parsed here."""
+    listing = {name: v for name, v in variables.items() if setting_of(name) == "lora_modules"}
+    try:
+        return Settings(environ=listing).lora_modules if listing else ()
+    except SettingsError:
+        return None
 
 
 def _from_flags(entries: Sequence[str]) -> Iterator[tuple[str, str]]:

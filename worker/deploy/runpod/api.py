@@ -20,6 +20,8 @@ VOLUMES = "/v2/network-volumes"
 GPUS = "/v2/catalog/gpus"
 _LIST_KEYS = {ENDPOINTS: "endpoints", SECRETS: "secrets", VOLUMES: "networkVolumes", GPUS: "gpus"}
 _RETRIES = 6
+_REPEATED_CREATIONS = 2
+_LOOKS_FOR_A_CREATION = 4  # Over 17 s on average.
 _TIMEOUT_SECONDS = 60
 _REMEDIES = {
     401: " Check RUNPOD_API_KEY.",
@@ -40,7 +42,8 @@ class Unanswered(DeployError):
 
 
 class Api:
-    def __init__(self) -> None:
+    def __init__(self, retries: int = _RETRIES) -> None:
+        self._retries = retries
         key = values.clean(os.environ.get("RUNPOD_API_KEY", ""))
         if not (key.isascii() and key.isprintable() and key):
             raise DeployError("Set RUNPOD_API_KEY to a key from the console's Settings, API Keys.")
@@ -64,7 +67,7 @@ class Api:
         """
         url = self._base + path if path.startswith("/") else path
         options = {"timeout": _TIMEOUT_SECONDS} | options
-        pauses = _pauses()
+        pauses = itertools.islice(_pauses(), self._retries)
         while True:
             failure: DeployError
             try:
@@ -99,13 +102,16 @@ class Api:
 
         RunPod allows duplicate names and has no idempotency key, so a blind retry could create two.
         """
-        for pause in _pauses():
+        for _ in range(_REPEATED_CREATIONS):
             try:
                 return self.call("POST", path, body)
             except Unanswered as failure:
-                _pause(failure, pause)
-            if made := [item for item in self.listed(path) if item["name"] == body["name"]]:
-                return made[0]
+                terminal.say(f"{failure} Looking whether it took effect.")
+            # A request that timed out at RunPod's gateway can take effect some seconds later.
+            for pause in itertools.islice(_pauses(), _LOOKS_FOR_A_CREATION):
+                time.sleep(pause)
+                if made := [item for item in self.listed(path) if item["name"] == body["name"]]:
+                    return made[0]
         return self.call("POST", path, body)
 
     def delete(self, path: str, item: Json) -> None:

@@ -3,12 +3,11 @@
 import argparse
 import math
 import re
-import uuid
 
 from worker import terminal
-from worker.deploy import preflight, variables
+from worker.deploy import changes, preflight, variables
 from worker.deploy.command import DeployError, whole_number
-from worker.deploy.runpod import resources
+from worker.deploy.runpod import resources, secret_store, versions
 from worker.deploy.runpod.api import Json
 from worker.deploy.runpod.gpus import Choice
 from worker.deploy.runpod.invoke import START_TIMEOUT
@@ -17,6 +16,7 @@ from worker.settings import Settings
 
 MIN_CUDA = {13.2: "13.2", 13: "13.0", 12: "12.9"}
 _NEW_WORKERS = {"min": 0, "max": 3, "idleTimeout": 60}
+_INIT_TIMEOUTS = 60, 14_400  # The least and the most that RunPod takes.
 _TARGET_CONCURRENCY = 32
 _GB_BESIDE_THE_MODEL = 20  # For compiled code and temporary files.
 _GB_FOR_AN_UNSIZED_MODEL = 130
@@ -46,7 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--volume-size", type=whole_number(10, 4096), metavar="GB", help="default: by the model")
     add("--plain-secrets", action="store_true", help="keep them out of RunPod's secret store")
     preflight.add_arguments(parser)
-    add("--dry-run", action="store_true", help="print the requests; do not call RunPod")
+    changes.add_arguments(parser)
+    add("--dry-run", action="store_true", help="print a new endpoint's requests; send none")
 
 
 def check_options(options: argparse.Namespace, settings: Settings, existing: Json | None) -> None:
@@ -61,6 +62,8 @@ def check_options(options: argparse.Namespace, settings: Settings, existing: Jso
             f"The endpoint would have from {limits['min']} to {limits['max']} workers. Raise "
             "--max-workers."
         )
+    if options.volume and options.new_volume:  # An endpoint file may give one of them.
+        raise DeployError("Give either --volume or --new-volume.")
     if existing and options.load_balancer and existing["type"] != "LOAD_BALANCER":
         raise DeployError(
             f"{options.name} is a queue, which RunPod cannot change. Delete it first."
@@ -95,16 +98,20 @@ def min_cuda(options: argparse.Namespace, existing: Json | None) -> str:
 def secrets(options: argparse.Namespace, env: Variables) -> dict[str, Json]:
     """Return the body of each secret to create, by the name of the variable that it holds.
 
-    Every deployment creates new secrets, so that a failed update can go back to the previous ones.
+    A new value gets a new secret, so that the previous version keeps its own.
     """
-    version = uuid.uuid4().hex[:8]
     return {
-        name: {"name": resources.own_name(options.name, name[:100], version), "value": value}
+        name: secret_store.new(options.name, name, value)
         for name, value in env.items()
         if variables.is_secret(name, value)
         and not resources.SECRET_REFERENCE.search(value)
         and not options.plain_secrets
     }
+
+
+def referring(env: Variables, secrets: dict[str, Json]) -> Variables:
+    """Replace each variable that one of these `secrets` holds with the reference to it."""
+    return env | {name: secret_store.reference(one["name"]) for name, one in secrets.items()}
 
 
 def gigabytes(choice: Choice) -> int:
@@ -162,22 +169,24 @@ def endpoint(
     elif settings.api_key:
         terminal.say(f"Warning: {settings.variable('api_key')} has no effect on a queue.")
     limits = _worker_limits(options)
+    if timeout.isdecimal():  # RunPod has this limit both as a variable and as a field.
+        limits["initTimeout"] = min(max(int(timeout), _INIT_TIMEOUTS[0]), _INIT_TIMEOUTS[1])
     if not existing:
         kind = "LOAD_BALANCER" if is_load_balancer else "QUEUE"
         body |= {"scaling": scaling, "workers": _NEW_WORKERS | limits, "flashboot": "FLASHBOOT"}
         return {"name": options.name, "type": kind} | body
     # Clear any list of CUDA versions, because RunPod refuses one together with minCudaVersion.
     body |= {"gpu": body["gpu"] | {"allowedCudaVersions": []}}
-    body |= {"workers": limits} if limits else {}
+    body |= {"workers": limits}
     return body | ({"scaling": scaling} if options.target_concurrency else {})
 
 
 def undoing(body: Json, existing: Json) -> Json:
-    """Return the body that undoes the update `body`, by restoring the container and the GPUs."""
-    keys = ("image", "env", "disk", "timeout", "registry", "args", "ports", "networkVolumes")
-    undo = {key: existing[key] for key in keys if key in body and key in existing}
-    gpu = existing["gpu"]
-    return undo | {"gpu": gpu | {"minCudaVersion": gpu["minCudaVersion"] or ""}}
+    """Return the body that undoes the update `body`, by restoring each field that it sends."""
+    before = versions.of(existing) | {"env": existing.get("env") or {}}
+    workers = {key: n for key, n in existing["workers"].items() if key in body.get("workers", ())}
+    before |= {"workers": workers, "scaling": existing["scaling"]}
+    return {key: before[key] for key in body if key in before}
 
 
 def _disk(options: argparse.Namespace, choice: Choice, current: int, has_volume: bool) -> int:

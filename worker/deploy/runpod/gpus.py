@@ -1,15 +1,16 @@
 """Choose an endpoint's GPUs. RunPod rents pools, and a pool mixes cards of unequal memory."""
 
 import argparse
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from worker import terminal
-from worker.deploy import preflight
+from worker.deploy import live_prices, overview, preflight
 from worker.deploy.command import DeployError
 from worker.deploy.runpod.api import Json
-from worker.sizing import cards, rentals
+from worker.sizing import cards, prices, ranking, rentals
 from worker.sizing.rentals import Option
 
 # A dry run uses this list in place of RunPod's catalogue, whose format it has.
@@ -28,12 +29,16 @@ def choose(
     catalogue: list[Json],
     present: Json | None,
     data_center: str | None,
+    stock: Callable[[int], list[Json]] | None = None,
+    *,
+    moves: bool = True,
 ) -> Choice:
-    """Choose the GPUs: those of --gpu, else the endpoint's own, else the smallest pool that fits.
+    """Choose the GPUs: those of --gpu, else the endpoint's own, else the best that are in stock.
 
     `sized` says how the model fits on each machine, and is None if the model could not be read.
-    `present` is the `gpu` field of the existing endpoint, which is kept only if the model fits.
-    Pools in stock are preferred, in `data_center` if a volume ties the endpoint to one.
+    `present` is the `gpu` field of the existing endpoint. If the model does not fit there, the
+    endpoint `moves`, or this function raises. `stock(n)` returns the catalogue for workers of n
+    GPUs. A volume ties the endpoint to the stock of its `data_center`.
     """
     catalogue = [card for card in catalogue if card["pool"]]
     if options.gpu:
@@ -44,36 +49,93 @@ def choose(
         count, left_out = options.gpu_count or present["count"], present.get("excludedTypes") or []
         ids = _in_pools(present["pools"], catalogue) - {*left_out}
         fits = [one for one in sized or () if one.count == count and ids & {*one.gpu_ids}]
-        if all(one.fits for one in fits):
+        if not (too_small := [one for one in fits if not one.fits]):
             request = {"pools": present["pools"], "excludedTypes": left_out, "count": count}
-            return Choice(request, fits[0] if fits else None)
+            return Choice(request, _first(fits, present["pools"]))
+        if not moves:
+            raise DeployError(
+                f"The model would not fit safely on {too_small[0].label}: {too_small[0].reason}. "
+                "Add --gpu; `llm-worker plan` shows the choices."
+            )
         terminal.say("The model does not fit on the endpoint's GPUs, so it gets others.")
     if not sized:
         raise DeployError("Give --gpu: without the model's files no GPU can be chosen.")
     rentals.smallest(sized)  # Raises if the model fits on no machine.
-    pool_of = {card["id"]: card["pool"] for card in catalogue}
-    in_stock = {card["id"] for card in catalogue if _is_in_stock(card, data_center)}
-    for ids in (in_stock, {*pool_of}):
-        for option in sized:
-            if option.fits and (found := sorted(ids & {*option.gpu_ids})):
-                pool = _in_pools([pool_of[found[0]]], catalogue)
-                return _among([pool], option.count, sized, catalogue)
-        terminal.say("Warning: RunPod has no fitting GPU free now, so the first start may wait.")
-    raise DeployError("RunPod's catalogue has none of the GPUs that the model fits on.")
+    return _best(sized, catalogue, data_center, stock or (lambda count: catalogue))
+
+
+def label(gpu: Json) -> str:
+    """Name an endpoint's `gpu` field for the user."""
+    left_out = sorted(gpu.get("excludedTypes") or ())
+    without = f" without {', '.join(left_out)}" if left_out else ""
+    return f"{gpu['count']} x {' or '.join(gpu['pools'])}{without}"
+
+
+def price(gpu: Json, catalogue: list[Json]) -> tuple[float | None, str | None]:
+    """Return the dollars an hour for a worker in the first pool, and the date of that price."""
+    live = live_prices.of_runpod(catalogue)
+    if not (each := (live or prices.TABLE).get(gpu["pools"][0])):
+        return None, None
+    return round(each * gpu["count"], 4), "live" if live else prices.DATES["runpod"]
 
 
 def describe(choice: Choice, catalogue: list[Json]) -> str:
-    """Name the chosen GPUs for the user, with their highest price if RunPod lists one."""
-    count, pools = choice.request["count"], choice.request["pools"]
-    text = f"{count} x {' or '.join(pools)}"
-    if left_out := choice.request["excludedTypes"]:
-        text += f" without {', '.join(left_out)}"
-    prices = [
-        card.get("price", {}).get("serverless") for card in catalogue if card["pool"] in pools
-    ]
-    if price := max(filter(None, prices), default=None):
-        text += f"; a running worker costs up to ${price * count:.2f} an hour"
-    return text
+    """Name the chosen GPUs for the user, with their prices and their room for requests."""
+    request, text = choice.request, label(choice.request)
+    first, date = price(request, catalogue)
+    if first:
+        text += f"; a running worker costs {overview.price(first, date)}"
+        others = [price(request | {"pools": [pool]}, catalogue)[0] for pool in request["pools"]]
+        if (highest := max(filter(None, others))) > first:
+            text += f", or up to ${highest:.2f} in a later pool"
+    return text + preflight.room(choice.fit)
+
+
+def _best(
+    sized: Sequence[Option],
+    catalogue: list[Json],
+    data_center: str | None,
+    stock: Callable[[int], list[Json]],
+) -> Choice:
+    """Choose the best pool that is in stock, and further pools for when it is sold out."""
+    pool_of = {card["id"]: card["pool"] for card in catalogue}
+
+    def is_offered(option: Option, cards: list[Json]) -> bool:
+        return any(
+            card["id"] in option.gpu_ids
+            and option.count <= (card.get("maxCount") or {}).get("secure", option.count)
+            for card in cards
+        )
+
+    def is_free(option: Option) -> bool:
+        cards = stock(option.count)
+        return is_offered(option, [card for card in cards if _is_in_stock(card, data_center)])
+
+    if not (offered := [one for one in ranking.ranked(sized) if is_offered(one, catalogue)]):
+        raise DeployError("RunPod's catalogue has none of the GPUs that the model fits on.")
+    if not (from_free := list(itertools.dropwhile(lambda one: not is_free(one), offered))):
+        terminal.say("Warning: RunPod has no fitting GPU free now, so the first start may wait.")
+    elif from_free[0].label != offered[0].label:
+        terminal.say(f"The first choice, {offered[0].label}, is sold out.")
+    best = (from_free or offered)[0]
+    # The cards of the best pool that rank before the best card may come back into stock.
+    passed_over = [one for one in offered if one.pool == best.pool and one not in from_free]
+    chosen = ranking.with_fallbacks([best, *passed_over, *(from_free or offered)[1:]])
+    wanted = [id for option in chosen for id in option.gpu_ids if id in pool_of]
+    return Choice(_request(wanted, best.count, catalogue), best)
+
+
+def _request(wanted: list[str], count: int | None, catalogue: list[Json]) -> Json:
+    """Return the `gpu` field for these cards. Their order gives that of the pools."""
+    pool_of = {card["id"]: card["pool"] for card in catalogue}
+    pools = list(dict.fromkeys(pool_of[id] for id in wanted))
+    left_out = sorted(_in_pools(pools, catalogue) - {*wanted})
+    return {"pools": pools, "excludedTypes": left_out, "count": count}
+
+
+def _first(fits: list[Option], pools: list[str]) -> Option | None:
+    """Return how the model fits on the smallest card of the first pool."""
+    return next((one for one in fits if one.pool == pools[0]), fits[0] if fits else None)
 
 
 def _among(
@@ -92,9 +154,8 @@ def _among(
         count = max(preflight.require_fit(found, "--gpu").count for found in by_group)
         fits = [o for o in counted if o.fits and o.count == count and wanted & {*o.gpu_ids}]
         wanted, fit = wanted & {id for option in fits for id in option.gpu_ids}, fits[0]
-    pools = list(dict.fromkeys(card["pool"] for card in catalogue if card["id"] in wanted))
-    left_out = sorted(_in_pools(pools, catalogue) - wanted)
-    return Choice({"pools": pools, "excludedTypes": left_out, "count": count}, fit)
+    in_order = [id for group in groups for id in sorted(group & wanted)]
+    return Choice(_request(in_order, count, catalogue), fit)
 
 
 def _named(name: str, catalogue: list[Json]) -> set[str]:

@@ -6,10 +6,7 @@ The model's component is named after the endpoint, and each adapter has a compon
 from collections.abc import Callable
 from typing import Any
 
-from botocore.exceptions import ClientError
-
 from worker import terminal
-from worker.deploy import command
 from worker.deploy.command import DeployError
 from worker.deploy.sagemaker import resources
 from worker.deploy.sagemaker.resources import Json
@@ -47,10 +44,14 @@ def put(
     An update sets the model's number of `copies` if one is given, and otherwise keeps the number.
     """
     name, wanted = request["InferenceComponentName"], request["Specification"]
-    found = _settled(sagemaker, name)
+    found = settled(sagemaker, name)
     if found and found["InferenceComponentStatus"] == "Failed":
         delete(sagemaker, name)
         found = None
+
+    def is_new() -> bool:
+        return artifact(settled(sagemaker, name, watch)) == artifact(request)
+
     if found:
         left.append(f"component {name}")
         change = {"InferenceComponentName": name, "Specification": wanted}
@@ -58,31 +59,38 @@ def put(
             change["Specification"] = {"Container": wanted["Container"]}
         elif copies:
             change["RuntimeConfig"] = {"CopyCount": copies}
-        sagemaker.update_inference_component(**change)
+        if artifact(found) == artifact(request):  # Nothing would show that it took effect.
+            sagemaker.update_inference_component(**change)
+        else:
+            resources.send(sagemaker.update_inference_component, change, is_new)
     else:
-        with command.creating(f"component {name}", left, ClientError):
-            sagemaker.create_inference_component(**request)
-    found = _settled(sagemaker, name, watch) or {"FailureReason": "It was deleted meanwhile."}
+        create = sagemaker.create_inference_component
+        resources.send(create, request, is_new, f"component {name}", left)
+    found = settled(sagemaker, name, watch) or {"FailureReason": "It was deleted meanwhile."}
     # After a failed update the component is in service again, but with its old model or adapter.
-    is_new = _artifact(found.get("Specification", {})) == _artifact(wanted)
-    if is_new and found["InferenceComponentStatus"] == "InService":
+    if artifact(found) == artifact(request) and found["InferenceComponentStatus"] == "InService":
         return None
     return str(found.get("FailureReason", "no reason given"))
 
 
 def delete(sagemaker: Any, name: str) -> None:
-    if _settled(sagemaker, name):
-        sagemaker.delete_inference_component(InferenceComponentName=name)
-        if found := _settled(sagemaker, name):
+    if settled(sagemaker, name):
+        request = {"InferenceComponentName": name}
+        resources.send(
+            sagemaker.delete_inference_component, request, lambda: not settled(sagemaker, name)
+        )
+        if found := settled(sagemaker, name):
             reason = found.get("FailureReason", "no reason given")
             raise DeployError(f"SageMaker did not delete the component {name}: {reason}")
         terminal.say(f"Deleted component {name}.")
 
 
-def _settled(sagemaker: Any, name: str, watch: Callable[[], None] = lambda: None) -> Json | None:
+def settled(sagemaker: Any, name: str, watch: Callable[[], None] = lambda: None) -> Json | None:
     return resources.settled(f"Component {name}", lambda: describe(sagemaker, name), watch)
 
 
-def _artifact(specification: Json) -> object:
+def artifact(component: Json | None) -> str | None:
     """Return what a component serves: the name of its model, or the URL of its adapter."""
-    return specification.get("ModelName") or specification.get("Container", {}).get("ArtifactUrl")
+    specification = (component or {}).get("Specification", {})
+    found = specification.get("ModelName") or specification.get("Container", {}).get("ArtifactUrl")
+    return str(found) if found else None

@@ -4,31 +4,34 @@ import argparse
 import json
 from dataclasses import replace
 
-from botocore.exceptions import ClientError
-
 from worker import terminal
-from worker.deploy import answers, command, preflight, snippets, variables
+from worker.deploy import changes, command, edits, pins, preflight, snippets, trial, variables
 from worker.deploy.command import DeployError
+from worker.deploy.edits import Edit
 from worker.deploy.sagemaker import (
+    access,
     api_requests,
+    difference,
     existing,
+    instances,
     invoke,
     logs,
     programs,
     resources,
     scaling,
+    versions,
 )
 from worker.deploy.sagemaker import options as deploy_options
+from worker.deploy.sagemaker.difference import Plan
 from worker.deploy.sagemaker.existing import ExistingEndpoint
+from worker.deploy.sagemaker.rollout import Rollout
 from worker.deploy.sagemaker.rollout import deploy as deploy
 from worker.deploy.sagemaker.rollout import wait as wait
 from worker.deploy.sagemaker.spec import EndpointSpec
 from worker.settings import Settings
-from worker.sizing import cards, rentals
+from worker.sizing.prices import Prices
 from worker.sizing.rentals import Option
 
-# Merging an adapter needs this multiple of the weights' size in host memory.
-_MEMORY_FOR_A_MERGE = 1.5
 # sagemaker/deploy.py star-imports this module, and has always offered `print_log`, `deploy`, `wait`
 # and `autoscale`.
 print_log = logs.say_last
@@ -56,55 +59,137 @@ def autoscale(options: argparse.Namespace) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    spec = _describe(options)
-    requests = api_requests.build(spec)
-    if options.dry_run:
-        model = requests["CreateModel"]
-        container = model["PrimaryContainer"] | {"Environment": variables.masked(spec.variables)}
-        masked = requests | {"CreateModel": model | {"PrimaryContainer": container}}
-        print(json.dumps(masked, indent=2))
+    options = deploy_options.completed(options)
+    given = api_requests.environment(options)
+    spec = replace(deploy_options.to_spec(options), variables=given)
+    api_requests.check(spec)  # Refuse bad options before the slow calls to AWS and the Hub.
+    if options.iam_policies:
+        print(json.dumps(access.policies(existing.with_account_options(spec, None)), indent=2))
         return
-    if secrets := [name for name, v in spec.variables.items() if variables.is_secret(name, v)]:
+    before = None if options.dry_run else existing.find(spec)
+    change(options, edits.for_deploy(options, given, before.variables if before else None), before)
+
+
+def change(options: argparse.Namespace, edit: Edit, before: ExistingEndpoint | None) -> None:
+    """Create the endpoint, or change `before`. For a dry run, only print the requests."""
+    # The rollout replaces a failed endpoint with a new one, which only an update makes like it.
+    kept = before if before and (edit.is_update or not before.has_failed) else None
+    spec = replace(deploy_options.to_spec(options), variables=edit.variables)
+    api_requests.check(spec)
+    prices = instances.prices_for(spec)
+    spec = _describe(options, existing.with_account_options(spec, before), edit, kept, prices)
+    if options.dry_run:
+        _print_requests(spec, prices)
+        return
+    force = options.force or not programs.of(spec).keeps_versions
+    force = force or bool(before and options.take_over and not _is_ours(spec, before))
+    carry_out(
+        options, difference.plan(spec, before, force=force, sets_count=edit.is_update), prices
+    )
+
+
+def carry_out(options: argparse.Namespace, plan: Plan, prices: Prices) -> None:
+    """Show what the plan changes, carry it out unless that is nothing, and report the result."""
+    spec, before = plan.spec, plan.before
+    is_script = not programs.of(spec).keeps_versions
+    changes.say_commits(spec.variables)
+    if options.diff or not is_script:
+        changes.show(options, plan.changes, is_new=not before)
+    unfinished = bool(before and versions.recorded(before.tags, versions.PENDING))
+    applied = bool(plan.changes or plan.is_new_version or unfinished) and not options.diff
+    tried = None
+    if applied:
+        if not is_script:
+            changes.confirm(options, plan.changes)
+        plan, tried = _roll_out(options, plan)
+    elif not plan.changes and "@sha256:" not in spec.image:
+        terminal.say("If you have pushed a new image under the same tag, add --force.")
+    config = plan.requests.get("CreateEndpointConfig") or (before.config if before else {})
+    if options.json:
+        about = {"platform": "sagemaker", "name": spec.name, "url": access.openai_url(spec, config)}
+        changes.print_json(
+            plan.changes,
+            applied=applied,
+            usd_per_hour=instances.price(plan.spec.instance_types, prices)[0],
+            commits=pins.commits(spec.variables),
+            answers=dict(tried.rows if tried else ()),
+            **about,
+        )
+    elif applied:
+        _report(plan.spec, config, tried)
+
+
+def _roll_out(options: argparse.Namespace, plan: Plan) -> tuple[Plan, trial.Tried | None]:
+    """Run the rollout. A new endpoint does without a chosen type for which there is no quota."""
+    spec = plan.spec
+    secrets = [name for name, value in spec.variables.items() if variables.is_secret(name, value)]
+    if secrets and "CreateModel" in plan.requests:
         terminal.say(
             f"Warning: SageMaker has no store for {', '.join(secrets)}; anyone who may describe "
             "the model can read it."
         )
     with command.saying_what_is_left(resources.command_line("delete", spec)) as left:
-        try:
-            deploy(spec, requests, left)
-        except ClientError as error:
-            if resources.error_code(error) != "ResourceLimitExceeded":
-                raise
-            quota = f"{spec.instance_type} for endpoint usage"
-            raise DeployError(f'{error} Ask for "{quota}" in Service Quotas.') from None
-        client = invoke.Client(spec, requests["CreateEndpointConfig"])
-        answered, rows = (None, []) if options.skip_request else _smoke_test(spec, client)
-    _report(spec, client, answered, rows)
+        while True:
+            try:
+                return plan, Rollout(plan, left).run(tries=not options.skip_request)
+            except (DeployError, *resources.ERRORS) as error:
+                if "ResourceLimitExceeded" not in str(error):
+                    raise
+                types = plan.spec.instance_types
+                lacking = [kind for kind in types if kind in str(error)] or types
+                others = [kind for kind in types if kind not in lacking]
+                if plan.before or options.instance_type or not others:
+                    quota = f"{lacking[0]} for endpoint usage"
+                    raise DeployError(f'{error} Ask for "{quota}" in Service Quotas.') from None
+                terminal.say(f"The account has no quota for {lacking[0]}, so it is left out.")
+                plan = difference.plan(replace(spec, instance_type=",".join(others)), None)
 
 
-def _describe(options: argparse.Namespace) -> EndpointSpec:
-    """Build the spec from the command line, and complete it from the endpoint and the model."""
-    env = api_requests.environment(options)
-    settings = None if options.skip_settings_check else api_requests.check_settings(env, options)
-    spec = replace(deploy_options.to_spec(options), variables=env)
-    api_requests.check(spec)  # Refuse bad options before the slow calls to AWS and the Hub.
-    before = None if options.dry_run else existing.find(spec)
-    if before and before.has_failed:  # The rollout replaces a failed endpoint with a new one.
-        before = None
+def _is_ours(spec: EndpointSpec, before: ExistingEndpoint) -> bool:
+    sagemaker = resources.client("sagemaker", spec)
+    return resources.is_our_endpoint(sagemaker, before.endpoint, before.config)
+
+
+def _describe(
+    options: argparse.Namespace,
+    spec: EndpointSpec,
+    edit: Edit,
+    before: ExistingEndpoint | None,
+    prices: Prices,
+) -> EndpointSpec:
+    """Complete the spec from the endpoint and the model."""
+    checks = not options.skip_settings_check
+    settings = api_requests.check_settings(spec.variables, options) if checks else None
+    if programs.of(spec).keeps_versions:
+        live = _with_model_data(spec, before) if before else None
+        edits.require_model(options, spec.variables, live)
     if before:
         spec = existing.inherit(spec, before)
     if spec.adapter or (before and {*before.components} - {spec.name}):
         spec, settings = _with_adapter_routes(spec, settings)
-    current_type = before.variant.get("InstanceType") if before else None
-    fit = None
-    if settings and not options.skip_model_check:
-        model = preflight.check_model(settings, spec.model_data, reads_s3=not options.dry_run)
-        if model:
-            fit = _fit(model, spec.instance_type, current_type)
-            # Count the model's serving.properties as given, so that no added variable overrides it.
-            settings = settings.model_copy(update={"origins": model.settings.origins})
-    spec = _with_instance(spec, fit, current_type, options.dry_run)
-    return _with_added_variables(spec, settings, fit, before) if settings else spec
+    model = None
+    if settings:
+        edit = edit.with_variables(spec.variables)
+        model, pinned = preflight.check_and_pin(
+            options, settings, edit, spec.model_data, reads_s3=not options.dry_run
+        )
+        spec = replace(spec, variables=pinned)
+    if settings and model:
+        # Count the model's serving.properties as given, so that no added variable overrides it.
+        settings = settings.model_copy(update={"origins": model.settings.origins})
+    current = resources.instance_types(before.variant) if before else []
+    choice = instances.choose(
+        model, spec.instance_types, current, prices, options.concurrency, moves=not edit.is_update
+    )
+    spec = instances.with_choice(spec, choice, prices, dry_run=options.dry_run)
+    spec = _with_startup_timeout(spec, edit, choice.fit, before)
+    return _with_added_variables(spec, settings, edit, choice.fit, before) if settings else spec
+
+
+def _with_model_data(spec: EndpointSpec, before: ExistingEndpoint) -> variables.Variables:
+    """Return the endpoint's variables, with its model data as the model if they name none."""
+    model_data = versions.live_spec(spec, before).model_data
+    return ({"MODEL_NAME": model_data} if model_data else {}) | (before.variables or {})
 
 
 def _with_adapter_routes(
@@ -124,45 +209,16 @@ def _with_adapter_routes(
     return replace(spec, variables=routes | spec.variables), settings
 
 
-def _fit(model: preflight.CheckedModel, named: str | None, current: str | None) -> Option | None:
-    """Choose an instance type for the model, and return how the model fits on that type.
-
-    The type that the user `named` comes first, then the endpoint's `current` type if the model fits
-    there, then the smallest type that fits. Returns None for a type whose GPUs we do not know.
-    """
-    if kind := named or current:
-        if kind not in cards.INSTANCES:
-            return None
-        found = rentals.options(model.settings, platform="sagemaker", gpu=kind)
-        if named or found[0].fits:
-            return preflight.require_fit(found, "--instance-type")
-        terminal.say(f"The model does not fit on {current}, so the endpoint gets another type.")
-    found = rentals.options(model.settings, platform="sagemaker")
-    if model.needs_bfloat16:  # An older GPU would run the model in float16, which can overflow.
-        newer = [kind for kind, size in cards.INSTANCES.items() if size.card.capability >= 8]
-        found = [option for option in found if option.instance_type in newer]
-    fit = rentals.smallest(found)
-    # Of the sizes with these GPUs, take the first that has enough host memory for a merge.
-    for kind, size in cards.INSTANCES.items():
-        same_gpus = (size.card.name, size.gpus) == (fit.gpu, fit.count)
-        if same_gpus and size.memory >= model.merge_bytes * _MEMORY_FOR_A_MERGE:
-            return replace(fit, instance_type=kind)
-    return fit
-
-
-def _with_instance(
-    spec: EndpointSpec, fit: Option | None, current_type: str | None, dry_run: bool
+def _with_startup_timeout(
+    spec: EndpointSpec, edit: Edit, fit: Option | None, before: ExistingEndpoint | None
 ) -> EndpointSpec:
-    """Fill in the instance type and the startup timeout, unless the user gave them."""
-    chosen = spec.instance_type or (fit.instance_type if fit else current_type)
-    spec = replace(spec, instance_type=chosen or deploy_options.DEFAULT_INSTANCE_TYPE)
-    if programs.of(spec).chooses_instance:
-        if not (chosen or dry_run):
-            raise DeployError("Give --instance-type: without the model's files none can be chosen.")
-        terminal.say(f"Instance: {fit.label if fit else spec.instance_type}.")
-    if not fit or spec.startup_timeout:
+    """Fill in the startup timeout, unless the user gave it. An `update` never lowers it."""
+    if spec.startup_timeout:
         return spec
-    needed = preflight.start_seconds(fit.disk_bytes)
+    present = before and before.startup_timeout
+    if not (fit and edit.touches("model", "model_data")):
+        return replace(spec, startup_timeout=present or preflight.LEAST_START_SECONDS)
+    needed = max(preflight.start_seconds(fit.disk_bytes), (edit.is_update and present) or 0)
     if needed > deploy_options.LONGEST_START_SECONDS and not spec.model_data:
         terminal.say(
             "Warning: SageMaker allows an hour to start, which a slow download of this model "
@@ -172,45 +228,53 @@ def _with_instance(
 
 
 def _with_added_variables(
-    spec: EndpointSpec, settings: Settings, fit: Option | None, before: ExistingEndpoint | None
+    spec: EndpointSpec,
+    settings: Settings,
+    edit: Edit,
+    fit: Option | None,
+    before: ExistingEndpoint | None,
 ) -> EndpointSpec:
     """Add the variables that clients and the chosen instance need and that the user left out."""
     env, previous = spec.variables, before.variables if before else None
     adds_defaults = programs.of(spec).adds_client_defaults
     # /invocations checks the model name only when adapters are on, so then the name is needed.
-    if adds_defaults or settings.lora_modules or settings.allow_adapter_routes:
+    needs_name = adds_defaults or settings.lora_modules or settings.allow_adapter_routes
+    if needs_name and edit.touches("model", "served_model_name"):
         env = variables.with_served_name(env, settings, spec.name, previous)
-    if adds_defaults:
+    if adds_defaults and not edit.is_update:
         env = variables.with_reasoning_parser(env, settings, previous)
-    return replace(spec, variables=preflight.variables_for(fit, settings, env) if fit else env)
+    if fit and edit.moves:
+        env = preflight.variables_for(fit, settings, env)
+    return replace(spec, variables=env)
 
 
-def _smoke_test(spec: EndpointSpec, client: invoke.Client) -> tuple[answers.Answered, answers.Rows]:
-    """Send one request to the model and one to each adapter. The rows show their answers."""
-    answered, rows = answers.first_request(client.send)
-    for adapter in deploy_options.adapters(spec):
-        _, adapter_rows = answers.first_request(invoke.Client(spec, {}, adapter).send)
-        rows.append((adapter, dict(adapter_rows)["Answer"]))
-    return answered, rows
+def _print_requests(spec: EndpointSpec, prices: Prices) -> None:
+    requests = api_requests.build(spec)
+    requests["CreateModel"]["PrimaryContainer"]["Environment"] = variables.masked(spec.variables)
+    changes.say_commits(spec.variables)
+    price = {"usd_per_hour": instances.price(spec.instance_types, prices)[0]}
+    print(json.dumps(requests | price, indent=2))
 
 
-def _report(
-    spec: EndpointSpec, client: invoke.Client, answered: answers.Answered | None, rows: answers.Rows
-) -> None:
-    """Print a summary of the endpoint, and client code if a test request was answered."""
+def _report(spec: EndpointSpec, config: resources.Json, tried: trial.Tried | None) -> None:
+    """Print a summary of the endpoint, and client code if it has answered."""
+    client = invoke.Client(spec, config)
     path = "async-invocations" if client.folder else "invocations"
     least, most = deploy_options.limits(spec) or (None, None)
     scale = f", from {least} to {most}" if most else ""
     about = [
         ("Endpoint", f"{spec.name} is in service"),
         ("URL", f"{client.runtime.meta.endpoint_url}/endpoints/{spec.name}/{path}"),
-        ("Instances", f"{spec.instance_type}{scale}"),
+        ("Instances", f"{' or '.join(spec.instance_types)}{scale}"),
     ]
+    if (url := access.openai_url(spec, config)) and not spec.is_script:
+        key_command = f"{resources.command_line('status', spec)} --api-key"
+        about += [("OpenAI URL", url), ("Its key", key_command)]
     hint = resources.command_line("invoke", spec) + " Hello"
     if "InferenceComponentName" in client.target and not programs.of(spec).detects_endpoint_kind:
         hint += f" --component {spec.name}"
-    terminal.table([*about, *rows, ("Try", hint)])
-    if answered:
+    terminal.table([*about, *(tried.rows if tried else ()), ("Try", hint)])
+    if tried:
         region = client.runtime.meta.region_name
-        code = snippets.sagemaker(region, client.target, client.folder, answered)
+        code = snippets.sagemaker(region, client.target, client.folder, tried.request)
         print(f"\n{code}\n", flush=True)

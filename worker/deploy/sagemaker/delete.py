@@ -55,7 +55,11 @@ def delete_endpoint(sagemaker: Any, name: str) -> bool:
     """Delete only the endpoint and wait until it is gone. Returns whether it existed."""
     if not resources.settled_endpoint(sagemaker, name):
         return False
-    sagemaker.delete_endpoint(EndpointName=name)
+    resources.send(
+        sagemaker.delete_endpoint,
+        {"EndpointName": name},
+        lambda: not resources.settled_endpoint(sagemaker, name),
+    )
     if endpoint := resources.settled_endpoint(sagemaker, name):
         reason = endpoint.get("FailureReason", "no reason given")
         raise DeployError(f"SageMaker did not delete {name}, which is still billed: {reason}")

@@ -19,6 +19,10 @@ class ExistingEndpoint:
     variables: Variables | None = None
     components: list[str] = field(default_factory=list)  # The names of its inference components.
     image: str | None = None  # The name of the container's image.
+    model: Json = field(default_factory=dict)  # The result of DescribeModel.
+    base: Json = field(default_factory=dict)  # The description of the model's component.
+    adapters: dict[str, Json] = field(default_factory=dict)  # Its adapters' components, by name.
+    tags: dict[str, str] = field(default_factory=dict)
 
     @property
     def variant(self) -> Json:
@@ -27,6 +31,18 @@ class ExistingEndpoint:
     @property
     def has_failed(self) -> bool:
         return bool(self.endpoint["EndpointStatus"] == "Failed")
+
+    @property
+    def startup_timeout(self) -> int | None:
+        holder = self.base.get("Specification", {}).get("StartupParameters") or self.variant
+        return holder.get("ContainerStartupHealthCheckTimeoutInSeconds")
+
+    @property
+    def count(self) -> int:
+        """The number of instances, or of the model's copies, that it is meant to have now."""
+        variant = (self.endpoint.get("ProductionVariants") or [{}])[0]
+        instances = variant.get("DesiredInstanceCount", variant.get("CurrentInstanceCount", 0))
+        return int(self.base.get("RuntimeConfig", {}).get("DesiredCopyCount", instances))
 
 
 def find(options: Options) -> ExistingEndpoint | None:
@@ -46,17 +62,47 @@ def find(options: Options) -> ExistingEndpoint | None:
             "--take-over to replace its model."
         )
     status = endpoint["EndpointStatus"]
-    if status == "Failed" and is_ours:
-        return ExistingEndpoint(endpoint, config)
-    if status != "InService":
+    if status != "InService" and not (status == "Failed" and is_ours):
         delete_command = resources.command_line("delete", options)
         raise DeployError(cannot_be_updated(name, status, delete_command))
-    parts = components.listed(sagemaker, name) if resources.has_components(config) else []
-    names = [part["InferenceComponentName"] for part in parts]
-    if (container := _container(sagemaker, name, config)) is None:
-        return ExistingEndpoint(endpoint, config, None, names)
-    variables = container.get("Environment", {})
-    return ExistingEndpoint(endpoint, config, variables, names, container.get("Image"))
+    if resources.has_components(config):
+        components.settled(sagemaker, name)
+    return read(sagemaker, endpoint, config)
+
+
+def require(options: Options) -> ExistingEndpoint:
+    """Like `find`, for a command that needs an endpoint with a model."""
+    if not (found := find(options)) or not found.model:
+        region = resources.client("sagemaker", options).meta.region_name
+        raise DeployError(f"There is no endpoint {options.name} with a model in {region}.")
+    return found
+
+
+def read(sagemaker: Any, endpoint: Json, config: Json) -> ExistingEndpoint:
+    """Describe the rest of an endpoint, whatever its state."""
+    name = endpoint["EndpointName"]
+    listed = components.listed(sagemaker, name) if resources.has_components(config) else []
+    names = [one["InferenceComponentName"] for one in listed]
+    parts = {one: part for one in names if (part := components.describe(sagemaker, one))}
+    base = parts.pop(name, {})
+    holder = base.get("Specification") or config.get("ProductionVariants", [{}])[0]
+    model_name = holder.get("ModelName")
+    model = model_name and resources.if_found(sagemaker.describe_model, ModelName=model_name)
+    container = (model or {}).get("PrimaryContainer", {})
+    has_not_served = resources.has_components(config) and (
+        not base or base["InferenceComponentStatus"] == "Failed"
+    )
+    return ExistingEndpoint(
+        endpoint,
+        config,
+        None if has_not_served else container.get("Environment", {}),
+        names,
+        container.get("Image"),
+        model or {},
+        base,
+        {k: v for k, v in parts.items() if v["Specification"].get("BaseInferenceComponentName")},
+        resources.tags_of(sagemaker, endpoint["EndpointArn"]),
+    )
 
 
 def cannot_be_updated(name: str, status: str, delete_command: str) -> str:
@@ -102,14 +148,25 @@ def inherit(spec: EndpointSpec, existing: ExistingEndpoint) -> EndpointSpec:
     return replace(spec, min_instances=least, max_instances=most, target_concurrency=concurrency)
 
 
-def _container(sagemaker: Any, name: str, config: Json) -> Json | None:
-    """Return the endpoint's container, or None if no model has been served yet."""
-    holder = config.get("ProductionVariants", [{}])[0]
-    if resources.has_components(config):
-        component = components.describe(sagemaker, name)
-        if not component or component["InferenceComponentStatus"] == "Failed":
-            return None
-        holder = component["Specification"]
-    model = holder.get("ModelName")
-    found = model and resources.if_found(sagemaker.describe_model, ModelName=model)
-    return dict((found or {}).get("PrimaryContainer", {}))
+def with_account_options(spec: EndpointSpec, existing: ExistingEndpoint | None) -> EndpointSpec:
+    """Keep the endpoint's VPC, KMS key and tags unless the spec replaces or removes them."""
+    none = deploy_options.NONE
+    vpc = existing.model.get("VpcConfig", {}) if existing else {}
+    subnets = spec.subnet or tuple(vpc.get("Subnets", ()))
+    groups = spec.security_group or tuple(vpc.get("SecurityGroupIds", ()))
+    if none in (*subnets, *groups):
+        subnets = groups = ()
+    key = spec.kms_key or (existing and existing.config.get("KmsKeyId"))
+    tags = (users_tags(existing.tags) if existing else {}) | spec.tags
+    return replace(
+        spec,
+        subnet=subnets,
+        security_group=groups,
+        kms_key=key if key and key != none else None,
+        tag=tuple(f"{name}={value}" for name, value in tags.items() if value),
+    )
+
+
+def users_tags(tags: dict[str, str]) -> dict[str, str]:
+    reserved = deploy_options.RESERVED_TAGS
+    return {key: value for key, value in tags.items() if value and not key.startswith(reserved)}

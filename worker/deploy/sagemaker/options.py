@@ -5,11 +5,10 @@ import dataclasses
 import math
 import re
 
-from worker.deploy import preflight, variables
+from worker.deploy import changes, preflight, variables
 from worker.deploy.command import DeployError
 from worker.deploy.sagemaker import resources
 from worker.deploy.sagemaker.spec import EndpointSpec, Options
-from worker.storage import archive
 
 AMI_BY_CUDA = {
     # SageMaker's newest driver is 580, for CUDA 13.0. An image of CUDA 13.2 accepts that driver on
@@ -20,6 +19,8 @@ AMI_BY_CUDA = {
 }
 DEFAULT_INSTANCE_TYPE = "ml.g6.xlarge"
 LONGEST_START_SECONDS = 3600
+NONE = "none"  # As a value, it removes what an endpoint would otherwise keep.
+RESERVED_TAGS = ("aws:", "llm-worker-")
 _NAME = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 
 
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--role", required=True, help="the ARN of SageMaker's execution role")
     variables.add_arguments(parser)
     add("--model-data", metavar="S3_URI", help="a prefix or .tar.gz to put in /opt/ml/model")
-    add("--instance-type", help="default: by the model")
+    add("--instance-type", help="one, or up to five by priority, as a,b; default: by the model")
     add("--cuda", type=float, choices=AMI_BY_CUDA, help="the image's CUDA; default: by the image")
     add("--startup-timeout", type=int, metavar="SECONDS", help="default: by the model")
     add("--network-isolation", action="store_true", help="allow the container no network")
@@ -38,12 +39,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-instances", type=int, metavar="N", help="turn autoscaling on, up to this many")
     add("--target-concurrency", type=float, metavar="N", help="requests per instance (32)")
     add("--components", action="store_true", help="use inference components in any case")
-    text = "a LoRA adapter's .tar.gz, served as the component ENDPOINT-NAME"
+    text = "a LoRA adapter's .tar.gz or prefix, served as the component ENDPOINT-NAME"
     add("--adapter", action="append", default=[], metavar="NAME=S3_URI", help=text)
     text = "asynchronous inference, with requests and answers under this prefix"
     add("--async", dest="async_folder", metavar="S3_URI", help=text)
+    add("--subnet", action="append", metavar="ID", help="run in your VPC; `none` leaves it")
+    add("--security-group", action="append", metavar="ID", help="needed with --subnet")
+    add("--kms-key", metavar="ID_OR_ARN", help="encrypts the volume and --async's answers")
+    add("--tag", action="append", metavar="KEY=VALUE", help="tag all resources; KEY= removes one")
     preflight.add_arguments(parser)
-    add("--dry-run", action="store_true", help="print the requests; do not call AWS")
+    changes.add_arguments(parser)
+    add("--dry-run", action="store_true", help="print a new endpoint's requests; send none")
+    add("--iam-policies", action="store_true", help="only print the IAM policies that this needs")
 
 
 def completed(options: Options) -> argparse.Namespace:
@@ -62,7 +69,9 @@ def to_spec(options: Options) -> EndpointSpec:
     if isinstance(options, EndpointSpec):
         return options
     given = vars(completed(options))
-    given |= {"variables": {}, "adapter": tuple(given["adapter"] or ())}
+    given |= {"variables": {}, **{key: tuple(given[key] or ()) for key in ("adapter", "tag")}}
+    for key in ("subnet", "security_group"):
+        given[key] = tuple(" ".join(given[key] or ()).replace(",", " ").split())
     return EndpointSpec(**{one.name: given[one.name] for one in dataclasses.fields(EndpointSpec)})
 
 
@@ -76,7 +85,7 @@ def uses_components(options: Options) -> bool:
 
 
 def adapters(options: Options) -> dict[str, str]:
-    """Parse --adapter into a map from each adapter's component name to its archive in S3."""
+    """Parse --adapter into a map from each adapter's component name to its place in S3."""
     found = {}
     for entry in options.adapter:
         name, _, uri = entry.partition("=")
@@ -86,8 +95,8 @@ def adapters(options: Options) -> dict[str, str]:
                 f"--adapter {entry}: give NAME=s3://..., each name once. With the endpoint's name, "
                 "it may have 63 letters, digits and hyphens."
             )
-        if not uri.endswith(archive.SUFFIXES):
-            raise DeployError(f"--adapter {entry}: SageMaker takes an adapter only as a .tar.gz.")
+        if uri.endswith((".zip", ".tar", ".safetensors", ".bin", ".json")):
+            raise DeployError(f"--adapter {entry}: give a .tar.gz, or the prefix of its files.")
         found[component] = uri
     return found
 
@@ -109,10 +118,8 @@ def check(options: Options) -> None:
         raise DeployError("--role must be an ARN: arn:aws:iam::ACCOUNT:role/NAME.")
     if options.startup_timeout is not None and not 60 <= options.startup_timeout <= 3600:
         raise DeployError("--startup-timeout must be from 60 to 3600 seconds.")
-    if re.match(r"ml\.p[23]\D", options.instance_type or ""):
-        raise DeployError(
-            f"The GPU of {options.instance_type} is too old for vLLM. Use an ml.g5 or ml.g6 type."
-        )
+    if old := re.search(r"ml\.p[23]\D[\w.]*", options.instance_type or ""):
+        raise DeployError(f"The GPU of {old[0]} is too old for vLLM. Use an ml.g5 or ml.g6 type.")
     if options.instances is not None and options.instances < 1:
         raise DeployError(
             "--instances (InitialInstanceCount) is at least 1; --min-instances 0 scales to zero."
@@ -132,3 +139,20 @@ def check(options: Options) -> None:
     if options.async_folder and uses_components(options):
         raise DeployError("--async cannot be used with inference components or --adapter.")
     adapters(options)  # Raises for an invalid --adapter.
+    _check_account_options(to_spec(options))
+
+
+def _check_account_options(spec: EndpointSpec) -> None:
+    for flag, ids, start in (
+        ("--subnet", spec.subnet, "subnet-"),
+        ("--security-group", spec.security_group, "sg-"),
+    ):
+        if ids != (NONE,) and not all(re.fullmatch(f"{start}[0-9a-z]+", one) for one in ids):
+            raise DeployError(f"{flag} takes ids that begin with {start}.")
+    for entry in spec.tag:
+        is_valid = re.fullmatch(r"[\w .:/+@-]{1,128}=[\w .:/=+@-]{0,256}", entry)
+        if not is_valid or entry.lower().startswith(RESERVED_TAGS):
+            raise DeployError(
+                f"--tag {entry}: give KEY=VALUE in letters, digits, spaces and _.:/=+-@. A key may "
+                f"not begin with {' or '.join(RESERVED_TAGS)}."
+            )

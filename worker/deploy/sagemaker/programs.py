@@ -19,6 +19,8 @@ class Program(NamedTuple):
     adds_client_defaults: bool = True
     # `invoke` reads the endpoint's config to learn whether it is asynchronous or has components.
     detects_endpoint_kind: bool = True
+    # Send only what differs from the endpoint, and keep the previous version for `rollback`.
+    keeps_versions: bool = True
 
 
 CLI = Program("llm-worker {verb} sagemaker")
@@ -28,6 +30,7 @@ SCRIPTS = Program(
     chooses_instance=False,
     adds_client_defaults=False,
     detects_endpoint_kind=False,
+    keeps_versions=False,
 )
 # deploy.py reads no model and sends no test request, and invoke.py prints the answer as JSON.
 DEPLOY_SCRIPT_DEFAULTS = {"skip_model_check": True, "skip_request": True}

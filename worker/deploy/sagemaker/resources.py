@@ -1,6 +1,7 @@
 """Find and wait for an endpoint and its resources, and recognise those that llm-worker created."""
 
 import argparse
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -77,13 +78,56 @@ def describe_endpoint(sagemaker: Any, name: str) -> Json | None:
 
 def config_of(sagemaker: Any, endpoint: Json) -> Json:
     """Return the endpoint's config, or an empty dict if someone has deleted the config."""
-    name = endpoint["EndpointConfigName"]
+    if not (name := endpoint.get("EndpointConfigName")):
+        return {}
     return if_found(sagemaker.describe_endpoint_config, EndpointConfigName=name) or {}
 
 
 def has_components(config: Json) -> bool:
     """Whether an endpoint config is one for inference components, and so names no model."""
     return any("ModelName" not in variant for variant in config.get("ProductionVariants", ()))
+
+
+def instance_types(variant: Json) -> list[str]:
+    """Return a variant's instance types, by priority."""
+    pools = sorted(variant.get("InstancePools", ()), key=lambda pool: pool["Priority"])
+    return [one["InstanceType"] for one in pools or [variant] if "InstanceType" in one]
+
+
+def send(
+    call: Callable[..., Any],
+    request: Json,
+    took_effect: Callable[[], object],
+    what: str = "",
+    left: list[str] | None = None,
+) -> None:
+    """Make a call that changes something. After an error, ask whether it `took_effect` even so.
+
+    A call whose answer was lost may have, and boto3's own retry is then refused as a duplicate.
+    If the call creates `what`, that is added to `left` unless SageMaker has plainly refused it.
+    """
+    left = [] if left is None else left
+    left.append(what)
+    try:
+        call(**request)
+    except ERRORS as error:
+        if took_effect():
+            return
+        details = (
+            error.response.get("ResponseMetadata", {}) if isinstance(error, ClientError) else {}
+        )
+        if details.get("HTTPStatusCode", 500) < 500:
+            left.remove(what)
+        raise
+
+
+def is_in_progress(found: Json | None) -> bool:
+    """Whether an endpoint or a component is being changed."""
+    return _status(found) in _IN_PROGRESS
+
+
+def _status(found: Json | None) -> str:
+    return found.get("EndpointStatus") or found["InferenceComponentStatus"] if found else "gone"
 
 
 def settled(
@@ -93,16 +137,12 @@ def settled(
 
     Returns None if the resource does not exist. `watch` is called between polls and may raise.
     """
-
-    def status(found: Json | None) -> str:
-        return found.get("EndpointStatus") or found["InferenceComponentStatus"] if found else "gone"
-
-    if status(found := describe()) not in _IN_PROGRESS:
+    if not is_in_progress(found := describe()):
         return found
     with terminal.waiting(what) as show:
         for _ in command.polls(longest_pause=15):
-            show(status(found := describe()))
-            if status(found) not in _IN_PROGRESS:
+            show(_status(found := describe()))
+            if not is_in_progress(found):
                 break
             watch()
     return found
@@ -135,9 +175,11 @@ def stop_autoscaling(autoscaling: Any, name: str, target: dict[str, str] | None 
 
 
 def own_versions(sagemaker: Any, name: str, kind: str) -> list[str]:
-    """List what llm-worker created for this endpoint. `kind` is "Model" or "EndpointConfig"."""
+    """List the endpoint's own "Model" or "EndpointConfig" resources, the oldest first."""
     listing = "list_models" if kind == "Model" else "list_endpoint_configs"
-    pages = sagemaker.get_paginator(listing).paginate(NameContains=name[:40].rstrip("-"))
+    pages = sagemaker.get_paginator(listing).paginate(
+        NameContains=name[:40].rstrip("-"), SortBy="CreationTime", SortOrder="Ascending"
+    )
     items = [item for page in pages for item in page[f"{kind}s"]]
     return [one[f"{kind}Name"] for one in items if is_ours(sagemaker, one[f"{kind}Arn"], name)]
 
@@ -149,19 +191,27 @@ def delete_versions(
 
     The model named `keep` stays, and so does the config named `config`, which defaults to `keep`.
     """
-    for kind, kept, delete in (
-        ("Model", keep, sagemaker.delete_model),
-        ("EndpointConfig", config or keep, sagemaker.delete_endpoint_config),
-    ):
+    for kind, kept in (("Model", keep), ("EndpointConfig", config or keep)):
         for version in own_versions(sagemaker, name, kind):
             if version != kept:
-                delete(**{f"{kind}Name": version})
-                terminal.say(f"Deleted {kind} {version}.")
+                delete_version(sagemaker, kind, version)
+
+
+def delete_version(sagemaker: Any, kind: str, version: str) -> None:
+    delete = sagemaker.delete_model if kind == "Model" else sagemaker.delete_endpoint_config
+    if if_found(delete, **{f"{kind}Name": version}) is not None:
+        terminal.say(f"Deleted {kind} {version}.")
 
 
 def is_ours(sagemaker: Any, arn: str, name: str) -> bool:
     """Whether the resource is tagged as one that llm-worker created for the endpoint `name`."""
-    return owner_tag(name) in sagemaker.list_tags(ResourceArn=arn)["Tags"]
+    return tags_of(sagemaker, arn).get(owner_tag(name)["Key"]) == name
+
+
+def tags_of(sagemaker: Any, arn: str) -> dict[str, str]:
+    """Return a resource's tags, or none if it was deleted meanwhile."""
+    found = if_found(functools.partial(sagemaker.list_tags, MaxResults=100), ResourceArn=arn)
+    return {tag["Key"]: tag["Value"] for tag in (found or {}).get("Tags", ())}
 
 
 def is_our_endpoint(sagemaker: Any, endpoint: Json, config: Json) -> bool:

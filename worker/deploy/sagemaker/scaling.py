@@ -107,24 +107,30 @@ def requests(options: Options) -> dict[str, Any]:
 
 def current_scale(options: Options, endpoint: Json) -> Scale | None:
     """Return the endpoint's autoscaling, even if an interrupted update has left it paused."""
-    scaled = target(options)
+    # An overlapping update may pause or resume between two reads, so the tag is read around them.
+    paused = paused_scale(options, endpoint)
     found = _client(options).describe_scalable_targets(
-        ServiceNamespace="sagemaker", ResourceIds=[scaled["ResourceId"]]
+        ServiceNamespace="sagemaker", ResourceIds=[target(options)["ResourceId"]]
     )["ScalableTargets"]
     if not found:
-        return _paused_scale(options, endpoint)
+        return paused or paused_scale(options, endpoint)
     ours = _policies(options).get(_BY_LOAD, {}).get("TargetTrackingScalingPolicyConfiguration", {})
-    concurrency = ours.get("TargetValue", _TARGET_CONCURRENCY)
+    concurrency = ours.get("TargetValue", paused.concurrency if paused else _TARGET_CONCURRENCY)
     return Scale(found[0]["MinCapacity"], found[0]["MaxCapacity"], concurrency)
 
 
-def _paused_scale(options: Options, endpoint: Json) -> Scale | None:
-    tags = resources.client("sagemaker", options).list_tags(ResourceArn=endpoint["EndpointArn"])
-    for tag in tags["Tags"]:
-        if tag["Key"] == _PAUSED_TAG:
-            least, most, concurrency = tag["Value"].split()
-            return Scale(int(least), int(most), float(concurrency))
-    return None
+def paused_scale(options: Options, endpoint: Json) -> Scale | None:
+    """Return the autoscaling that `pause` has turned off and nothing has restored yet."""
+    tags = resources.tags_of(resources.client("sagemaker", options), endpoint["EndpointArn"])
+    if _PAUSED_TAG not in tags:
+        return None
+    least, most, concurrency = tags[_PAUSED_TAG].split()
+    return Scale(int(least), int(most), float(concurrency))
+
+
+def wanted_scale(options: Options) -> Scale | None:
+    limits = deploy_options.limits(options)
+    return limits and Scale(*limits, options.target_concurrency or _TARGET_CONCURRENCY)
 
 
 def require_only_ours(options: Options) -> None:
@@ -166,7 +172,7 @@ def apply(options: Options, endpoint: Json | None = None) -> None:
     elif _FROM_ZERO in before:
         delete_alarm(options)
         autoscaling.delete_scaling_policy(**target(options), PolicyName=_FROM_ZERO)
-    if endpoint and _paused_scale(options, endpoint):
+    if endpoint and paused_scale(options, endpoint):
         sagemaker = resources.client("sagemaker", options)
         sagemaker.delete_tags(ResourceArn=endpoint["EndpointArn"], TagKeys=[_PAUSED_TAG])
 

@@ -18,7 +18,7 @@ class EndpointSpec:
     role: str
     variables: dict[str, str]  # The container's environment.
     model_data: str | None
-    instance_type: str | None
+    instance_type: str | None  # One type, or several by priority, separated by commas.
     cuda: float | None
     startup_timeout: int | None
     network_isolation: bool
@@ -31,6 +31,20 @@ class EndpointSpec:
     async_folder: str | None
     take_over: bool
     is_script: bool  # Selects the `programs.Program`.
+    subnet: tuple[str, ...] = ()
+    security_group: tuple[str, ...] = ()
+    kms_key: str | None = None
+    tag: tuple[str, ...] = ()  # One KEY=VALUE for each --tag.
+
+    @property
+    def instance_types(self) -> list[str]:
+        names = (name.strip() for name in (self.instance_type or "").split(","))
+        return list(dict.fromkeys(filter(None, names)))
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """The user's tags. An empty value removes a tag."""
+        return dict(entry.partition("=")[::2] for entry in self.tag)
 
 
 # The other commands have only a parsed command line, and callers of earlier releases pass one too.

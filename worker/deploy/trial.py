@@ -1,0 +1,35 @@
+"""Try a new version of an endpoint: one request to the model, and one to each adapter."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from worker.deploy import answers
+from worker.deploy import variables as endpoint_variables
+from worker.deploy.answers import Body, Refused, Send
+from worker.deploy.command import DeployError
+from worker.deploy.variables import Variables
+
+
+class Tried(NamedTuple):
+    request: answers.Answered  # The request that the model accepted.
+    rows: answers.Rows  # The question and each answer, for the user.
+
+
+def run(send: Send, variables: Variables, components: Mapping[str, Send] | None = None) -> Tried:
+    """Ask the model, the adapters in its `variables`, and those that are SageMaker `components`."""
+    request, rows = answers.first_request(send)
+    listed = endpoint_variables.adapters(variables) or ()
+    adapters = {one.name: _to_model(send, one.name) for one in listed} | dict(components or {})
+    for name, to_adapter in adapters.items():
+        try:
+            rows.append((name, dict(answers.first_request(to_adapter)[1])["Answer"]))
+        except Refused as refusal:
+            raise DeployError(f"The adapter {name} does not answer: {refusal}") from None
+    return Tried(request, rows)
+
+
+def _to_model(send: Send, model: str) -> Send:
+    def send_with_name(route: str | None, body: Body) -> Iterable[bytes]:
+        return send(route, body | {"model": model})
+
+    return send_with_name
