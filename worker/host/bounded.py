@@ -62,21 +62,21 @@ class Lane:
         self._connections = threading.local()
         self._waiting: list[tuple[concurrent.futures.Future[Any], str, object]] = []
 
-    async def run(self, kind: str, argument: object) -> Any:
-        """Return the result of the work, or raise `TooCostlyError`."""
+    async def run(self, kind: str, argument: object, share: float = 1) -> Any:
+        """Return the work's result, or raise `TooCostlyError` after `share` of the lane's time."""
         result: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        self._waiting.append((result, kind, argument))
+        self._waiting.append((result, kind, (self.seconds * share, argument)))
         self._threads.submit(self._run_newest)
         return await asyncio.wrap_future(result)
 
     def _run_newest(self) -> None:
-        result, kind, argument = self._waiting.pop()
+        result, kind, message = self._waiting.pop()
         if not result.set_running_or_notify_cancel():
             return
         idle = vars(self._connections)
         try:
             connection = idle.pop(kind, None) or self._server.connect(kind)
-            connection.send((self.seconds, argument))
+            connection.send(message)
             value, reusable = connection.recv()
         except (EOFError, OSError):
             result.set_exception(TooCostlyError())

@@ -129,21 +129,26 @@ class Gate:
                 return outcome
             failures.append(outcome)
             costly += [candidate] if outcome.too_costly else []
-        # guidance compiles lazily. What is too much even for it, no other back end will finish.
-        if any(_GUIDANCE_GAVE_UP.search(f.refusal) for f in failures if f.backend == "guidance"):
-            return Outcome("", self._too_costly())
         if costly:
-            outcome = await self._try(self._slow, fields, *costly[0])
+            # guidance compiles lazily. What is too much even for it, the others seldom finish.
+            refusals = " ".join(one.refusal for one in failures if one.backend == "guidance")
+            share = 1 / 5 if _GUIDANCE_GAVE_UP.search(refusals) else 1
+            outcome = await self._try(self._slow, fields, *costly[0], share)
             return Outcome("", self._too_costly()) if outcome.too_costly else outcome
         causes = dict.fromkeys(f"{one.backend}: {one.refusal}" for one in failures)
         return Outcome("", f"The schema or grammar cannot be enforced. {'; '.join(causes)}")
 
     async def _try(
-        self, lane: bounded.Lane, fields: dict[str, Any], backend: str, changes: dict[str, Any]
+        self,
+        lane: bounded.Lane,
+        fields: dict[str, Any],
+        backend: str,
+        changes: dict[str, Any],
+        share: float = 1,
     ) -> Outcome:
         per_token = min(lane.seconds / 5, _MOST_SECONDS_PER_TOKEN)
         try:
-            outcome: Outcome = await lane.run(backend, (fields | changes, per_token))
+            outcome: Outcome = await lane.run(backend, (fields | changes, per_token), share)
         except bounded.TooCostlyError:
             return Outcome(backend, "it takes too long", too_costly=True)
         return dataclasses.replace(outcome, changes=changes | outcome.changes)
@@ -173,8 +178,8 @@ class Gate:
 
     def _too_costly(self, detail: str = "") -> str:
         return (
-            f"The schema, pattern or grammar is too costly to compile{detail}: the limit is "
-            f"{self._slow.seconds:g} CPU seconds (MAX_GRAMMAR_SECONDS). Simplify it."
+            f"The schema, pattern or grammar is too costly to compile{detail}. Simplify it, or "
+            f"raise MAX_GRAMMAR_SECONDS, which is {self._slow.seconds:g}."
         )
 
 
