@@ -1,14 +1,17 @@
 """`llm-worker plan`, on sparse copies of well-known models."""
 
 import json
+import re
 import shutil
+import subprocess
 import sys
 
 import pytest
 
 from tests.harness import checkpoints
 from tests.harness.hub import Hub
-from tests.harness.processes import ROOT, Process
+from tests.harness.processes import ROOT, Process, environment
+from tests.harness.pseudo_terminal import on_terminal
 from worker.errors import ModelError, SettingsError
 from worker.settings import Settings
 from worker.sizing import cards, checkpoint, rentals
@@ -44,10 +47,64 @@ def test_the_command_lists_both_platforms_without_torch(llama):
     status, text, log = command({"MODEL_NAME": llama}, "--context", "32K")
     assert (status, log) == (0, "")
     runpod, sagemaker = text.split("SageMaker")
-    assert "1 x RTX 4090" in runpod
+    assert re.search(r"^\* AMPERE_24 +1 x RTX A5000 +0\.69 ", runpod, re.M)
+    assert "+ ADA_24" in runpod and "at the prices of 2026-06" in runpod
     assert "MAX_MODEL_LEN=32768" in runpod
     assert "The next smaller, 1 x " in runpod
     assert "ml.g6e.xlarge" in sagemaker
+
+
+def test_the_best_few_fit_a_terminal_of_80_columns(tmp_path):
+    program = [sys.executable, "-c", BASE_INSTALL, "plan"]
+    large = checkpoints.write(tmp_path / "a", "llama-3.3-70b")
+    status, drawn = on_terminal([*program, large, "--context=32K"], {"COLUMNS": 80})
+    _, *lines = drawn.splitlines()  # The first line has the folder's name.
+    assert status == 0 and max(map(len, lines)) <= 80
+    assert "TENSOR_PARALLEL_SIZE=2" in drawn and "MAX_MODEL_LEN=32768" in drawn
+    _, text, _ = command({}, checkpoints.write(tmp_path / "b", "small"))
+    assert text.count(" x ") <= 12 and len(re.findall(r"^\* \S+ +1 x", text, re.M)) == 2
+
+
+def test_a_closed_pipe_is_no_error(llama):
+    program = [sys.executable, "-c", BASE_INSTALL, "plan", llama]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(program, env=environment({}), **pipes) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_the_bare_command_and_the_help_say_what_to_type(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, drawn = on_terminal([sys.executable, "-c", BASE_INSTALL])
+    assert status == 0 and "usage: llm-worker" in drawn
+    _, text, _ = command({}, "--help")
+    assert "plan [MODEL]" in text and "MODEL_NAME" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization"),
+    [
+        ("llama-3.1-8b", None),
+        ("llama-3.1-8b", "gptq"),
+        ("llama-3.1-8b", "fp8"),
+        ("qwen3-1.7b", None),
+        ("gemma-2-27b", "bitsandbytes"),
+        ("mixtral-8x7b", None),
+        ("deepseek-v2-lite", None),
+        ("gpt-oss-20b", "mxfp4"),
+    ],
+)
+def test_a_config_alone_gives_an_estimate(tmp_path, name, quantization):
+    exact = weights(checkpoints.write(tmp_path, name, quantization))
+    (tmp_path / "model.safetensors").unlink()
+    assert weights(tmp_path) == pytest.approx(exact, rel=0.03)
+
+
+@pytest.mark.parametrize("factor", ["2.0", 2])
+def test_a_rope_factor_may_be_text(tmp_path, factor):
+    rope = {"rope_type": "linear", "factor": factor}
+    folder = checkpoints.write(tmp_path, "codellama-7b", rope_scaling=rope)
+    assert options(folder, "H200", 1)[0].longest_context == 2 * 16384
 
 
 def test_only_configs_and_headers_come_from_the_hub(llama, tmp_path):
@@ -68,6 +125,8 @@ def test_only_configs_and_headers_come_from_the_hub(llama, tmp_path):
         (["--gpu", "H1000"], "Did you mean H100?"),
         (["--gpu-count", "0"], "--gpu-count"),
         (["--context", "many"], "--context"),
+        (["--concurrency", "0"], "--concurrency"),
+        (["--concurency", "8"], "the command line"),
         (["--context", "200000"], "at most 131072"),
         (["--gpu", "ml.g5.xlarge", "--gpu-count", "2"], "does not offer 2 x ml.g5.xlarge"),
     ],

@@ -31,6 +31,7 @@ def test_a_word_in_a_name_does_not_make_a_fault_the_hosts(word):
         (ValueError("Cannot auto-fit max_model_len"), True, "larger or more GPUs"),
         (ValueError("256 exceeds available Mamba cache blocks (90)"), True, "Lower MAX_NUM_SEQS"),
         (ValueError("Argument position_ids not found in the forward method"), True, "architecture"),
+        (ModuleNotFoundError("No module named 'vllm'"), True, "pip install"),
     ],
 )
 def test_each_fault_has_its_class_and_remedy(error, permanent, remedy):

@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import importlib
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
@@ -25,7 +26,7 @@ process.enter_if_spawned()
 _COMMANDS = {
     "runpod": "take jobs from RunPod's queue, or run one (the default)",
     "serve": "serve HTTP: SageMaker, a RunPod load balancer or Docker (default with TGI's flags)",
-    "plan": "say which GPUs the model fits on, and with how long a context; needs no vLLM",
+    "plan": "say which GPUs to rent, at what price and with how much room; needs no vLLM",
     "check": "say whether these settings and this model will work; loads no weights",
     "verify": "compare the worker's answers with those of transformers and peft",
     "prepare": "download, merge and fill the caches ahead of time",
@@ -40,16 +41,25 @@ ENDPOINT_COMMANDS = {
     "logs": "print the logs of an endpoint's workers",
     "delete": "delete an endpoint, and all that `deploy` made for it",
 }
+_NAMING_THE_MODEL = (
+    "MODEL is a model or an adapter: a Hub id such as Qwen/Qwen3-8B, a folder or an s3:// address. "
+    "Without it, the variable MODEL_NAME names the model. Every other setting is a variable too, "
+    "and also a flag: DTYPE=float16 or --dtype float16."
+)
 SDK_OPTIONS = ("--rp_api_host", "--rp_api_port", "--rp_api_concurrency", "--rp_log_level")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if not argv and _has_nothing_to_run():
+        argv = ["--help"]
     # These commands start no worker, so they skip `process.enter`, which needs Linux.
     if argv and argv[0] in ENDPOINT_COMMANDS:
         module = "calls" if argv[0] in ("invoke", "bench") else "endpoint"
         with terminal.printing():
             importlib.import_module(f"worker.cli.{module}").main(argv[0], argv[1:])
+    if argv[:1] in (["-h"], ["--help"], ["--version"]):
+        _parse(argv)
     if argv[:1] == ["plan"]:
         with terminal.printing():
             importlib.import_module("worker.cli.plan").main(*_parse(argv)[1:])
@@ -74,6 +84,12 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     except Exception as error:
         logger.exception("Unexpected error.")
         _fail(command, process.describe(error), transient=False)
+
+
+def _has_nothing_to_run() -> bool:
+    """Whether a person typed the bare command, with neither RunPod's queue nor a job's file."""
+    has_jobs = "RUNPOD_WEBHOOK_GET_JOB" in os.environ or os.path.isfile("test_input.json")
+    return sys.stdout.isatty() and not has_jobs
 
 
 def _fail(command: str, cause: str, *, transient: bool) -> NoReturn:
@@ -109,12 +125,18 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
     plan.add_argument("--gpu", metavar="NAME", help="a card, a RunPod pool or an instance type")
     plan.add_argument("--gpu-count", metavar="N", type=_positive, help="GPUs in one worker")
     plan.add_argument("--context", metavar="N", type=_positive, help="tokens in one request")
+    text = "requests that one worker should run at once, each of --context tokens or else 2,048"
+    plan.add_argument("--concurrency", metavar="N", type=_positive, help=f"{text}; default: 16")
+    plan.add_argument("--region", help="for SageMaker's prices; default: from AWS's configuration")
+    plan.add_argument("--all", action="store_true", help="show every machine that the model fits")
     plan.add_argument("--json", action="store_true", help="print every option as JSON")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     verify.add_argument("--json", action="store_true", help="print the report as JSON")
     verify.add_argument("--prompts", metavar="FILE", help="use these prompts: lines or JSON")
     for command in (plan, check, verify):
         given_settings.add_arguments(command)
+    for command in (plan, check, verify, prepare):
+        command.usage, command.epilog = "%(prog)s [MODEL] [options]", _NAMING_THE_MODEL
     prepare.add_argument("--bake", action="store_true", help="make the model the image's own")
 
     if not argv or (argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")):

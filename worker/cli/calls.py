@@ -13,8 +13,8 @@ from worker.deploy.command import ending_in_one_line
 def main(command: str, argv: Sequence[str]) -> NoReturn:
     module = bench if command == "bench" else invocation
     program = f"llm-worker {command}"
-    usage = f"{program} (runpod NAME | sagemaker NAME | --url URL) [options]"
-    usage += " [TEXT]" if command == "invoke" else ""
+    usage = f"{program} (runpod NAME | sagemaker NAME | --url URL) "
+    usage += "[TEXT] ..." if command == "invoke" else "..."
     parser = argparse.ArgumentParser(program, usage, module.__doc__, allow_abbrev=False)
     client.add_arguments(parser, argv)
     module.add_arguments(parser)

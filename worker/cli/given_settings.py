@@ -65,8 +65,12 @@ def _from_keys(file: "EndpointFile") -> dict[str, str]:
 
 
 def _use_hardware(file: "EndpointFile", options: argparse.Namespace) -> None:
-    """Have `plan` look at the file's first choice of hardware, unless its own flags name any."""
-    if options.command != "plan" or options.gpu:
+    """Give `plan` the file's load, region and first choice of hardware, unless its flags do."""
+    if options.command != "plan":
+        return
+    for name in ("concurrency", "region"):
+        setattr(options, name, getattr(options, name) or file.options.get(name))
+    if options.gpu:
         return
     if named := ",".join(file.options.get("gpu", ())) or file.options.get("instance_type"):
         options.gpu = named.split(",")[0]

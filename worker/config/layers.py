@@ -112,7 +112,7 @@ class Keywords(Layer):
 
 class Arguments(Layer):
     def read(self, reading: Reading) -> list[Value]:
-        flags = sources.from_arguments(reading.arguments, "the container's arguments")
+        flags = sources.from_arguments(reading.arguments, "the command line")
         reading.stack.flags = {flag.name for flag in flags}
         return reading.parse(flags)
 

@@ -136,7 +136,7 @@ def add_arguments(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> 
         _module(arguments[0]).add_endpoint(parser)
         parser.set_defaults(url=None)
         return
-    text = "a server, such as http://localhost:8000; for a platform, begin with `runpod NAME` or "
+    text = "a server, such as http://localhost:8080; for a platform, begin with `runpod NAME` or "
     parser.add_argument("--url", help=text + "`sagemaker NAME`")
     text = "the variable that holds the server's API key; default: %(default)s"
     parser.add_argument("--key-variable", metavar="NAME", default="API_KEY", help=text)
@@ -169,7 +169,7 @@ def _base_url(given: str) -> str:
     if re.match(r"(localhost|127\.0\.0\.1)\b(?!\.)", url):
         url = f"http://{url}"
     if not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url, re.IGNORECASE):
-        raise DeployError(f"--url {given}: give an address such as http://localhost:8000.")
+        raise DeployError(f"--url {given}: give an address such as http://localhost:8080.")
     return re.sub(r"/v1(/(chat/completions|completions|embeddings|models))?$", "", url)
 
 

@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from worker.errors import ModelError, SettingsError
+from worker.log import logger
 from worker.settings import Settings
-from worker.sizing import parallelism, size_options, weight_sizes
+from worker.sizing import config_sizes, parallelism, size_options, weight_sizes
 from worker.sizing.shape import Shape
 from worker.storage import files, locations
 from worker.storage.source import Source
 from worker.weights import adapter, model_json, weight_files
 
 _ASSUMED_RANK = 64  # The rank assumed for adapters in LORA_MODULES, whose files are not read.
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,24 @@ def read(settings: Settings, context: int | None = None) -> Checkpoint:
         raise SettingsError(
             f"{name} is {asked}, and {source.name} takes at most {limit} tokens.", "Lower it."
         )
-    names = weight_files.weight_names(source, settings)
-    disk = sum(source.listing[name] for name in [*names, *files.small(source.listing)])
-    weights, draft = weight_sizes.Weights.read(source, names, shape), _draft_bytes(settings)
+    (weights, disk), draft = _weights(source, settings, shape), _draft_bytes(settings)
     weights = replace(weights, packed={**weights.packed, "draft model": draft})
     # Allow disk space for a second copy, in case the adapter has to be merged.
     copies = 2 if served_adapter else 1
     merged = served_adapter and (settings.merge_adapter or _needs_merge(served_adapter, source))
     return Checkpoint(shape, weights, engine, disk * copies + draft, disk if merged else 0)
+
+
+def _weights(source: Source, settings: Settings, shape: Shape) -> tuple[weight_sizes.Weights, int]:
+    """Return the sizes of the model's weights, and the bytes of its files."""
+    small = sum(source.listing[name] for name in files.small(source.listing))
+    if any(name.endswith(_WEIGHT_SUFFIXES) for name in source.listing):
+        names = weight_files.weight_names(source, settings)
+        size = sum(source.listing[name] for name in names)
+        return weight_sizes.Weights.read(source, names, shape), small + size
+    logger.warning("%s has no weights, so their size is estimated from its config.", source.name)
+    weights = config_sizes.weights(shape)
+    return weights, small + 2 * sum(weights.numbers.values()) + sum(weights.packed.values())
 
 
 def _needs_merge(served_adapter: Source, base: Source) -> bool:

@@ -4,6 +4,7 @@ In transformers each model family has its own key names and defaults. This modul
 affect a size.
 """
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -115,7 +116,9 @@ class Shape:
         length = self["model_max_length"] or min(lengths, default=0)
         if self._rope_type in _ROPE_THAT_DOES_NOT_EXTEND or "gemma3" in self.family:
             return length
-        return int(length * (self._rope.get("factor") or 1))
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return int(length * float(self._rope.get("factor") or 1))  # It may be saved as text.
+        return length
 
     @property
     def generates(self) -> bool:

@@ -77,6 +77,12 @@ _RULES: list[tuple[str | re.Pattern[str], type[StartupError], str]] = [
         ModelError,
         CANNOT_LOAD,
     ),
+    (
+        r"No module named '(vllm|torch|transformers)'",
+        ModelError,
+        "This command needs the engine: run `pip install '.[cpu]'` in the checkout, or '.[cuda]' "
+        "with a GPU, or run the command in the image.",
+    ),
     (r"No module named|requires the following packages", ModelError, "Add it to the image."),
 ]
 

@@ -13,7 +13,7 @@ from worker.deploy import changes, edits, live_prices, pins, preflight, variable
 from worker.deploy.command import DeployError
 from worker.deploy.edits import Edit
 from worker.deploy.runpod import api_requests, gpus, resources, rollout, secret_store, versions
-from worker.deploy.runpod.api import ENDPOINTS, GPUS, SECRETS, VOLUMES, Api, Json
+from worker.deploy.runpod.api import ENDPOINTS, SECRETS, VOLUMES, Api, Json
 from worker.deploy.runpod.api_requests import add_arguments as add_arguments
 from worker.deploy.runpod.invoke import START_TIMEOUT
 from worker.deploy.variables import Variables
@@ -86,26 +86,12 @@ def _read_account(api: Api | None, options: argparse.Namespace, existing: Json |
             "--take-over to replace its image and variables."
         )
     cuda = api_requests.min_cuda(options, existing)
-    catalogue = functools.cache(functools.partial(_catalogue, api, cuda))
+    catalogue = functools.cache(functools.partial(gpus.read_catalogue, api, cuda))
     if api is None:
         volume = options.volume and {"id": options.volume, "name": options.volume}
         return _Account(None, volume or _new_volume(options), catalogue)
     stored = frozenset(secret_store.names(api) if existing else ())
     return _Account(existing, _find_volume(api, options, existing), catalogue, stored)
-
-
-def _catalogue(api: Api | None, cuda: str, count: int) -> list[Json]:
-    """Return RunPod's catalogue. A dry run, which has no `api`, gets it only if that is easy."""
-    query = {"include": "AVAILABILITY", "product": "SERVERLESS", "count": count}
-    query |= {"minCudaVersion": cuda} if cuda else {}
-    if api:
-        return api.listed(GPUS, **query)
-    if os.environ.get("RUNPOD_API_KEY"):
-        try:
-            return Api(retries=0).listed(GPUS, **query)
-        except DeployError as error:
-            terminal.say(f"Warning: today's prices and stock are not known. {error}")
-    return gpus.KNOWN_CARDS
 
 
 def _new_volume(options: argparse.Namespace) -> Json | None:

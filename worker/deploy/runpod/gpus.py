@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from worker import terminal
 from worker.deploy import live_prices, overview, preflight
 from worker.deploy.command import DeployError
-from worker.deploy.runpod.api import Json
+from worker.deploy.runpod.api import GPUS, Api, Json
 from worker.sizing import cards, prices, ranking, rentals
 from worker.sizing.rentals import Option
 
@@ -21,6 +22,23 @@ KNOWN_CARDS = [{"id": id, "pool": card.pool} for card in cards.CARDS for id in c
 class Choice:
     request: Json  # The endpoint's `gpu` field: `pools`, `excludedTypes` and `count`.
     fit: Option | None  # How the model fits on the smallest chosen card, if that is known.
+
+
+def read_catalogue(api: Api | None, cuda: str, count: int) -> list[Json]:
+    """Return RunPod's catalogue, with the stock for workers of `count` GPUs.
+
+    A dry run and `plan` have no `api`. They ask once if there is a key, and else get KNOWN_CARDS.
+    """
+    query = {"include": "AVAILABILITY", "product": "SERVERLESS", "count": count}
+    query |= {"minCudaVersion": cuda} if cuda else {}
+    if api:
+        return api.listed(GPUS, **query)
+    if os.environ.get("RUNPOD_API_KEY"):
+        try:
+            return Api(retries=0).listed(GPUS, **query)
+        except DeployError as error:
+            terminal.say(f"Warning: today's prices and stock are not known. {error}")
+    return KNOWN_CARDS
 
 
 def choose(
