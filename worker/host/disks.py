@@ -132,8 +132,10 @@ def disk_errors(folder: Path) -> Iterator[None]:
         if any(_has_errno(one, [errno.EFBIG]) for one in causes(error)):
             raise HostError(cause, _MORE_DISK) from None
         if isinstance(error, OSError) and error.errno in (*_NOT_ALLOWED, *_BAD_PATH):
-            path = error.filename2 or error.filename or folder
-            mend = "Give this user access to" if error.errno in _NOT_ALLOWED else "Rename or remove"
+            path, mend = Path(str(error.filename2 or error.filename or folder)), "Rename or remove"
+            if error.errno in _NOT_ALLOWED:  # Name the folder, if a file cannot be created in it.
+                path = next(filter(os.path.lexists, (path, *path.parents)), path)
+                mend = "Give this user access to"
             raise UnusablePath(
                 f"Cannot use {path}: {error.strerror}.",
                 f"{mend} it. If it lies in a cache, you can instead set CACHE_DIR and DOWNLOAD_DIR "

@@ -179,7 +179,7 @@ class Client:
         folder = file.folder / "xet"
         options: dict[str, Any] = {"local_dir": folder, "cache_dir": folder, "tqdm_class": Bar}
         options |= {"revision": commit, "token": self.settings.token}
-        with ThreadPoolExecutor(1, "download") as pool:
+        with file.writing(), ThreadPoolExecutor(1, "download") as pool:
             download = pool.submit(lambda: hf_hub_download(self.name, name, **options))
             file.follow_other_writer(download, "*.incomplete")
         try:

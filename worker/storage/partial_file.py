@@ -10,7 +10,7 @@ import os
 import shutil
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ from worker.storage.checksums import Expected, Hasher
 
 _FORMAT = 1
 _DATA, _JOURNAL = "data", "journal"
-_JOURNAL_STEP_BYTES = 2**18
+_JOURNAL_STEPS, _LEAST_JOURNAL_STEP = 4096, 2**18
 _HASH_STEP_BYTES = 2**26  # Between two steps, the hashing notices that the transfer has stopped.
 _POLL_SECONDS = 0.05
 
@@ -76,28 +76,42 @@ class PartialFile:
         self._write_journal([])
         self.missing, self._hasher = [Range(0, self.size)], Hasher(self.expected)
 
-    def split(self, step: int | None) -> list[Range]:
-        """Cut the missing ranges into parts of `step` bytes, or join them if `step` is None."""
-        if step is None:
+    def split(self, next_size: Callable[[int], int] | None) -> list[Range]:
+        """Cut the missing ranges into parts, or join them into one if `next_size` is None.
+
+        `next_size` is told the most bytes that the next part can have, and returns its size.
+        """
+        if not next_size:
             self.missing = [Range(self._complete_up_to(), self.size)]
-        else:
-            self.missing = [
-                Range(start, min(start + step, one.end))
-                for one in self.missing
-                for start in range(one.start, one.end, step)
-            ]
-        return self.missing
+            return self.missing
+        parts = []
+        for rest in self.missing:
+            while rest.start < rest.end:
+                parts.append(Range(rest.start, rest.start + next_size(rest.end - rest.start)))
+                rest.start = parts[-1].end
+        self.missing = parts
+        return parts
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep the journal open for `write` and `follow_other_writer`.
+
+        On a network volume, opening it for each line, or in append mode, would cost a round trip.
+        """
+        with (self.folder / _JOURNAL).open("r+b") as self._journal:
+            self._journal.seek(0, os.SEEK_END)
+            yield
 
     def write(self, part: Range, blocks: Iterable[bytes], advance: Callable[[int], None]) -> None:
         """Fill one of the missing ranges. Several threads may do so at once."""
-        noted = part.start
+        noted, step = part.start, max(_LEAST_JOURNAL_STEP, self.size // _JOURNAL_STEPS)
         with self.path.open("r+b") as file:
             file.seek(part.start)
             for block in blocks:
                 file.write(block)
                 file.flush()
                 part.start += len(block)
-                if part.start - noted >= _JOURNAL_STEP_BYTES or part.start == part.end:
+                if part.start - noted >= step or part.start == part.end:
                     self._note(noted, part.start)
                     noted = part.start
                 advance(len(block))
@@ -164,12 +178,13 @@ class PartialFile:
         return next((one.start for one in self.missing if one.start < one.end), self.size)
 
     def _note(self, start: int, end: int) -> None:
-        with self._lock, (self.folder / _JOURNAL).open("a") as journal:
-            journal.write(f"{start} {end}\n")
+        with self._lock:
+            self._journal.write(b"%d %d\n" % (start, end))
+            self._journal.flush()
 
     def _write_journal(self, written: list[tuple[int, int]]) -> None:
         lines = [self._header, *(f"{start} {end}" for start, end in written)]
-        (self.folder / _JOURNAL).write_text("".join(f"{line}\n" for line in lines))
+        (self.folder / _JOURNAL).write_bytes("".join(f"{line}\n" for line in lines).encode())
 
 
 def _read_journal(folder: Path) -> tuple[str, list[tuple[int, int]]]:

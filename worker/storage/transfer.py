@@ -110,6 +110,7 @@ class Transfer:
         self.stopped = threading.Event()
         # Each connection gets many parts, so that all connections finish at about the same time.
         self._part_bytes = min(max(total // (8 * CONNECTIONS), _SMALLEST_PART), _LARGEST_PART)
+        self._unqueued, self._queueing = total, threading.Lock()
         self.advance = advance
         self._failures: list[BaseException] = []
         self._connections = ThreadPoolExecutor(CONNECTIONS, "download")
@@ -137,6 +138,7 @@ class Transfer:
         if file.arrived:
             logger.info("Resuming %s at %d%%.", name, 100 * file.arrived // size)
             self.advance(file.arrived)
+            self._unqueued -= file.arrived
         return file
 
     def fetch(
@@ -151,7 +153,7 @@ class Transfer:
     ) -> Path:
         """Download one file into `folder` and return its path, for the caller to rename."""
         file = into or PartialFile(self.folder / uuid.uuid4().hex, size)
-        step = self._part_bytes if in_parts and size > UNSPLIT_BYTES else None
+        next_size = self._next_part_size if in_parts and size > UNSPLIT_BYTES else None
 
         def fetch_part(part: Range) -> None:
             with contextlib.closing(retries.read(reader, part.start, part.end, what)) as blocks:
@@ -164,15 +166,29 @@ class Transfer:
             )  # Else a crash could leave a file of the right size with holes.
 
         def fetch_missing() -> Path:
-            writers = self._start_each(self._connections, fetch_part, file.split(step))
-            with ThreadPoolExecutor(1, "download") as pool:
+            with file.writing(), ThreadPoolExecutor(1, "download") as pool:
+                with self._queueing:
+                    writers = self._start_each(self._connections, fetch_part, file.split(next_size))
                 flushed = pool.submit(flush, writers)  # Meanwhile, the last parts are hashed.
                 file.follow(writers, self.stopped)
             self._raise_first_failure()
             flushed.result()
-            return file.finish()
+            try:
+                return file.finish()
+            except checksums.Mismatch:
+                self._unqueued += size
+                raise
 
         return checksums.until_intact(what, fetch_missing)
+
+    def _next_part_size(self, most: int) -> int:
+        """Return the size of the next part to queue. Parts shrink towards the transfer's end.
+
+        A file is hashed in order, so the parts that arrive last are hashed after the last byte.
+        """
+        size = min(max(self._unqueued // (2 * CONNECTIONS), _SMALLEST_PART), self._part_bytes, most)
+        self._unqueued -= size
+        return size
 
     def _start_each(
         self, pool: ThreadPoolExecutor, action: Callable[[T], object], items: Iterable[T]
