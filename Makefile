@@ -85,6 +85,7 @@ request-costs: $(READY)
 # The property-based tests, with many more examples and no fixed seed.
 fuzz: $(READY)
 	FUZZ_TIMES=50 $(BIN)/pytest -m 'hypothesis and not engine' --timeout 0 $(ARGS)
+	FUZZ_TIMES=50 $(BIN)/pytest tests/deploy/test_faults.py $(ARGS)
 	FUZZ_TIMES=15 $(BIN)/pytest -m engine -k "gives_a_500 or lmi_with or reranker_scores" --timeout 0 $(ARGS)
 
 # The clients have an environment of their own, since they and vLLM pin the same libraries.

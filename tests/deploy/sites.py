@@ -35,6 +35,9 @@ class _Site:
     def run(self, command, *flags):
         return run(command, self.platform, "chat", *flags)
 
+    def settle(self):
+        """Let the platform finish what it has been sent."""
+
     def json(self, command, *flags):
         result = self.run(command, *flags, "--json")
         assert result.error is None, result.all
@@ -71,6 +74,14 @@ class OnSageMaker(_Site):
         self.required = [*IMAGE_AND_ROLE, *["--min-instances=0"] * components]
         # Components cannot move to another type.
         self.large = self.small if components else "--instance-type=ml.g6e.xlarge"
+
+    def settle(self):
+        for kind in ("Endpoint", "InferenceComponent"):
+            for name, item in list(self.stand_in.items[kind].items()):
+                item["statuses"] = item["statuses"][-1:]
+                item.update(item.pop("change", {}))
+                if item["statuses"] == [None]:
+                    del self.stand_in.items[kind][name]
 
     def env(self):
         return self.stand_in.serving("chat")["PrimaryContainer"]["Environment"]

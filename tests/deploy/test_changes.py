@@ -11,7 +11,8 @@ from tests.deploy.sites import ALL
 from tests.harness.commands import run
 from tests.harness.hub import COMMIT
 
-pytestmark = pytest.mark.parametrize("site", ALL, indirect=True)
+everywhere = pytest.mark.parametrize("site", ALL, indirect=True)
+on_both = pytest.mark.parametrize("site", ["runpod", "sagemaker"], indirect=True)
 OLD, NEW = "hf_theFirstToken", "hf_theSecondToken"
 NEXT_COMMIT = "2" * 40
 ADAPTERS = "sql=org/sql,law=hf://org/law@v1"
@@ -25,6 +26,7 @@ def revisions(env):
     return {one["name"]: one["revision"] for one in json.loads(env["LORA_MODULES"])}
 
 
+@everywhere
 def test_changes_are_shown_first_and_no_change_writes_nothing(site):
     given = {"HF_TOKEN": OLD, "LORA_MODULES": ADAPTERS, "SEED": 1}
     assert "+ MODEL_NAME: org/3b" in site.deploy("--diff", **given).stdout
@@ -48,6 +50,7 @@ def test_changes_are_shown_first_and_no_change_writes_nothing(site):
     assert site.asked[3:] == ["the model", "sql", "law"]
 
 
+@on_both
 def test_a_new_commit_is_a_change_and_an_update_keeps_the_pins(site, hub):
     given = {"MODEL_NAME": "hf://org/sql@v1", "LORA_MODULES": None}
     assert f"Pinned org/sql to {COMMIT}." in site.deploy(**given).stderr
@@ -67,6 +70,17 @@ def test_a_new_commit_is_a_change_and_an_update_keeps_the_pins(site, hub):
     assert "MODEL_REVISION" not in site.env()
 
 
+@pytest.mark.parametrize("site", ["runpod"], indirect=True)
+def test_a_worker_with_the_old_commit_in_its_cache_takes_the_new_one(site, hub, plan):
+    """The cache of `plan`, which resolves the model as a worker does, stands for the volume."""
+    for commit in (COMMIT, NEXT_COMMIT):
+        site.deploy(LORA_MODULES="sql=org/sql")
+        found = plan(hub, **site.env())
+        assert [source.folder.name for source in (found.base, *found.adapters())] == [commit] * 2
+        push(hub)
+
+
+@on_both
 def test_new_files_in_s3_are_a_change(site, aws, hub):
     s3 = boto3.client("s3")
     s3.create_bucket(Bucket="adapters")
@@ -76,6 +90,7 @@ def test_new_files_in_s3_are_a_change(site, aws, hub):
         assert json.loads(result.stdout)["applied"] == applied
 
 
+@everywhere
 def test_update_changes_only_what_it_names_and_rollback_restores_the_secrets(site):
     site.deploy(site.small, f"{site.most}=4", HF_TOKEN=OLD, A="old", B=1)
     assert "no previous version" in site.run("rollback").error
@@ -102,6 +117,7 @@ def test_update_changes_only_what_it_names_and_rollback_restores_the_secrets(sit
     assert not any(site.state())
 
 
+@on_both
 def test_another_model_drops_the_old_ones_pin_and_name_and_must_fit(site, hub):
     site.deploy(site.small, MODEL_REVISION="v1")
     push(hub)
@@ -113,6 +129,7 @@ def test_another_model_drops_the_old_ones_pin_and_name_and_must_fit(site, hub):
 
 
 @pytest.mark.parametrize("broken", ["all", "law"])
+@everywhere
 def test_a_version_that_does_not_answer_for_every_adapter_is_undone(site, broken):
     for seed in (1, 2):
         site.deploy(site.small, f"{site.most}=4", HF_TOKEN=OLD, SEED=seed)
@@ -127,6 +144,7 @@ def test_a_version_that_does_not_answer_for_every_adapter_is_undone(site, broken
     assert site.env()["SEED"] == "1"
 
 
+@on_both
 def test_a_new_endpoint_that_never_answered_is_tried_again(site):
     for _ in range(2):
         assert site.deploy(BROKEN="all").error
@@ -135,6 +153,7 @@ def test_a_new_endpoint_that_never_answered_is_tried_again(site):
     assert site.json("status")["can_roll_back"] is False
 
 
+@on_both
 def test_a_terminal_is_asked_before_something_is_removed(site, monkeypatch):
     def at_a_terminal(typed, *flags):
         with monkeypatch.context() as patch:
@@ -153,6 +172,7 @@ def test_a_terminal_is_asked_before_something_is_removed(site, monkeypatch):
     assert "A" not in site.env()
 
 
+@on_both
 def test_a_secret_that_the_shell_lacks_is_kept(site, tmp_path, monkeypatch):
     (file := tmp_path / "endpoint.yaml").write_text("secrets: HF_TOKEN")
     assert "Set HF_TOKEN in this shell" in site.deploy("-f", file).error
@@ -161,6 +181,7 @@ def test_a_secret_that_the_shell_lacks_is_kept(site, tmp_path, monkeypatch):
     assert site.env()["HF_TOKEN"] == OLD
 
 
+@on_both
 def test_status_shows_what_is_deployed_and_what_it_costs(site):
     assert run("status", site.platform).stdout == "There are no endpoints.\n"
     site.deploy(site.small, f"{site.most}=4", HF_TOKEN=OLD, LORA_MODULES="sql=org/sql")
@@ -181,6 +202,7 @@ def test_status_shows_what_is_deployed_and_what_it_costs(site):
     assert site.writes() == written
 
 
+@on_both
 def test_a_model_in_the_shell_alone_is_pointed_out(site, monkeypatch):
     assert "-e MODEL_NAME=owner/name" in site.deploy(MODEL_NAME=None).error
     monkeypatch.setenv("MODEL_NAME", "org/3b")

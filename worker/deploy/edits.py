@@ -30,7 +30,7 @@ class Edit:
     @property
     def moves(self) -> bool:
         """Whether the model or the hardware may change, so that what depends on both may too."""
-        return self.touches("model", "model_data", *_HARDWARE_FLAGS)
+        return self.touches("model", "model_data", "concurrency", *_HARDWARE_FLAGS)
 
     def touches(self, *names: str) -> bool:
         return self.named is None or not self.named.isdisjoint(names)
@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flag.required = flag.required and not flag.option_strings
         flag.help = (flag.help or "").partition("; default: ")[0]
         flag.help = "default: as it is" if flag.help.startswith("default: ") else flag.help
+        flag.help = "the same as --diff" if flag.dest == "dry_run" else flag.help
     text = "remove this variable"
     parser.add_argument("--unset", action="append", default=[], metavar="NAME", help=text)
 

@@ -57,8 +57,8 @@ def of_model(edit: Edit, settings: Settings, base: tuple[str, str] | None) -> Va
     return variables
 
 
-def of_adapters(edit: Edit, settings: Settings) -> Variables:
-    """Return the edit's variables with each adapter of LORA_MODULES pinned."""
+def of_adapters(edit: Edit, settings: Settings, longest: float) -> Variables:
+    """Return the edit's variables with each adapter of LORA_MODULES pinned, in `longest` bytes."""
     modules = list(settings.lora_modules if edit.touches("lora_modules") else ())
     for number, one in enumerate(modules):
         if found := _commit(settings, one.path, one.revision, "lora_modules"):
@@ -67,8 +67,18 @@ def of_adapters(edit: Edit, settings: Settings) -> Variables:
     if unchanged or not _is_set_by_variable("lora_modules", settings, edit.variables):
         return edit.variables
     listed = [{k: v for k, v in dataclasses.asdict(one).items() if v} for one in modules]
-    pinned = {"LORA_MODULES": json.dumps(listed, separators=(",", ":"))}
-    return endpoint_variables.overlaid(edit.variables, pinned)
+    forms = [json.dumps(listed, separators=(",", ":"))]
+    if not any(
+        one.is_3d_lora_weight or re.search(r"[\s,=]", one.name + one.path) for one in modules
+    ):
+        places = {m.name: f"hf://{m.path}@{m.revision}" if m.revision else m.path for m in modules}
+        forms.append(",".join(map("=".join, places.items())))
+    if not (short_enough := [text for text in forms if len(text.encode()) <= longest]):
+        terminal.say(
+            "Warning: the adapters are not pinned; their commits do not fit in a variable."
+        )
+        return edit.variables
+    return endpoint_variables.overlaid(edit.variables, {"LORA_MODULES": short_enough[0]})
 
 
 def of_s3(edit: Edit, settings: Settings, model_data: str | None) -> Variables:
@@ -106,7 +116,8 @@ def commits(variables: Variables) -> dict[str, str]:
     found: dict[str, str] = {}
     for setting, revision in _REVISIONS.items():
         found.setdefault(value(setting) or f"the {setting.replace('_', ' ')}", value(revision))
-    found |= {one.name: one.revision or "" for one in endpoint_variables.adapters(variables) or ()}
+    for one in endpoint_variables.adapters(variables) or ():
+        found[one.name] = one.revision or one.path.partition("@")[2]
     return {name: commit for name, commit in found.items() if _COMMIT.fullmatch(commit)}
 
 

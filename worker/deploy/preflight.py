@@ -55,8 +55,12 @@ def check_and_pin(
     model_data: str | None = None,
     *,
     reads_s3: bool = True,
+    longest: float = math.inf,
 ) -> tuple[CheckedModel | None, Variables]:
-    """Check the model, and return the result with the edit's variables, in which it is pinned."""
+    """Check the model, and return the result with the edit's variables, in which it is pinned.
+
+    `longest` is the platform's limit on a variable's bytes. See `check_model` for the others.
+    """
     if options.skip_model_check or not (edit.variables_named or edit.moves):
         return None, edit.variables
     try:
@@ -75,7 +79,7 @@ def check_and_pin(
         return model, edit.variables
     if _is_reference(settings.token):
         settings = settings.model_copy(update={"hf_token": None})
-    edit = edit.with_variables(pins.of_adapters(edit, settings))
+    edit = edit.with_variables(pins.of_adapters(edit, settings, longest))
     # Model data that was not read may hold a serving.properties that sets the revision.
     unread = model_data and not (reads_s3 and not model_data.endswith(archive.SUFFIXES))
     if unread or not model:

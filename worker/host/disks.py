@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -48,7 +49,8 @@ def default_caches(settings: Settings, name: str) -> list[Path]:
 
 
 def _temporary() -> Path:
-    return Path(tempfile.gettempdir(), f"llm-worker-{os.getuid()}")
+    user = "" if sys.platform == "win32" else os.getuid()  # Windows has a folder for each user.
+    return Path(tempfile.gettempdir(), f"llm-worker-{user}")
 
 
 def _temporary_disk_is_larger() -> bool:

@@ -11,9 +11,8 @@ from worker.deploy.runpod.api import Json
 from worker.deploy.variables import Variables
 
 PREVIOUS = "LLM_WORKER_PREVIOUS"
-# The fields of an endpoint that belong to its version, with the value that stands for "none".
+# The optional fields of a version, with the value that stands for "none".
 _FIELDS: Json = {"registry": None, "args": "", "ports": [], "networkVolumes": []}
-_FIELDS |= dict.fromkeys(("image", "disk", "timeout"))
 
 
 def variables_of(endpoint: Json) -> Variables:
@@ -32,6 +31,7 @@ def of(endpoint: Json) -> Json:
     }
     env = variables_of(endpoint) | {resources.MARK: endpoint["name"]}
     version = {key: endpoint.get(key) or none for key, none in _FIELDS.items()}
+    version |= {key: endpoint[key] for key in ("image", "disk", "timeout") if endpoint.get(key)}
     version |= {"env": env, "gpu": gpu}
     return version | ({"workers": {"initTimeout": timeout}} if timeout else {})
 
@@ -54,6 +54,8 @@ def identity(endpoint: Json | None) -> object:
 def patched(endpoint: Json, body: Json) -> Json:
     """Return the endpoint as it will be after a PATCH with this body."""
     merged = {key: endpoint[key] | body[key] for key in ("gpu", "workers") if key in body}
+    if "initTimeout" not in endpoint["workers"]:  # What RunPod does not show cannot be compared.
+        merged.get("workers", {}).pop("initTimeout", None)
     return endpoint | body | merged
 
 
@@ -62,14 +64,14 @@ def facts(endpoint: Json) -> changes.Facts:
     version, workers = of(endpoint), endpoint["workers"]
     gpu = version["gpu"]
     options = {
-        "image": version["image"],
+        "image": version.get("image"),
         "registry": version["registry"],
         "gpu": gpus.label(gpu),
         "cuda": gpu["minCudaVersion"] or " or ".join(gpu["allowedCudaVersions"]) or None,
-        "disk": version["disk"],
+        "disk": version.get("disk"),
         "volume": ", ".join(version["networkVolumes"]) or None,
         "startup-timeout": workers.get("initTimeout"),
-        "job timeout in ms": version["timeout"],
+        "job timeout in ms": version.get("timeout"),
         "command": version["args"] or None,
         "ports": ", ".join(version["ports"]) or None,
         "min-workers": workers["min"],

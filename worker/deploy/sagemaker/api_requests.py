@@ -26,6 +26,7 @@ from worker.sizing import cards
 from worker.storage import archive
 
 SECRET = re.compile(r".*(TOKEN|SECRET|PASSWORD|_KEY)")  # Only for importers of blueprint.py.
+LONGEST_VALUE = 1024  # Of a variable, in bytes.
 _PORT = 8080
 _METRICS = {"MetricsEndpointPath": "/metrics"}  # SageMaker scrapes it into CloudWatch.
 # Without this setting, SageMaker may send too few requests at once for vLLM to batch them.
@@ -67,7 +68,7 @@ def _is_switch(name: str) -> bool:
 
 def _require_within_limits(variables: Variables) -> None:
     for name, value in variables.items():
-        if len(value.encode()) > 1024:
+        if len(value.encode()) > LONGEST_VALUE:
             raise DeployError(
                 f"{name} has {len(value.encode())} bytes, and SageMaker allows 1,024. Put it in a "
                 "file in the model data or the image, and give the path."

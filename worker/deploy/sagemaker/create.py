@@ -40,6 +40,8 @@ print_log = logs.say_last
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     resources.add_name(parser)
     deploy_options.add_arguments(parser)
+    text = "only print the IAM policies that this endpoint needs"
+    parser.add_argument("--iam-policies", action="store_true", help=text)
 
 
 def parse() -> argparse.Namespace:
@@ -63,7 +65,7 @@ def execute(options: argparse.Namespace) -> None:
     given = api_requests.environment(options)
     spec = replace(deploy_options.to_spec(options), variables=given)
     api_requests.check(spec)  # Refuse bad options before the slow calls to AWS and the Hub.
-    if options.iam_policies:
+    if getattr(options, "iam_policies", False):
         print(json.dumps(access.policies(existing.with_account_options(spec, None)), indent=2))
         return
     before = None if options.dry_run else existing.find(spec)
@@ -81,6 +83,8 @@ def change(options: argparse.Namespace, edit: Edit, before: ExistingEndpoint | N
     if options.dry_run:
         _print_requests(spec, prices)
         return
+    if kept and not edit.is_update:
+        _say_kept_adapters(spec, kept)
     force = options.force or not programs.of(spec).keeps_versions
     force = force or bool(before and options.take_over and not _is_ours(spec, before))
     carry_out(
@@ -145,6 +149,13 @@ def _roll_out(options: argparse.Namespace, plan: Plan) -> tuple[Plan, trial.Trie
                 plan = difference.plan(replace(spec, instance_type=",".join(others)), None)
 
 
+def _say_kept_adapters(spec: EndpointSpec, before: ExistingEndpoint) -> None:
+    if others := sorted(before.adapters.keys() - deploy_options.adapters(spec)):
+        names = ", ".join(name.removeprefix(f"{spec.name}-") for name in others)
+        command_line = f"{resources.command_line('delete', spec)} --adapter NAME"
+        terminal.say(f"These adapters stay: {names}. To remove one: {command_line}")
+
+
 def _is_ours(spec: EndpointSpec, before: ExistingEndpoint) -> bool:
     sagemaker = resources.client("sagemaker", spec)
     return resources.is_our_endpoint(sagemaker, before.endpoint, before.config)
@@ -171,7 +182,12 @@ def _describe(
     if settings:
         edit = edit.with_variables(spec.variables)
         model, pinned = preflight.check_and_pin(
-            options, settings, edit, spec.model_data, reads_s3=not options.dry_run
+            options,
+            settings,
+            edit,
+            spec.model_data,
+            reads_s3=not options.dry_run,
+            longest=api_requests.LONGEST_VALUE,
         )
         spec = replace(spec, variables=pinned)
     if settings and model:

@@ -50,7 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     preflight.add_arguments(parser)
     changes.add_arguments(parser)
     add("--dry-run", action="store_true", help="print a new endpoint's requests; send none")
-    add("--iam-policies", action="store_true", help="only print the IAM policies that this needs")
 
 
 def completed(options: Options) -> argparse.Namespace:

@@ -58,6 +58,7 @@ class Rollout:
         self._components = plan.requests.get("CreateInferenceComponent", [])
         self._scale = before and scaling.current_scale(plan.spec, before.endpoint)
         self._has_touched_scaling = False
+        self._overwritten: dict[str, str | None] = {}  # Each adapter just before it was sent.
 
         places = {
             one["InferenceComponentName"]: components.artifact(one) for one in self._components
@@ -91,7 +92,7 @@ class Rollout:
                 tried = self._try_new_version()
             now = self._read()
             if not now or not self._has_new_model_and_config(now):
-                raise DeployError(f"Another deployment of {self._name} has replaced this version.")
+                raise self._overtaken()
         except KeyboardInterrupt:
             terminal.say("SageMaker goes on with what was sent. Deploy again to finish and try it.")
             raise
@@ -158,6 +159,10 @@ class Rollout:
         for name in self._plan.removed_adapters:
             components.delete(sagemaker, name)
         for request in self._components:
+            if (name := request["InferenceComponentName"]) != self._name:
+                if self._place_of(self._name) != self._new.model:
+                    raise self._overtaken()
+                self._overwritten[name] = self._place_of(name)
             self._put_component(request, watch, spec.instances)
         endpoint = wait(sagemaker, self._name)
         if limits := deploy_options.limits(spec):
@@ -217,6 +222,9 @@ class Rollout:
             elif self._has_taken_effect(now):
                 self._go_back()
                 outcome = " The endpoint is back at its previous version."
+            else:  # Another deployment's model may be live, which must not get these adapters.
+                ours = [k for k in self._overwritten if self._place_of(k) == new.adapters[k]]
+                self._put_adapters({name: self._overwritten[name] for name in ours})
         if before and self._has_touched_scaling:
             self._restore_scaling(before)
         if not before and resources.describe_endpoint(self._sagemaker, self._name):
@@ -250,17 +258,22 @@ class Rollout:
             return
         live = versions.live(now, list(old.adapters))
         changed = {k: uri for k, uri in old.adapters.items() if live.adapters[k] != uri}
-        for name in (name for name, uri in changed.items() if not uri):
-            components.delete(sagemaker, name)
+        # The old model may not be able to load adapters, so the added ones go first.
+        self._put_adapters({name: None for name, uri in changed.items() if not uri})
         if now.base and live.model != old.model:
             self._put_component(hosting.with_model(now.base, old), lambda: None)
-        for name, uri in changed.items():
-            if uri:
-                self._put_component(api_requests.adapter(self._name, name, uri), lambda: None)
+        self._put_adapters({name: uri for name, uri in changed.items() if uri})
         if live.config != old.config:
             config = sagemaker.describe_endpoint_config(EndpointConfigName=old.config)
             self._has_touched_scaling |= hosting.changes_type(now.config, config)
             hosting.update(self._spec, config, now, lambda: None)
+
+    def _put_adapters(self, places: dict[str, str | None]) -> None:
+        for name, uri in places.items():
+            if uri:
+                self._put_component(api_requests.adapter(self._name, name, uri), lambda: None)
+            else:
+                components.delete(self._sagemaker, name)
 
     def _restore_scaling(self, before: ExistingEndpoint) -> None:
         if not self._scale:
@@ -320,6 +333,12 @@ class Rollout:
             return None
         config = resources.config_of(self._sagemaker, endpoint)
         return existing.read(self._sagemaker, endpoint, config)
+
+    def _place_of(self, component: str) -> str | None:
+        return components.artifact(components.settled(self._sagemaker, component))
+
+    def _overtaken(self) -> DeployError:
+        return DeployError(f"Another deployment of {self._name} has replaced this version.")
 
     def _has_new_model_and_config(self, now: ExistingEndpoint) -> bool:
         return self._state(now) == (self._new.model, self._new.config)

@@ -9,7 +9,8 @@ from worker.deploy.sagemaker import resources as resources
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    create.add_arguments(parser)
+    resources.add_name(parser)
+    deploy_options.add_arguments(parser)
     edits.add_arguments(parser)
 
 
