@@ -9,6 +9,7 @@ import pytest
 from tests.harness import architectures
 from tests.harness.processes import ROOT, Process
 from tests.no_gpu.generate import PROMPTS
+from worker.config import table
 
 pytestmark = [
     pytest.mark.engine,
@@ -63,10 +64,13 @@ def generated(folder):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_log_probabilities_are_those_of_transformers(folders, name):
+def test_log_probabilities_are_those_of_transformers(folders, name, request):
     import torch
     import transformers
 
+    if name == "mamba-2" and table.vllm_release() < (0, 35):
+        reason = "Before 0.35, vLLM computes Mamba 2 wrongly on a CPU, also with real kernels."
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     result = generated(folders[name])
     assert "error" not in result, result["error"]
     # The default attention of transformers ignores soft caps.
