@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from worker.host import environment, memory, process
-from worker.model import pooling_config
+from worker.model import contradictions, pooling_config
 from worker.model.resolve import NO_LORA_LAYERS, Model, find_model
 from worker.settings import Settings
 from worker.tokenization import chat_template
@@ -150,12 +150,17 @@ class Engine:
             raise dry_load.NeedsMergeError(f"vLLM has no LoRA for {model.base_name}.")
         if for_serving:
             engine.configure()
+        else:
+            vllm_config.check_speculation(engine._engine_args, engine.model_config())
         tasks.require_usable(model.name, engine.model_config())
         pooling_config.check(settings, model, engine.model_config())
         after_step("config", engine)
         dry_load.check(settings, model, starts=for_serving)
         after_step("tensors", None)
         engine._load_tokenizer(settings, model)
+        if engine.tokenizer and engine.model_config().runner_type == "generate":
+            known = {engine.tokenizer.end_id, engine.tokenizer.turn_end}
+            contradictions.warn_of_unread_ends(model.name, model.config, model.folder, known)
         after_step("tokenizer", engine.tokenizer)
         engine._choose_parsers(settings)
         after_step("parsers", engine.parsers)

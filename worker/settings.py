@@ -57,11 +57,18 @@ class Settings(BaseSettings):
     tokenizer: str | None = _field(None, "Where the tokenizer is. Unset: with the model.")
     tokenizer_revision: str | None = _field(None, "The tokenizer's branch, tag or commit.")
     chat_template: str | None = _field(None, "A Jinja chat template, or the path of one.")
+    tokenize_as: Literal["auto", "4", "5"] = _field(
+        "auto",
+        "The transformers release whose ids to give. `auto`: the one that saved the files.",
+    )
     tokenizer_checks: Literal["error", "warn"] = _field(
         "error", "`warn` serves a tokenizer that fails the checks."
     )
     tensor_checks: Literal["error", "warn"] = _field(
         "error", "`warn` serves weights that do not match the model or the adapter."
+    )
+    record_checks: Literal["error", "warn", "off"] = _field(
+        "error", "`warn` serves a model that differs from its training record; `off` ignores it."
     )
     repair_model: bool = _field(
         True, "Off: serve tensor names, configs, templates and end tokens exactly as they are."

@@ -28,6 +28,7 @@ def test_a_word_in_a_name_does_not_make_a_fault_the_hosts(word):
         (OSError("Client error '403 Forbidden' for url"), True, ""),
         (PermissionError(errno.EACCES, "Permission denied"), True, ""),
         (ValueError("No available memory for the cache blocks."), True, "MAX_NUM_BATCHED_TOKENS"),
+        (ValueError("FP8 KV cache on CPU requires x86 with AVX-512"), True, "Unset KV_CACHE_DTYPE"),
         (ValueError("Cannot auto-fit max_model_len"), True, "larger or more GPUs"),
         (ValueError("256 exceeds available Mamba cache blocks (90)"), True, "Lower MAX_NUM_SEQS"),
         (ValueError("Argument position_ids not found in the forward method"), True, "architecture"),

@@ -9,6 +9,8 @@ from worker.errors import RequestError, excerpt
 EMBEDDINGS, CLASSIFY, RERANK = "/v1/embeddings", "/classify", "/v1/rerank"
 TOO_LONG_REMEDY = 'To cut long texts, send "truncate_prompt_tokens": -1 or set AUTO_TRUNCATE=true.'
 _PAIRED = ("/score", "/v1/score", "/rerank", RERANK, "/v2/rerank")
+# The fields whose text comes last in what the model reads.
+_LAST_TEXTS = ("input", "documents", "text_2", "data_2", "items")
 # /v2/embed, Cohere's route, is left out because it truncates by itself.
 _CAN_TRUNCATE = (EMBEDDINGS, CLASSIFY, "/pooling", *_PAIRED)
 
@@ -29,6 +31,8 @@ class Pooling:
     # True for a decoder that reranks. Its score comes from the last token of its template, so
     # truncation must not remove the end.
     needs_its_end: bool = False
+    # The id and the text of the pad token, if training scored the last token that is not padding.
+    padding: tuple[int, str] | None = None
 
     def prompt(self, name: object) -> str:
         """Return the text of the prompt with this name, or the default prompt for None."""
@@ -73,7 +77,24 @@ class Pooling:
         # When `input_type` is given, vLLM adds a prompt itself.
         elif path == "/v2/embed" and not body.get("input_type"):
             body = self._with_prompt(body, "texts")
+        if self.padding and path in (CLASSIFY, *_PAIRED):
+            body = body | {key: self._unpadded(body[key]) for key in _LAST_TEXTS if key in body}
         return self.truncating(body) if truncate and path in _CAN_TRUNCATE else body
+
+    def _unpadded(self, given: Any) -> Any:
+        """Remove the pad tokens from the end of a text or of its ids, or of each in a list."""
+        assert self.padding
+        number, text = self.padding
+        if isinstance(given, list) and not all(isinstance(one, int) for one in given):
+            return list(map(self._unpadded, given))
+        end = len(given) if isinstance(given, str | list) else 0
+        if isinstance(given, str):
+            while end > len(text) > 0 and given.endswith(text, 0, end):
+                end -= len(text)
+        else:
+            while end > 1 and given[end - 1] == number:
+                end -= 1
+        return given[:end] if end else given
 
     def _with_prompt(self, body: dict[str, Any], key: str) -> dict[str, Any]:
         body = dict(body)

@@ -62,12 +62,15 @@ ARCHITECTURES = {
 }
 
 
-def convert(settings: Settings, base: Source, adapters: Sequence[Source]) -> None:
-    """Point `base` and `adapters` at Llama copies if the base model is in `ARCHITECTURES`."""
+def convert(settings: Settings, base: Source, adapters: Sequence[Source]) -> bool:
+    """Point `base` and `adapters` at Llama copies if the base model is in `ARCHITECTURES`.
+
+    Returns whether it is.
+    """
     config = base.json("config.json")
     name = next((one for one in config.get("architectures") or () if one in ARCHITECTURES), None)
     if not name or settings.engine.get("hf_config_path"):
-        return
+        return False
     differences = ARCHITECTURES[name]
     if obstacle := differences.obstacle(config):
         raise dropped.refusal(base.name, name, f"Nor is it a Llama: it {obstacle}.")
@@ -91,6 +94,7 @@ def convert(settings: Settings, base: Source, adapters: Sequence[Source]) -> Non
     for source in adapters:
         own = _adapter_config(source, differences.fused)
         rewrite(source, files.adapter_weights(source.listing), "adapter_config.json", own)
+    return True
 
 
 def _as_llama(

@@ -13,7 +13,7 @@ from worker.weights import sentence_modules
 
 _PROMPTS_FILE = "config_sentence_transformers.json"
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert")
-_MODES = ("cls", "cls_token", "mean", "mean_tokens", "lasttoken")
+_MODES = ("cls", "mean", "lasttoken")
 _MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")
 _OTHER_POOLING = (
     "To serve it with other vectors all the same, set POOLING to cls, mean or last-token."
@@ -110,10 +110,7 @@ def _pooling_config(model: Model) -> dict[str, Any]:
 
 def _require_supported(model: Model, modules: list[tuple[str, Path]]) -> None:
     """Raise if vLLM lacks the model's pooling mode or one of its modules, or files are missing."""
-    config = _pooling_config(model)
-    flags = [key for key in config if key.startswith("pooling_mode_") and config[key] is True]
-    named = config.get("pooling_mode") or [key.removeprefix("pooling_mode_") for key in flags]
-    modes = [named] if isinstance(named, str) else named
+    modes = sentence_modules.pooling_modes(dict(modules)["Pooling"])
     if not modes:
         raise ModelError(
             f"{model.name} lists a Pooling module, but not the config.json that gives its mode.",

@@ -11,17 +11,26 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from worker import record
 from worker.config.values import LoraModule
 from worker.errors import HostError, ModelError, SettingsError
 from worker.host import hardware
-from worker.model import checks, llama_shaped
+from worker.model import adapter_files, checks, contradictions, llama_shaped
 from worker.settings import Settings
 from worker.sizing.shape import Shape
 from worker.sizing.weight_sizes import Weights
 from worker.storage import cache, files, locations
 from worker.storage.source import Source
 from worker.tokenization import chat_template, tokenizer_files
-from worker.weights import adapter, check_result, merge, model_json, tensor_checks, weight_files
+from worker.weights import (
+    adapter,
+    check_result,
+    merge,
+    model_json,
+    repair,
+    tensor_checks,
+    weight_files,
+)
 from worker.weights.adapter import Adapter
 from worker.weights.tensor_checks import DryLoadRequest, TensorChecker
 
@@ -51,6 +60,22 @@ class Model:
     question: DryLoadRequest | None = None
     # The weights' sizes. They are read only on a worker that has GPUs.
     sizes: Weights | None = None
+    own_folder: Path | None = None  # The adapter's or model's files that MODEL_NAME names.
+    # Changes whenever the served files do. It is set only if there is a training record to replay.
+    identity: str = ""
+    has_own_tokenizer: bool = True  # False for an adapter that uses the tokenizer of its base.
+
+    @property
+    def adapter_config(self) -> dict[str, Any]:
+        """The served adapter's adapter_config.json, or {} if the served model is no adapter."""
+        folder = self.base_name and self.own_folder
+        return files.read_json(folder / "adapter_config.json") if folder else {}
+
+    @property
+    def record_path(self) -> Path | None:
+        """The served model's training record, if it has one. An adapter never takes its base's."""
+        path = self.own_folder and self.own_folder / record.FILE
+        return path if path and path.is_file() else None
 
     @property
     def stored_dtype(self) -> str | None:
@@ -72,7 +97,8 @@ def find_model(settings: Settings, *, refresh: bool = False, must_merge: str = "
     variable = settings.variable("lora_modules")
     beside = [(one, find(one.path, one.revision, variable)) for one in settings.lora_modules]
     adapters = [*filter(None, [served_adapter]), *(source for _, source in beside)]
-    llama_shaped.convert(settings, base, adapters)
+    is_rewritten = llama_shaped.convert(settings, base, adapters)
+    contradictions.repair_configs(settings, base, served_adapter)
     config = checks.model_config(base, settings)
     weights = weight_files.weight_names(base, settings)
     tokenizer = _locate_tokenizer(settings, base, served_adapter, config, refresh)
@@ -82,9 +108,14 @@ def find_model(settings: Settings, *, refresh: bool = False, must_merge: str = "
     found = ModelFiles(
         settings, named, served_adapter, base, beside, tokenizer, config, weights, sizes, must_merge
     )
-    found.model = found._describe()
+    found.model, found.is_rewritten = found._describe(), is_rewritten
+    has_own_defaults = "generation_config.json" in named.listing
+    contradictions.warn(settings, named if has_own_defaults else base, config, tokenizer.folder)
+    for source in adapters:
+        adapter_files.warn_of_further_weights(source)
     for _, source in beside:
         adapter.warn_of_own_template(source, tokenizer.folder)
+        adapter_files.warn_if_shared(source, base, config, tokenizer.folder)
     return found
 
 
@@ -104,6 +135,7 @@ class ModelFiles:
     _must_merge: str
     # The model as it is known before its tensors are checked or its weights are fetched.
     model: Model = field(init=False)
+    is_rewritten: bool = field(init=False, default=False)  # Whether it is served as a Llama.
 
     def check_tensors(self, *, fetch: bool = True) -> Model:
         """Check every tensor, apply the repairs, and return the model.
@@ -140,6 +172,11 @@ class ModelFiles:
             with contextlib.suppress(HostError):
                 tensors.adapter_names(source)
         model = self.fetch() if fetch else self._describe()
+        tensors.check_values(model.folder, list(model.weights))
+        if self.adapter and model.merged_for and not fetch:
+            model = replace(model, folder=self._as_if_merged(self.adapter))
+        if any(record.FILE in one.listing for one in (self.named, *adapters)):
+            model = replace(model, identity=cache.digest(key, repair.identity(self.tokenizer, [])))
         if dry_load and fetch:
             tensor_checks.warn_if_inconclusive(model.name, dry_load)
             return model
@@ -167,6 +204,15 @@ class ModelFiles:
     def adapters(self) -> list[Source]:
         """Return the served adapter, if there is one, followed by those in LORA_MODULES."""
         return [*filter(None, [self.adapter]), *(source for _, source in self.beside)]
+
+    def _as_if_merged(self, source: Source) -> Path:
+        """Return a folder that says how the merged model will pool, for `check`."""
+        if "modules.json" not in source.listing:
+            return self.base.folder
+        paths = merge.small_files(source, self.base) | {
+            "config.json": self.base.folder / "config.json"
+        }
+        return cache.overlay(self.settings, {name: paths[name].read_bytes() for name in paths})
 
     def _describe(self) -> Model:
         """Return the `Model` for the files fetched so far, and decide whether to merge the
@@ -212,6 +258,8 @@ class ModelFiles:
             adapters=tuple(adapters),
             chat_template=template,
             sizes=self._sizes,
+            own_folder=self.named.folder,
+            has_own_tokenizer=not (self.adapter and self.tokenizer is self.base),
         )
 
 

@@ -118,7 +118,8 @@ def tools(engine: Engine) -> Tools | None:
 def pooling(settings: Settings, model: Model, engine: Engine) -> Pooling | None:
     if {"generate", "transcription"}.intersection(engine.tasks):
         return None
-    return Pooling(**pooling_config.describe(settings, model, engine.model_config()))
+    described = pooling_config.describe(settings, model, engine.model_config())
+    return Pooling(**described, padding=engine.tokenizer.padding if engine.tokenizer else None)
 
 
 def _training(settings: Settings, model: Model, tokenizer: Tokenizer | None) -> as_trained.Training:

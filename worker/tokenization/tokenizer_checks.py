@@ -21,6 +21,8 @@ class Report:
     template: str = "none"
     faults: list[str] = field(default_factory=list)  # Problems that give wrong answers.
     doubts: list[str] = field(default_factory=list)  # Warnings, which never stop a start.
+    # Whether the ids differ from those that transformers 5 would give with the same files.
+    restored: bool = False
 
 
 def class_name(loaded: Any) -> str:
@@ -37,7 +39,7 @@ def is_mislabelled(loaded: Any, folder: Path) -> bool:
 
     The class counts as wrong only if tokenizer.json, loaded by itself, preserves the same text.
     """
-    if not _is_built_in(loaded) or _round_trips(loaded) or not (own := _from_file(folder)):
+    if not _is_built_in(loaded) or _round_trips(loaded) or not (own := from_file(folder)):
         return False
     return _words(own.decode(own.encode(_PROBE, add_special_tokens=False).ids)) == _words(_PROBE)
 
@@ -97,9 +99,6 @@ def _check_files(loaded: Any, folder: Path, report: Report) -> None:
             f"{len(wrong)} of its {len(declared)} added tokens do not get the id that its config "
             f"gives them, such as {wrong[0]!r}"
         )
-    own = _from_file(folder)
-    if own and own.encode(_PROBE, add_special_tokens=False).ids != _encode(loaded, _PROBE):
-        report.doubts.append(f"{report.name} splits text differently from tokenizer.json")
 
 
 def _check_ids(loaded: Any, rows: int, always_used: set[int], report: Report) -> None:
@@ -162,7 +161,7 @@ def _round_trips(loaded: Any) -> bool:
     return _words(loaded.decode(_encode(loaded, _PROBE))) == _words(_PROBE)
 
 
-def _from_file(folder: Path) -> Any:
+def from_file(folder: Path) -> Any:
     """Load tokenizer.json with the tokenizers library alone. Return None if there is none."""
     from tokenizers import Tokenizer
 

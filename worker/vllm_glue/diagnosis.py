@@ -16,6 +16,7 @@ FORK_BROKE_CUDA = re.compile(
 NO_LORA = re.compile(r"does not support LoRA|expected target modules in")
 
 _ANOTHER_HOST = "Another host may work; if none does, check the driver and the CUDA version."
+_PLAIN_CACHE = "Unset KV_CACHE_DTYPE, or use hardware that supports it."
 _SMALLER = (
     "Use larger or more GPUs or a quantized checkpoint, or lower MAX_MODEL_LEN, MAX_NUM_SEQS or "
     "GPU_MEMORY_UTILIZATION."
@@ -63,6 +64,8 @@ _RULES: list[tuple[str | re.Pattern[str], type[StartupError], str]] = [
     (_NETWORK, HostError, "Try again."),
     (r"available Mamba cache blocks", ModelError, "Lower MAX_NUM_SEQS to that number of blocks."),
     (r"No available memory for the cache blocks|Cannot auto-fit", ModelError, _MORE_GPU),
+    (r"FP8 KV cache.* requires|kv.cache.dtype.* not supported", SettingsError, _PLAIN_CACHE),
+    (r"same vocabulary size", SettingsError, "Use a draft model with the same tokenizer."),
     (r"KV cache|cache blocks", ModelError, "Unset or lower MAX_MODEL_LEN, or use a larger GPU."),
     (r"out of memory|OutOfMemory|can't allocate memory", ModelError, _SMALLER),
     (r"Please install the plugin at", ModelError, "Add it to the image."),

@@ -1,6 +1,7 @@
 """Import vLLM, and parse the arguments of `vllm serve` into its configuration. Needs no device."""
 
 import argparse
+import copy
 import functools
 import gc
 import importlib
@@ -98,6 +99,13 @@ def serve_parser() -> argparse.ArgumentParser:
     parser: Any = _cli_args().make_arg_parser(FlexibleArgumentParser())
     parser.error = refuse
     return parser  # type: ignore[no-any-return]
+
+
+def check_speculation(engine_args: Any, model_config: Any) -> None:
+    """Have vLLM check the draft model against the model, as it otherwise does only on a device."""
+    from vllm.config import ParallelConfig
+
+    copy.deepcopy(engine_args).create_speculative_config(model_config, ParallelConfig())
 
 
 def require_processor(model_config: Any) -> None:

@@ -1,5 +1,7 @@
 """Find a PEFT adapter's base model, and decide whether vLLM's LoRA can serve the adapter."""
 
+import dataclasses
+import importlib.util
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +14,15 @@ from worker.settings import Settings
 from worker.storage import files, locations
 from worker.storage.source import Source
 from worker.tokenization import chat_template, tokenizer_files
-from worker.weights import headers, model_check, weight_files
+from worker.weights import (
+    check_result,
+    headers,
+    mixed_folder,
+    model_check,
+    repair,
+    sentence_modules,
+    weight_files,
+)
 
 # PEFT methods that vLLM cannot serve and peft cannot merge.
 _UNMERGEABLE = """PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT
@@ -23,6 +33,10 @@ _BEYOND_LORA = """use_dora lora_bias layer_replication use_bdlora use_qalora
 # These values of `init_lora_weights` need no merge. Others, such as PiSSA, change the weights of
 # the base model when peft loads the adapter.
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
+_UNSURE = (
+    "Cannot tell whether the adapter is merged into it. If it is not, set BASE_MODEL to the value "
+    "of MODEL_NAME."
+)
 _HEADS = ("classifier", "score")
 _LORA_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b|\.(classifier|score)\.")
 _EMBEDDING = re.compile(r"\b(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings)\b")
@@ -45,8 +59,9 @@ def is_adapter(source: Source) -> bool:
 def locate_model(settings: Settings, **hub_options: bool) -> tuple[Source | None, Source]:
     """Locate what MODEL_NAME names, and return the adapter (or None) and the base model.
 
-    A folder that holds both an adapter and a complete model counts as the complete model, unless
-    BASE_MODEL or MERGE_ADAPTER is set. `hub_options` go to `locate`.
+    A folder may hold both an adapter and a complete model. Unless BASE_MODEL is set, that model is
+    the adapter's base, or is served alone if the adapter is merged into it. `hub_options` go to
+    `locate`.
     """
     if not settings.model:
         raise SettingsError(
@@ -63,13 +78,26 @@ def locate_model(settings: Settings, **hub_options: bool) -> tuple[Source | None
             logger.warning("BASE_MODEL has no effect: %s is not an adapter.", named.name)
         return None, named
     has_model = "config.json" in named.listing and files.weights(named.folder, named.listing)
-    if has_model and not (settings.base_model or settings.merge_adapter):
-        logger.warning(
-            "%s holds a whole model and an adapter; serving the whole model. Set BASE_MODEL "
-            "to serve the adapter.",
-            named.name,
+    if has_model and not settings.base_model:
+        # The base install has no numpy to tell with. It only plans, and the sizes are the same.
+        if not importlib.util.find_spec("numpy") or hub_options.get("config_only"):
+            return None, named
+        is_merged = (
+            _is_merged_beside(settings, named) if files.adapter_weights(named.listing) else True
         )
-        return None, named
+        if is_merged is False:
+            logger.warning(
+                "%s holds an adapter and its base; serving the adapted model.", named.name
+            )
+            return named, dataclasses.replace(named)
+        if not settings.merge_adapter:
+            found = "The adapter is merged into it." if is_merged else _UNSURE
+            logger.warning(
+                "%s holds a whole model and an adapter; serving the whole model. %s",
+                named.name,
+                found,
+            )
+            return None, named
     config = config_of(named)
     if settings.base_model:
         return named, find(settings.base_model, settings.base_model_revision, "BASE_MODEL")
@@ -91,6 +119,28 @@ def locate_model(settings: Settings, **hub_options: bool) -> tuple[Source | None
                 f"Set BASE_MODEL_REVISION=main, or to the commit used in training. Or: {remedy}",
             ) from None
         raise ModelError(error.cause, f"{error.remedy} Or: {remedy}") from None
+
+
+def _is_merged_beside(settings: Settings, source: Source) -> bool | None:
+    """Whether the adapter in `source` is merged into the weights beside it. None if unknown."""
+    name = source.json("adapter_config.json").get("base_model_name_or_path") or source.name
+    is_its_own_base = name == source.name or Path(name).resolve() == source.folder.resolve()
+
+    def find_base() -> Source | None:
+        impatient = settings.model_copy(update={"download_retry_window": 0})
+        return None if is_its_own_base else locations.locate(impatient, name, None, "the base")
+
+    weights = [
+        *files.weights(source.folder, source.listing),
+        *files.adapter_weights(source.listing),
+    ]
+    present = [one for one in weights if one in source.listing]
+    key = check_result.key(settings, "adapter beside weights", repair.identity(source, present))
+    if stored := check_result.stored(settings, key):
+        return not stored.needs_merge
+    if (is_merged := mixed_folder.is_merged(source, find_base)) is not None:
+        check_result.store(settings, key, check_result.CheckResult(needs_merge=not is_merged))
+    return False if is_merged is None and is_its_own_base else is_merged
 
 
 def config_of(source: Source) -> dict[str, Any]:
@@ -142,6 +192,8 @@ def reasons_to_merge(source: Source, base: Path, *, alone: bool, towers: bool = 
         reasons.append(f"rank {rank_of(config)}")
     if alone and config.get("task_type") not in (None, "CAUSAL_LM"):
         reasons.append(f"the task {config['task_type']}")
+    if sentence_modules.differ(source.folder, base):
+        reasons.append("its own pooling (modules.json)")
     if alone and config.get("target_parameters"):
         reasons.append("target_parameters")
     unsupported = [

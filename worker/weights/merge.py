@@ -3,12 +3,14 @@
 Merging imports torch, so a start does it only in the child process that prepares the model.
 """
 
+import contextlib
 import filecmp
 import hashlib
 import re
+import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from worker.log import logger
 from worker.settings import Settings
 from worker.storage import cache, files, room
 from worker.storage.source import Source
-from worker.weights import check_result, model_json, weight_files
+from worker.weights import check_result, model_json, sentence_modules, weight_files
 
 Advance = Callable[[int], None]  # Reports that this many more steps are done.
 
@@ -29,7 +31,7 @@ _DTYPES = {"half": "float16", "float": "float32"}
 _TOKENIZER = re.compile(
     rf"{files.VOCABULARY.pattern}|(tokenizer_config|added_tokens|special_tokens_map)\.json"
 )
-_NOT_COPIED = re.compile(r"(adapter_config|params|.*\.index)\.json")
+_NOT_COPIED = re.compile(r"(adapter_config|params|training_record|.*\.index)\.json")
 _AUTO_CLASSES = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "TOKEN_CLS": "AutoModelForTokenClassification",
@@ -47,7 +49,8 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
     adapter_weights = files.adapter_weights(adapter.listing)
     inputs = _local_files(adapter, adapter_weights) + _local_files(base, base_weights)
     stamps = _file_stamps(inputs)
-    content = _file_hashes(adapter, adapter_weights)
+    adapter.fetch(modules := sentence_modules.weight_files(adapter.listing))
+    content = _file_hashes(adapter, adapter_weights + modules)
     key = cache.digest(_base_identity(base, base_weights), content, dtype)
     # A local base model has no revision, and its configs, tokenizer and code can change. Those
     # files are copied into the merged model, so their hashes are added to the cache key.
@@ -76,7 +79,7 @@ def merged(settings: Settings, adapter: Source, base: Source, dtype: str) -> Pat
         room.require(settings, folder, size, f"merging {adapter.name}")
         logger.info("Merging %s into %s; later starts reuse the result.", adapter.name, base.name)
         started = time.monotonic()
-        cache.write_files(folder, _small_files(adapter, base))
+        cache.write_files(folder, small_files(adapter, base) | _module_weights(adapter, base))
         try:
             progress = terminal.progress(f"Merging {adapter.name}", _STEPS, "steps")
             with disks.disk_errors(folder), progress as advance:
@@ -128,7 +131,7 @@ def _file_stamps(paths: list[Path]) -> list[object]:
 
 def _has_current_small_files(adapter: Source, base: Source, folder: Path) -> bool:
     """Whether the merged model in `folder` has the configs, tokenizer and code of its inputs."""
-    paths = _small_files(adapter, base)
+    paths = small_files(adapter, base)
     copies = {name for name in files.small(files.listing(folder)) if not name.endswith(_INDEX)}
     # Do not compare the files that `save_pretrained` generates: config.json always, and
     # generation_config.json if the inputs have none.
@@ -140,7 +143,7 @@ def _has_current_small_files(adapter: Source, base: Source, folder: Path) -> boo
     )
 
 
-def _small_files(adapter: Source, base: Source) -> dict[str, Path]:
+def small_files(adapter: Source, base: Source) -> dict[str, Path]:
     """Return the configs, tokenizer files and code to copy into the merged model, by name.
 
     The adapter's files take precedence over the base model's files of the same name. An adapter
@@ -151,6 +154,25 @@ def _small_files(adapter: Source, base: Source) -> dict[str, Path]:
         paths = {name: path for name, path in paths.items() if not _TOKENIZER.fullmatch(name)}
     paths |= {name: adapter.folder / name for name in files.small(adapter.listing)}
     return {name: path for name, path in paths.items() if not _NOT_COPIED.fullmatch(name)}
+
+
+def _module_weights(adapter: Source, base: Source) -> dict[str, Path]:
+    """Fetch the weights of sentence-transformers' further modules, and return them by name."""
+    source = adapter if "modules.json" in adapter.listing else base
+    source.fetch(names := sentence_modules.weight_files(source.listing))
+    return {name: source.folder / name for name in names}
+
+
+@contextlib.contextmanager
+def without_adapter(folder: Path) -> Iterator[Path]:
+    """Yield the model in `folder` without any adapter beside it, which transformers would apply."""
+    if not (folder / "adapter_config.json").exists():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for path in (one for one in folder.iterdir() if not one.name.startswith("adapter_")):
+            Path(links, path.name).symlink_to(path.absolute())
+        yield Path(links)
 
 
 def _merge(
@@ -235,7 +257,8 @@ def _load_base(
         options |= head_options(shapes)
     else:
         loader = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
-    model, info = loader.from_pretrained(base.folder, output_loading_info=True, **options)
+    with without_adapter(base.folder) as folder:
+        model, info = loader.from_pretrained(folder, output_loading_info=True, **options)
     # Refuse a base model whose files lack a parameter, which would keep its random initial value.
     # `model_check` finds this earlier for most models, but cannot build a model that has its own
     # code.

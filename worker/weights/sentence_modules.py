@@ -1,11 +1,13 @@
 """Read `modules.json`, the list of steps by which sentence-transformers embeds a text."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from worker.errors import ModelError
+from worker.storage import files
 
 # For this architecture vLLM returns logits for each token, and never one vector for a text.
 MASKED_BERT = "BertForMaskedLM"
@@ -37,3 +39,32 @@ def wants_vectors(folder: Path, options: Mapping[str, Any]) -> bool:
         return True
     modules = dict(listed(folder))
     return "Pooling" in modules if modules else options.get("convert") == "embed"
+
+
+def weight_files(listing: Mapping[str, int]) -> list[str]:
+    """Return the weight files of the modules in subfolders, such as 2_Dense/model.safetensors."""
+    is_module = re.compile(r"\d+_\w+/(model\.safetensors|pytorch_model\.bin)").fullmatch
+    return sorted(filter(is_module, listing))
+
+
+def differ(adapter: Path, base: Path) -> bool:
+    """Whether an adapter lists modules of its own that give other vectors than its base's."""
+
+    def steps(folder: Path) -> list[object]:
+        modules = listed(folder)
+        limit = files.read_json(folder / "sentence_bert_config.json").get("max_seq_length")
+        modes = [pooling_modes(path) for kind, path in modules if kind == "Pooling"]
+        return [[kind for kind, _ in modules], modes, limit]
+
+    if not (own := dict(listed(adapter))):
+        return False
+    return "Dense" in own or steps(adapter) != steps(base)  # Training changes a Dense module too.
+
+
+def pooling_modes(folder: Path) -> list[str]:
+    """Return the modes that the Pooling module in `folder` names, such as "mean" or "cls"."""
+    config = files.read_json(folder / "config.json")
+    flags = [key for key in config if key.startswith("pooling_mode_") and config[key] is True]
+    named = config.get("pooling_mode") or [key.removeprefix("pooling_mode_") for key in flags]
+    modes = [named] if isinstance(named, str) else named
+    return [re.sub(r"_tokens?$", "", mode) for mode in modes]

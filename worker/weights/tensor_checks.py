@@ -1,8 +1,10 @@
 """Check the tensors of a model and its adapters, cache the results, and apply the repairs."""
 
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from worker.errors import HostError
@@ -10,7 +12,7 @@ from worker.log import logger
 from worker.settings import Settings
 from worker.storage import files
 from worker.storage.source import Source
-from worker.weights import check_result, headers, model_json, repair, sentence_modules
+from worker.weights import check_result, headers, model_json, repair, sentence_modules, value_checks
 from worker.weights.adapter_check import AdapterTensors
 from worker.weights.check_result import CheckResult, TensorMismatchError, list_a_few
 from worker.weights.model_check import ModelTensors, has_own_code
@@ -75,6 +77,7 @@ class TensorChecker:
         settings, base, weights = self._settings, self._base, files.adapter_weights(source.listing)
 
         def check() -> CheckResult:
+            value_checks.require_finite_pickle(source, weights)
             config = model_json.with_overrides(base.json("config.json"), settings.engine)
             own = source.json("adapter_config.json")
             adapter = AdapterTensors(source.name, own, self.read(source, weights), base.name)
@@ -88,10 +91,26 @@ class TensorChecker:
 
         identities = repair.identity(source, weights), repair.identity(base, self.weights)
         result = self._cached(check_result.key(settings, identities, alone), source.name, check)
+        with self._refusing():
+            value_checks.require_finite_adapter(source)
         if why := result.doubt:
             logger.warning("Cannot tell whether %s has its base's shapes: %s.", source.name, why)
         if result.repairs:
             self._repair(source, weights, result, "adapter_config.json")
+
+    def check_values(self, folder: Path, weights: list[str]) -> None:
+        """Refuse a model whose `weights` in `folder` are full of NaN, if they are on disk."""
+        with self._refusing():
+            served = Source(self._base.name, self._base.variable, folder, {})
+            value_checks.require_sample_without_nan(served, weights)
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """Raise a mismatch in the block with its remedies, or log it with TENSOR_CHECKS=warn."""
+        try:
+            yield
+        except TensorMismatchError as error:
+            check_result.refuse(self._settings, error.cause, error.remedy)
 
     def key(self, adapters: Sequence[Source], *roles: object) -> str:
         """Return the cache key for checking the model and `adapters` in vLLM without data.
@@ -200,8 +219,13 @@ class TensorChecker:
             return CheckResult(doubt="its config is in HF_CONFIG_PATH")
         pools = "modules.json" in base.listing or options.get("runner") == "pooling"
         pools |= options.get("convert") in ("embed", "classify")
-        model = ModelTensors(base.name, base.json("config.json"), found, options, pools=pools)
+        config, repairs = base.json("config.json"), list[str]()
+        if self._settings.repair_model and found:
+            config, repairs = value_checks.corrected_config(config, found)
+        model = ModelTensors(base.name, config, found, options, pools=pools)
         result = model.check(repair=self._settings.repair_model, only_encoder=self._only_encoder())
+        if repairs:
+            result.config, result.repairs = result.config or config, repairs + result.repairs
         # After an inconclusive check, keep the extra weight files, because the model may need them.
         wanted = self.weights if result.doubt else main
         if self._settings.repair_model and (leftovers := _leftovers(base, wanted, main)):
