@@ -8,10 +8,11 @@ import json
 
 import pytest
 
-from tests.harness import models
+from tests.harness import architectures, models
 from tests.harness.commands import BASE_INSTALL, IMAGE_AND_ROLE, run_snippet
 from tests.harness.hub import Hub
 from tests.harness.processes import Process, worker
+from worker import record
 
 pytestmark = pytest.mark.engine
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
@@ -65,3 +66,23 @@ def test_sagemaker_from_zero_with_an_adapter(sagemaker, aws, llm_worker, referen
     assert adapted(MESSAGES)[2] != reference(MESSAGES)[2]
     llm_worker(env, "delete", *endpoint)
     assert sagemaker.inventory() == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("platform", ["runpod", "sagemaker"])
+def test_a_training_record_is_replayed_by_deploy_and_by_verify(request, platform, tmp_path):
+    folder = architectures.build(tmp_path / "model")
+    record.record(*models.load(folder), folder)
+    (site := request.getfixturevalue(platform)).start_worker = worker
+    env = site.env | (request.getfixturevalue("aws") if platform == "sagemaker" else {})
+    hardware = [*IMAGE_AND_ROLE, "--instance-type=ml.g6.xlarge"]
+    hardware = ["--image=me/llm-worker:1"] if platform == "runpod" else hardware
+
+    def run(command, *arguments):
+        with Process([*BASE_INSTALL, command, platform, "chat", *arguments], env) as process:
+            return process.wait(), process.stdout + process.log
+
+    status, printed = run("deploy", *hardware, f"--env=MODEL_NAME={folder}", "--env=TOKENIZE_AS=5")
+    assert (status, "answers as in training" in printed) == (0, True), printed
+    other = architectures.build(tmp_path / "other", initializer_range=0.2)
+    status, printed = run("verify", "--record", record.record(*models.load(other), other))
+    assert (status, "does NOT answer" in printed) == (1, True), printed

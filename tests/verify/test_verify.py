@@ -119,3 +119,63 @@ def test_what_only_vllm_can_tell_is_refused_by_check_and_by_a_start(
         status, stdout, _ = workers.run(env, *arguments)
         assert status == 1
         assert said in stdout
+
+
+def report_of(workers, env, *arguments):
+    _, stdout, log = workers.run(env, "verify", "--json", *arguments)
+    report = json.loads(stdout or pytest.fail(log[-3000:]))
+    assert report.get("error") is None
+    return report, {one["probe"]: one for one in report["probes"]}
+
+
+def test_a_halved_rope_theta_fails_in_bfloat16(workers, base):
+    halved = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 5000}})
+    env = {"MODEL_NAME": base, "DTYPE": "bfloat16", "HF_OVERRIDES": halved}
+    assert "HF_OVERRIDES" in failures(workers, env)["long"]
+
+
+def test_a_deliberate_setting_can_be_accepted(workers, base):
+    env = {"MODEL_NAME": base, "CHAT_TEMPLATE": "{{ messages[-1].content }}"}
+    env["OVERRIDE_GENERATION_CONFIG"] = '{"temperature": 0.2}'
+    report, rows = report_of(workers, env, "--accept", "chat_template")
+    assert report["ok"]
+    assert rows["chat"]["cause"] == "CHAT_TEMPLATE is set"
+    assert "OVERRIDE_GENERATION_CONFIG" in report["notes"][0]
+    _, stdout, _ = workers.run(env, "verify", "--accept", "CHAT_TEMPLAT")
+    assert "Did you mean CHAT_TEMPLATE?" in stdout
+
+
+def test_a_light_adapter_is_told_from_its_base_and_examples_are_scored(workers, base, tmp_path):
+    import torch
+
+    models.adapter(folder := tmp_path / "adapter", base=base)
+    damage.edit_tensors(folder, lambda old: {k: v / 8 if "_B" in k else v for k, v in old.items()})
+    (file := tmp_path / "examples.jsonl").write_text('{"prompt": "Say", "completion": " it again"}')
+    env = {"MODEL_NAME": folder, "DTYPE": "bfloat16", "TOKENIZE_AS": 4}
+    report, rows = report_of(workers, env, "--prompts", file)
+    effect = rows["differs from the base"]
+    assert (report["ok"], effect["first_difference"]) == (True, "")
+    assert effect["difference"] < 0.15  # As small as rounding.
+
+    model, tokenizer = models.load(base)
+    ids = torch.tensor([tokenizer.encode("Say it again")])
+    (example,) = report["examples"]
+    loss = model(ids, labels=ids).loss.item()
+    assert (example["base_loss"], example["expected"]) == (
+        pytest.approx(loss, abs=0.1),
+        " it again",
+    )
+    assert example["answer"]
+    assert "near that of a random guess" in report["notes"][-1]
+
+
+@pytest.mark.parametrize("name", [None, models.EMBEDDING_MODEL, models.RERANK_MODEL])
+def test_a_saved_record_is_replayed(workers, base, tmp_path, name):
+    folder = models.copy_of(tmp_path / "m", name) if name else damage.copy(base, tmp_path / "m")
+    if name == models.EMBEDDING_MODEL:
+        damage.copy(models.snapshot(name) / "1_Pooling", folder / "1_Pooling")
+    env = {"MODEL_NAME": folder}
+    assert workers.run(env, "verify", "--save", folder / "training_record.json")[0] == 0
+    report, rows = report_of(workers, env)
+    assert report["ok"]
+    assert rows["record: prose"]["difference"] < 1e-3

@@ -63,6 +63,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     if argv[:1] == ["plan"]:
         with terminal.printing():
             importlib.import_module("worker.cli.plan").main(*_parse(argv)[1:])
+    if argv[:1] == ["verify"] and _names_endpoint(argv[1:]):
+        with terminal.printing():
+            importlib.import_module("worker.cli.verify_endpoint").main(argv[1:])
     process.enter()
     command, options, rest = _parse(argv)
 
@@ -133,6 +136,13 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     verify.add_argument("--json", action="store_true", help="print the report as JSON")
     verify.add_argument("--prompts", metavar="FILE", help="use these prompts: lines or JSON")
+    text = "only warn of what this setting changes, such as CHAT_TEMPLATE"
+    verify.add_argument("--accept", metavar="VARIABLE", action="append", default=[], help=text)
+    verify.add_argument("--save", metavar="FILE", help="write a record from transformers' answers")
+    verify.epilog = (
+        "To replay the model's training record on a live endpoint: verify --url URL, "
+        "verify runpod NAME, or verify sagemaker NAME."
+    )
     for command in (plan, check, verify):
         given_settings.add_arguments(command)
     for command in (plan, check, verify, prepare):
@@ -144,6 +154,11 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
     options, rest = parser.parse_known_args(given_settings.spelled_out(argv))
     given_settings.apply(options)
     return options.command, options, rest
+
+
+def _names_endpoint(arguments: list[str]) -> bool:
+    has_url = any(word.partition("=")[0] == "--url" for word in arguments)
+    return has_url or arguments[:1] in (["runpod"], ["sagemaker"])
 
 
 def _positive(text: str) -> int:

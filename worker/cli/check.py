@@ -11,9 +11,12 @@ from worker import terminal
 from worker.errors import StartupError, gib
 from worker.host import hardware, process
 from worker.log import logger, mask
+from worker.model import records
 from worker.model.resolve import Model
 from worker.settings import Settings
-from worker.startup.steps import boot
+from worker.startup.steps import Booted, boot
+from worker.verify import held_to_record
+from worker.weights import merge
 
 
 def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> NoReturn:
@@ -62,15 +65,20 @@ def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
 
         started = boot(settings, purpose="check", after_step=describe_model)
         checked = started.tokenizer.report if started.tokenizer else None
-        report["runner"] = started.engine.model_config().runner_type
+        report |= _as_served(started)
         report["tokenizer"] = checked and {"class": checked.name, "size": checked.size}
         report["chat_template"] = checked.template if checked else "none"
+        if started.model.chat_template and not settings.chat_template:
+            report["chat_template"] = "the adapter's own"
+        if checked and checked.restored:
+            report["tokenizer"]["ids"] = "as its files say, which transformers 5 does not follow"
         report["warnings"] += checked.faults + checked.doubts if checked else []
         parsers = started.engine.parsers
         report["tool_parser"] = parsers.tool
         report["template_shows_tools"] = parsers.found.shows_tools
         report["reasoning_parser"] = parsers.found.reasoning  # What REASONING_PARSER=auto picks.
         report["reasoning_parser_in_use"] = parsers.reasoning
+        report["records"] = _hold_to_records(settings, started)
         report["ok"] = True
     except StartupError as error:
         report["error"] = {"cause": mask(error.cause), "remedy": error.remedy}
@@ -79,6 +87,27 @@ def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
         remedy = "LOG_LEVEL=DEBUG shows where."
         report["error"] = {"cause": mask(process.describe(error)), "remedy": remedy}
     return report
+
+
+def _as_served(started: Booted) -> dict[str, Any]:
+    """Return what vLLM will make of the model, also of one whose merge is still to come."""
+    config = started.engine.model_config()
+    gets_a_head = started.model.merged_for and merge.auto_class(started.model.adapter_config)
+    pooler = config.pooler_config
+    return {
+        "runner": "pooling" if gets_a_head else config.runner_type,
+        "pooling": pooler and pooler.seq_pooling_type and pooler.seq_pooling_type.lower(),
+    }
+
+
+def _hold_to_records(settings: Settings, started: Booted) -> list[str]:
+    """Compare each training record with the files and the ids. Returns the models that have one."""
+    paths = records.found(settings, started.model)
+    for name, path in paths.items():
+        with held_to_record.unreadable_as_warning(settings):
+            found = held_to_record.without_engine(settings, started.model, started.tokenizer, path)
+            held_to_record.enforce(settings, name, found)
+    return list(paths)
 
 
 def readable(report: dict[str, Any]) -> str:
@@ -99,9 +128,15 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     if "runner" in report:
         found = report["tokenizer"]
         tokenizer = f"{found['class']}, {found['size']} tokens" if found else "none"
-        rows += [("Tokenizer", tokenizer), ("Template", report["chat_template"])]
+        tokenizer += f"; ids {found['ids']}" if found and "ids" in found else ""
+        rows += [
+            ("Pooling", report.get("pooling") or ""),
+            ("Tokenizer", tokenizer),
+            ("Template", report["chat_template"]),
+        ]
     if report.get("runner") == "generate":
         rows += [("Tools", _tools(report)), ("Reasoning", _reasoning(report))]
+    rows += [("Record", f"{name}; a start replays it") for name in report.get("records", ())]
     rows += [("Warning", line) for line in report.get("warnings", ())]
     if report["ok"]:
         rows.append(("Result", "OK"))

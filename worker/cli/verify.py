@@ -1,78 +1,138 @@
 """`llm-worker verify`: does the worker, as configured, answer as transformers and peft do?"""
 
 import argparse
+import contextlib
 import dataclasses
-import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
-from worker import terminal
-from worker.errors import ModelError, StartupError
+from worker.errors import ModelError, SettingsError, StartupError
 from worker.host import process
 from worker.log import logger, mask
-from worker.platforms.service import start
+from worker.model import records
+from worker.platforms.service import Supervisor, start
 from worker.settings import Settings
-from worker.verify import findings, generation, probes
+from worker.startup import steps
+from worker.verify import adapter_effect, findings, from_reference, held_to_record, probes
+from worker.verify import report as reporting
+from worker.verify.deliberate import Deliberate
+from worker.verify.generation import Generation
 from worker.verify.reference import Reference
+from worker.verify.scored import Scored
 from worker.verify.vectors import Pooling
 
-# The settings that can change the model's numbers, and those that can change a prompt's ids.
-_CHANGE_NUMBERS = """hf_overrides rope_scaling rope_factor hf_config_path model_impl load_format
-    pooler_config convert logits_processors logprobs_mode disable_sliding_window""".split()
-_CHANGE_PROMPTS = """chat_template tokenizer tokenizer_mode default_chat_template_kwargs
-    chat_template_content_format""".split()
+_TASKS = ("generate", "embed", "classify")
 
 
 def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> NoReturn:
     stdout = process.reserve_stdout()
     report: dict[str, Any] = {"ok": False, "probes": [], "notes": []}
     try:
-        prompts = probes.read(Path(options.prompts)) if options.prompts else []
-        verify(load_settings(), prompts, report)
+        examples = probes.read_examples(Path(options.prompts)) if options.prompts else []
+        if path := getattr(options, "save", None):
+            _save(load_settings(), examples, Path(path))
+            report |= {"ok": True, "saved": path}
+        else:
+            verify(load_settings(), examples, report, getattr(options, "accept", ()))
     except StartupError as error:
         report["error"] = {"cause": mask(error.cause), "remedy": error.remedy}
     process.stop_children()  # Stop them before printing, so that the report comes last.
-    if options.json:
-        print(json.dumps(report, indent=2), file=stdout, flush=True)
-    else:
-        _print(report, stdout)
+    reporting.show(report, _verdict(report), stdout, as_json=options.json)
     process.leave(0 if report["ok"] else 1)
 
 
-def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> None:
+def verify(
+    settings: Settings, prompts: list[Any], report: dict[str, Any], accept: Sequence[str] = ()
+) -> None:
     """Compare the worker's answers with those of transformers, and write the results to `report`.
 
-    The engine stops before transformers loads the model, so one GPU is enough.
+    The engine stops before transformers loads the model, so one GPU is enough. `accept` names the
+    variables whose effects are only warnings.
     """
-    service = start(settings)
-    served, criteria = service.gateway.served, _criteria(settings, service.model_config())
+    examples = [one if isinstance(one, probes.Example) else probes.Example(one) for one in prompts]
+    accepted = Deliberate.of(settings, only=accept)
+    # The start must not refuse over a training record, whose findings belong in the report.
+    service = start(settings, replays=False)
+    served, criteria = service.gateway.served, _criteria(settings, service, accepted)
     report |= {"model": served.names[0], "dtype": criteria.dtype, "quantized": criteria.quantized}
-
-    def post(name: str, path: str, body: dict[str, Any]) -> Any:
-        return service.submit(service.gateway.json("POST", path, body | {"model": name})).result()
-
-    kinds: dict[str, Callable[..., generation.Generation | Pooling]] = {
-        "generate": generation.Generation,
-        "embed": functools.partial(Pooling, embeds=True),
-        "classify": functools.partial(Pooling, embeds=False),
-    }
-    if not (task := next((task for task in kinds if task in served.tasks), None)):
+    if not (task := next((task for task in _TASKS if task in served.tasks), None)):
         raise ModelError(f"verify has no probes for the task {', '.join(served.tasks)}.")
-    try:
-        runs = []
-        for name in (served.names[0], *served.adapters):
-            reference = Reference(settings, criteria.dtype, name)
-            comparison = kinds[task](functools.partial(post, name), reference, criteria)
-            comparison.ask(prompts)
-            runs.append((name, reference, comparison))
+    if given := Deliberate.of(settings).sampling:
+        report["notes"].append(f"{given} changes the model's own sampling defaults.")
+
+    for name, path in records.found(settings, service.model).items():
+        model, config, target = service.model, service.model_config(), service.target(name)
+        found = held_to_record.replayed(settings, model, config, target, path, accepted)
+        named = (dataclasses.replace(one, probe=f"record: {one.probe}") for one in found)
+        report["probes"] += reporting.rows(name, named)
+    with _needing_a_reference():
+        runs = [
+            _ask(settings, service, name, task, criteria, examples)
+            for name in (served.names[0], *served.adapters)
+        ]
         service.stop()
-        for name, reference, comparison in runs:
-            logger.info("Running %s through transformers.", name)
-            found = comparison.compare()
-            report["probes"] += [{"model": name} | dataclasses.asdict(one) for one in found]
-            report["notes"] = list(dict.fromkeys([*report["notes"], *reference.notes]))
+        for compare in runs:
+            compare(report)
+    report["ok"] = all(one["ok"] for one in report["probes"])
+    if criteria.quantized:
+        own = [one for one in report["probes"] if _is_drift(one)]
+        report["drift"] = max((one["difference"] for one in own), default=None)
+
+
+def _ask(
+    settings: Settings,
+    service: Supervisor,
+    name: str,
+    task: str,
+    criteria: findings.Criteria,
+    examples: list[probes.Example],
+) -> Callable[[dict[str, Any]], None]:
+    """Send the probes to one model or adapter. Returns the step that adds its rows to a report."""
+    reference, target = Reference(settings, criteria.dtype, name), service.target(name)
+    generation = Generation(target.send, reference, criteria)
+    scored = Scored(target, reference, criteria)
+    pooling = Pooling(target.send, reference, criteria, embeds=task == "embed")
+    (generation if task == "generate" else pooling).ask([one.prompt for one in examples])
+    if task == "generate":
+        scored.ask(examples)
+
+    def compare(report: dict[str, Any]) -> None:
+        logger.info("Running %s through transformers.", name)
+        if task == "generate":
+            model = reference.load()
+            found = generation.compare(model) + scored.compare(model)
+        else:
+            found = pooling.compare()
+        report["probes"] += reporting.rows(name, found)
+        if scored.examples:
+            report.setdefault("examples", []).extend({"model": name} | e for e in scored.examples)
+        notes = [*report["notes"], *reference.notes, scored.note()]
+        report["notes"] = list(dict.fromkeys(filter(None, notes)))
+
+    return compare
+
+
+def _save(settings: Settings, examples: list[probes.Example], path: Path) -> None:
+    """Write a record that is made from the reference. No engine is started."""
+    config = steps.boot(settings, purpose="check").engine.model_config()
+    task = "generate" if config.runner_type == "generate" else "embed"
+    with _needing_a_reference():
+        reference = Reference(settings, str(config.dtype).removeprefix("torch."))
+        task = "classify" if reference.classifies else task
+        content = json.dumps(from_reference.describe(reference, task, examples))
+    try:
+        path.write_text(content, encoding="utf-8")
+    except OSError as error:
+        raise SettingsError(f"--save: cannot write {path} ({error.strerror}).") from None
+
+
+@contextlib.contextmanager
+def _needing_a_reference() -> Iterator[None]:
+    """Report any error in the block as the lack of a reference, since transformers raises any."""
+    try:
+        yield
     except Exception as error:
         logger.debug("The reference failed.", exc_info=True)
         reason = error.cause if isinstance(error, StartupError) else process.describe(error)
@@ -80,49 +140,37 @@ def verify(settings: Settings, prompts: list[Any], report: dict[str, Any]) -> No
             f"There is no reference to compare with: {' '.join(reason.split())[:500]}",
             "verify needs a model that the installed transformers can run from its own files.",
         ) from None
-    report["ok"] = all(one["ok"] for one in report["probes"])
-    if criteria.quantized:
-        drifts = [one["difference"] for one in report["probes"] if one["difference"] is not None]
-        report["drift"] = max(drifts, default=None)
 
 
-def _criteria(settings: Settings, model_config: Any) -> findings.Criteria:
-    def causes(names: list[str]) -> str:
-        """Return a likely cause that lists the settings in `names` that the user has set."""
-        given = {path.partition(".")[0]: origin for path, origin in settings.origins.items()}
-        found = [given[name] for name in names if name in given]
-        return f"{', '.join(found)} differs from the model's own" if found else ""
+def _criteria(settings: Settings, service: Supervisor, accepted: Deliberate) -> findings.Criteria:
+    def cause(*variables: str) -> str:
+        given = ", ".join(filter(None, variables))
+        return given and f"{given} differs from the model's own"
 
-    cache_dtype = settings.engine.get("kv_cache_dtype", "auto")
-    dtype = str(model_config.dtype).removeprefix("torch.")
-    quantized_cache = cache_dtype not in ("auto", "bfloat16", "float16")
-    quantized = bool(model_config.quantization) or quantized_cache
-    return findings.Criteria(dtype, quantized, causes(_CHANGE_NUMBERS), causes(_CHANGE_PROMPTS))
+    config, given = service.model_config(), Deliberate.of(settings)
+    # These two should change no answer, but they choose the code that reads and runs the model.
+    loaders = (settings.origins.get(name, "") for name in ("model_impl", "load_format"))
+    return findings.Criteria(
+        str(config.dtype).removeprefix("torch."),
+        held_to_record.is_quantized(settings, config),
+        cause(given.numbers, *loaders),
+        cause(given.chats),
+        accepted,
+    )
 
 
-def _print(report: dict[str, Any], file: TextIO) -> None:
-    several = len({one["model"] for one in report["probes"]}) > 1
-    rows = [
-        (
-            f"{one['model']}: {one['probe']}" if several else one["probe"],
-            "ok" if one["ok"] else "DIFFERS",
-            "" if one["difference"] is None else f"{one['difference']:.2g}",
-            one["first_difference"],
-            one["cause"],
-        )
-        for one in report["probes"]
-    ]
-    if rows:
-        header = ("Probe", "Result", "Difference", "First difference", "Likely cause")
-        width = 3 if report["ok"] else 5
-        terminal.table([row[:width] for row in rows], header[:width], file=file)
-    lines = list(report["notes"])
-    if error := report.get("error"):
-        lines.append(f"Not verified: {error['cause']} {error['remedy']}".strip())
-    elif report["ok"] and report.get("drift") is not None:
-        drift = f"{report['drift']:.2g}"
-        lines.append(f"Prompts and ends agree. The model is quantized, and drifts by {drift}.")
-    else:
-        verb = "answers" if report["ok"] else "does NOT answer"
-        lines.append(f"In {report['dtype']}, the worker {verb} as the model does in transformers.")
-    print("\n".join(lines), file=file, flush=True)
+def _is_drift(row: dict[str, Any]) -> bool:
+    """Whether a row's difference is one between the worker and the reference on ordinary text."""
+    is_other = row["probe"] in ("long", adapter_effect.NAME) or row["probe"].startswith("record: ")
+    return row["difference"] is not None and not is_other
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if "saved" in report:
+        return f"Wrote {report['saved']}. A worker replays it as training_record.json in the model."
+    if report["ok"] and (drift := report.get("drift")) is not None:
+        return f"Prompts and ends agree. The model is quantized, and drifts by {drift:.2g}."
+    verb = "answers" if report["ok"] else "does NOT answer"
+    warned = report["ok"] and any(one["first_difference"] for one in report["probes"])
+    end = ", apart from the warnings." if warned else "."
+    return f"In {report.get('dtype')}, the worker {verb} as the model does in transformers{end}"

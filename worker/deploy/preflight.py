@@ -99,7 +99,7 @@ def check_model(
     _refuse_files_of_this_machine(settings)
     try:
         with terminal.waiting("Checking the model") as show:
-            if local := _local_settings(settings, model_data, reads_s3):
+            if local := local_settings(settings, model_data, reads_s3):
                 show(local.model)
                 return _checked(local)
     except StartupError as error:
@@ -172,7 +172,7 @@ def _refuse_files_of_this_machine(settings: Settings) -> None:
         terminal.say(f"Warning: the endpoint needs {where} at the same path in its container.")
 
 
-def _local_settings(settings: Settings, model_data: str | None, reads_s3: bool) -> Settings | None:
+def local_settings(settings: Settings, model_data: str | None, reads_s3: bool) -> Settings | None:
     """Replace the container's paths in the settings with locations that this machine can read.
 
     Returns None if the model, its base or its tokenizer has no such location. Adapters in

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from worker.deploy import answers
+from worker.deploy import answers, records
 from worker.deploy import variables as endpoint_variables
 from worker.deploy.answers import Body, Refused, Send
 from worker.deploy.command import DeployError
@@ -15,8 +15,18 @@ class Tried(NamedTuple):
     rows: answers.Rows  # The question and each answer, for the user.
 
 
-def run(send: Send, variables: Variables, components: Mapping[str, Send] | None = None) -> Tried:
-    """Ask the model, the adapters in its `variables`, and those that are SageMaker `components`."""
+def run(
+    send: Send,
+    variables: Variables,
+    components: Mapping[str, Send] | None = None,
+    *,
+    replays: bool = False,
+    model_data: str | None = None,
+) -> Tried:
+    """Ask the model, the adapters in its `variables`, and those that are SageMaker `components`.
+
+    With `replays`, their training records are replayed too. `model_data` is SageMaker's.
+    """
     request, rows = answers.first_request(send)
     listed = endpoint_variables.adapters(variables) or ()
     adapters = {one.name: _to_model(send, one.name) for one in listed} | dict(components or {})
@@ -25,6 +35,8 @@ def run(send: Send, variables: Variables, components: Mapping[str, Send] | None 
             rows.append((name, dict(answers.first_request(to_adapter)[1])["Answer"]))
         except Refused as refusal:
             raise DeployError(f"The adapter {name} does not answer: {refusal}") from None
+    if replays:
+        rows += records.hold_deployment(send, variables, model_data)
     return Tried(request, rows)
 
 

@@ -14,9 +14,12 @@ from worker.engine import finished_totals
 from worker.errors import RequestError, StartupError
 from worker.host import process
 from worker.log import logger
+from worker.model import records
 from worker.platforms import capacity, served_model, warm_up
 from worker.settings import Settings
 from worker.startup import steps
+from worker.verify import held_to_record
+from worker.verify.replay import Target
 from worker.vllm_glue import diagnosis
 
 _T = TypeVar("_T")
@@ -24,10 +27,15 @@ _REPORT_SECONDS = 4  # The time that errors get to reach their callers before th
 _SAMPLE_SECONDS = 5
 
 
-def start(settings: Settings, meanwhile: Callable[[], object] = lambda: None) -> "Supervisor":
-    """Start a worker and warm it up, or raise `StartupError`. `meanwhile` runs during the load."""
+def start(
+    settings: Settings, meanwhile: Callable[[], object] = lambda: None, *, replays: bool = True
+) -> "Supervisor":
+    """Start a worker and warm it up, or raise `StartupError`.
+
+    `meanwhile` runs during the load. With `replays` off, training records are not replayed.
+    """
     service = Supervisor(settings, steps.boot(settings, meanwhile))
-    service.warm_up()
+    service.warm_up(replays=replays)
     return service
 
 
@@ -51,7 +59,7 @@ class Supervisor:
         self._capacity = capacity.Capacity(engine.max_sequences, engine.kv_cache_tokens)
         self._ready = False
 
-    def warm_up(self) -> None:
+    def warm_up(self, *, replays: bool = True) -> None:
         """Begin to watch the engine and send it the first requests, or raise `StartupError`."""
         phases, tokenizer, served = self._booted.phases, self._booted.tokenizer, self.gateway.served
         has_template = bool(tokenizer and tokenizer.report.template != "none")
@@ -59,6 +67,8 @@ class Supervisor:
         try:
             self.submit(served_model.check_body_validators(self.gateway, self._engine.app)).result()
             self.submit(warm_up.run(self.gateway, has_chat_template=has_template)).result()
+            if replays:
+                self._replay_records()
             if self._refusal:
                 raise self._refusal
         except (RequestError, StartupError) as error:
@@ -70,6 +80,24 @@ class Supervisor:
         logger.info("Serving %s with a context of %d tokens.", name, context)
         self._ready = True
         self._cache_saver.start()
+
+    def _replay_records(self) -> None:
+        """Raise `ModelError` if the model or an adapter differs from its training record."""
+        for name, path in records.found(self.settings, self.model).items():
+            target, config = self.target(name), self.model_config()
+            held_to_record.hold_start(self.settings, self.model, config, target, path)
+
+    def target(self, name: str) -> Target:
+        """Return the way to send probes to the model or adapter that is served as `name`."""
+        served = self.gateway.served
+        return Target(
+            lambda route, body: self.submit(self.gateway.json("POST", route, body)).result(),
+            name,
+            served.max_model_len,
+            base=served.names[0] if name in served.adapters else served.base_name,
+            # With this option, asking for a prompt's log-probabilities ends vLLM's engine.
+            scores_prompts=not self.settings.engine.get("kv_sharing_fast_prefill"),
+        )
 
     def concurrency(self) -> int:
         return self.settings.max_concurrency or self._capacity.jobs

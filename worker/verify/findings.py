@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from worker.errors import RequestError
+from worker.verify.deliberate import Deliberate
 
 # By dtype, the largest allowed difference in log-probabilities and, below, the largest allowed
 # distance between unit vectors. docs/verify.md has the measurements behind them.
@@ -16,7 +17,10 @@ VECTOR_TOLERANCES = {"float32": 0.001, "float16": 0.01, "bfloat16": 0.05}
 
 @dataclass
 class Finding:
-    """The result of one probe, which is one row of the report."""
+    """The result of one probe, which is one row of the report.
+
+    A finding that is `ok` and has a `first_difference` is a warning.
+    """
 
     probe: str
     ok: bool = True
@@ -29,6 +33,21 @@ class Finding:
         if self.ok:  # Keep the first failure, since later ones usually follow from it.
             self.ok, self.first_difference, self.cause = False, first_difference, cause
         return self
+
+    def warn(self, first_difference: str, cause: str) -> "Finding":
+        """Note a difference that does not fail the probe. Returns `self`."""
+        if not self.first_difference:
+            self.first_difference, self.cause = first_difference, cause
+        return self
+
+    def differs(self, first_difference: str, cause: str, accepted: str) -> "Finding":
+        """Fail the probe, or only warn if `accepted` names settings that explain the difference."""
+        if accepted:
+            return self.warn(first_difference, f"{accepted} is set")
+        return self.fail(first_difference, cause)
+
+    def __str__(self) -> str:
+        return f"{self.probe}: {self.first_difference} ({self.cause})"
 
 
 @contextlib.contextmanager
@@ -49,6 +68,7 @@ class Criteria:
     quantized: bool
     engine_causes: str  # Names the user's settings that change the model's numbers, or is "".
     prompt_causes: str  # Names the user's settings that change the prompt, or is "".
+    accepted: Deliberate = Deliberate()  # noqa: RUF009 (frozen)
 
     @property
     def tolerance(self) -> float:
@@ -59,13 +79,17 @@ class Criteria:
         return not math.isfinite(difference) or (difference > tolerance and not self.quantized)
 
     def compare_ids(
-        self, finding: Finding, served: list[int], right: list[int], tokenizer: Any
+        self,
+        finding: Finding,
+        served: list[int],
+        right: list[int],
+        tokenizer: Any,
+        chat: bool = False,
     ) -> None:
         """Fail the finding if the worker's prompt ids (`served`) differ from `right`."""
         if served == right:
             return
-        pairs = enumerate(zip(served, right, strict=False))
-        at = next((at for at, (a, b) in pairs if a != b), min(len(served), len(right)))
+        at = first_difference(served, right)
         got, want = (show(tokenizer, ids[at]) if ids[at:] else "nothing" for ids in (served, right))
         if served[1:] == right or served == right[1:]:
             cause = "a start token too many or too few"
@@ -73,7 +97,14 @@ class Criteria:
             cause = "the tokenizer closes the prompt with an end token"
         else:
             cause = self.prompt_causes or "the chat template or the tokenizer is read differently"
-        finding.fail(f"prompt token {at + 1} is {got}, not {want}", cause)
+        accepted = self.accepted.chats if chat else self.accepted.texts
+        finding.differs(f"prompt token {at + 1} is {got}, not {want}", cause, accepted)
+
+
+def first_difference(first: list[int], second: list[int]) -> int:
+    """Return the first place at which two lists of ids differ, or at which one of them ends."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def show(tokenizer: Any, token: int) -> str:

@@ -63,29 +63,19 @@ class Generation:
             with recording(self._findings, "sampling defaults") as finding:
                 self._check_sampling_defaults(finding, usual)
 
-    def compare(self) -> list[Finding]:
+    def compare(self, model: Any = None) -> list[Finding]:
         """Compare the answers that `ask` collected with transformers, and return the report's rows.
 
-        This loads the model in transformers, and computes its log-probabilities for the tokens that
-        the worker generated.
+        This computes the reference's log-probabilities for the tokens that the worker generated.
+        `model` is the result of `Reference.load`, which is called here if it is not given.
         """
-        reference, model = self._reference, self._reference.load()
-        adapted, plain, effects = [], [], []
+        reference, model = self._reference, model or self._reference.load()
         for finding, probe, answer in self._answers:
             expected = reference.prompt_ids(probe.prompt)
-            self._criteria.compare_ids(finding, answer.prompt_ids, expected, reference.tokenizer)
-            table = _logprobs(model, answer)
-            self._compare_numbers(finding, answer, table)
-            ends = reference.ends(chat=not isinstance(probe.prompt, str))
-            self._compare_end(finding, answer, ends)
-            if reference.adapters:
-                with model.disable_adapter():
-                    base = _logprobs(model, answer)
-                adapted += _differences(answer, table)
-                plain += _differences(answer, base)
-                effects.append(float((table - base).abs().max()))
-        if effects:
-            self._findings.append(_adapter_effect(fmean(adapted), fmean(plain), max(effects)))
+            chat, tokenizer = not isinstance(probe.prompt, str), reference.tokenizer
+            self._criteria.compare_ids(finding, answer.prompt_ids, expected, tokenizer, chat)
+            self._compare_numbers(finding, answer, _logprobs(model, answer))
+            self._compare_end(finding, answer, reference.ends(chat=chat))
         return self._findings
 
     def _answer(self, prompt: str | Messages, *, logprobs: bool = False, **fields: Any) -> Answer:
@@ -124,7 +114,8 @@ class Generation:
         for token, fields, cause in cases:
             answer = self._answer(prompt, max_tokens=2, logit_bias={str(token): 100}, **fields)
             if answer.ids[:1] == [token] and len(answer.ids) > 1:
-                finding.fail(f"it goes on after {show(tokenizer, token)}", cause)
+                what = f"it goes on after {show(tokenizer, token)}"
+                finding.differs(what, cause, self._criteria.accepted.chats)
 
     def _check_sampling_defaults(self, finding: Finding, prompt: str | Messages) -> None:
         """Check that the worker's sampling defaults are those in generation_config.json.
@@ -143,7 +134,7 @@ class Generation:
             if at := next((at for at, (ours, theirs) in pairs if ours != theirs), None):
                 what = f"token {at} differs from that drawn with the model's own values"
                 cause = "generation_config.json is not applied, or a setting overrides it"
-                finding.fail(what, cause)
+                finding.differs(what, cause, self._criteria.accepted.sampling)
 
     def _compare_numbers(self, finding: Finding, answer: Answer, table: Any) -> None:
         criteria, differences = self._criteria, _differences(answer, table)
@@ -158,20 +149,23 @@ class Generation:
             cause = "vLLM reads the weights or the config differently"
             if self._reference.adapters:
                 cause = "the adapter is not applied as peft applies it"
-            finding.fail(f"token {at + 1} {what}", criteria.engine_causes or cause)
+            cause = criteria.engine_causes or cause
+            finding.differs(f"token {at + 1} {what}", cause, criteria.accepted.numbers)
 
     def _compare_end(self, finding: Finding, answer: Answer, ends: set[int]) -> None:
         """Fail the finding if the answer runs past an end token or stops without one."""
-        tokenizer = self._reference.tokenizer
+        tokenizer, accepted = self._reference.tokenizer, self._criteria.accepted
         for at, token in enumerate(answer.ids[:-1], 1):
             if token in ends:
-                finding.fail(f"it goes on after token {at}, {show(tokenizer, token)}", _NOT_EOS)
+                what = f"it goes on after token {at}, {show(tokenizer, token)}"
+                finding.differs(what, _NOT_EOS, accepted.chats)
         # A turn may also end with a marker of several tokens, or with the base model's end token.
         # Both usually end in ">".
         last = answer.ids[-1]
         marked = tokenizer.decode(answer.ids).rstrip().endswith(">")
         if answer.stopped and last not in ends and not marked:
-            finding.fail(f"it ends early, at {show(tokenizer, last)}", "a further end token is set")
+            what = f"it ends early, at {show(tokenizer, last)}"
+            finding.differs(what, "a further end token is set", accepted.chats or accepted.sampling)
 
 
 def _logprobs(model: Any, answer: Answer) -> Any:
@@ -190,17 +184,3 @@ def _differences(answer: Answer, table: Any) -> list[float]:
         fmean(abs(value - float(row[token])) for token, value in step.items() if value > -9999)
         for step, row in zip(answer.logprobs, table, strict=True)
     ]
-
-
-def _adapter_effect(from_adapted: float, from_base: float, largest_effect: float) -> Finding:
-    """Check that the adapter changes the model, and that the worker applies it.
-
-    `from_adapted` and `from_base` are the worker's mean differences from the reference with and
-    without the adapter. `largest_effect` is the most that the adapter changes the reference.
-    """
-    finding = Finding("differs from the base", difference=from_base)
-    if not largest_effect:
-        return finding.fail("it does not", "the adapter changes nothing: it was saved untrained")
-    if from_base < from_adapted / 2:
-        return finding.fail("it answers as the base does", "the adapter is not applied")
-    return finding

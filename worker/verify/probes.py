@@ -32,6 +32,14 @@ class Probe:
     prompt: str | Messages
 
 
+@dataclass(frozen=True)
+class Example:
+    """One of the user's prompts. A training example also has the answer that it was to teach."""
+
+    prompt: str | Messages
+    answer: str = ""
+
+
 def built_in(added: dict[str, list[str]], start: str, *, chats: bool) -> list[Probe]:
     """Return the built-in probes. `chats` says whether the model has a chat template.
 
@@ -59,6 +67,11 @@ def from_prompts(prompts: list[str | Messages], *, chats: bool) -> list[Probe]:
 
 
 def read(path: Path) -> list[str | Messages]:
+    """Return the prompts in the file of `--prompts`, without their answers."""
+    return [one.prompt for one in read_examples(path)]
+
+
+def read_examples(path: Path) -> list[Example]:
     """Read the file of `--prompts`: plain lines, JSON lines, or one JSON array."""
     text = read_text(path, "--prompts")
     kind = path.suffix.lower()
@@ -75,7 +88,7 @@ def read(path: Path) -> list[str | Messages]:
                 entries.append((where, _parsed(line, where) if is_json else line))
     if not 0 < len(entries) <= MAX_PROMPTS:
         raise SettingsError(f"{path} has {len(entries)} prompts.", f"Give 1 to {MAX_PROMPTS}.")
-    return [_prompt(item, where) for where, item in entries]
+    return [_example(item, where) for where, item in entries]
 
 
 def _parsed(text: str, where: str) -> Any:
@@ -85,15 +98,18 @@ def _parsed(text: str, where: str) -> Any:
         raise SettingsError(f"--prompts: {where} is not valid JSON: {error}.", _FORMS) from None
 
 
-def _prompt(item: Any, where: str) -> str | Messages:
+def _example(item: Any, where: str) -> Example:
+    answer: Any = ""
     if isinstance(item, dict):
         fields = {key.lower(): value for key, value in item.items()}
-        item = fields.get("messages") or fields.get("prompt")
+        item, answer = fields.get("messages") or fields.get("prompt"), fields.get("completion")
     if isinstance(item, str) and item:
-        return item
-    # A training example ends with the assistant's answer. Drop it, so that the model answers.
+        return Example(item, answer if isinstance(answer, str) else "")
     if _is_chat(item):
-        return list(item[:-1] if len(item) > 1 and item[-1]["role"] == "assistant" else item)
+        item = item + answer if _is_chat(answer) else item
+        if len(item) > 1 and item[-1]["role"] == "assistant":
+            return Example(item[:-1], item[-1]["content"])
+        return Example(item)
     raise SettingsError(f"--prompts: {where} is neither a text nor messages with text.", _FORMS)
 
 

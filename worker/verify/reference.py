@@ -13,14 +13,15 @@ from typing import Any
 
 from worker.errors import ModelError, StartupError, reraise_if_ours
 from worker.log import logger
+from worker.model import training_release
 from worker.model.resolve import ModelFiles, find_model
 from worker.settings import Settings
 from worker.storage import files
 from worker.storage.source import Source
-from worker.tokenization import chat_template, role_tokens, tokenizer_checks, turns
+from worker.tokenization import chat_template, role_tokens, saved_ids, tokenizer_checks, turns
 from worker.tokenization.old_code import replacement
 from worker.verify.probes import Messages
-from worker.weights import check_result, headers, merge
+from worker.weights import check_result, headers, merge, sentence_modules
 
 _MEDIA_TOKEN = re.compile(r"image|video|audio|vision|img", re.IGNORECASE)
 
@@ -44,18 +45,17 @@ class Reference:
         logger.disabled = True
         try:
             found = _find_own_files(settings)
-            # Tensors have not been repaired yet, so a repair key here means a rewrite as a Llama.
-            is_rewritten = bool(found.base.repair_key)
             self._original_adapter_keys = {one.repair_key for one in found.adapters()}
             # Remember the files as they are now, because `check_tensors` points the sources at
             # repaired copies.
             self._own_base = dataclasses.replace(found.base), found.weights
             self._tokenizer_folder = found.tokenizer.folder
             self._template_folders = [one.folder for one in (found.adapter, found.tokenizer) if one]
+            self._release = training_release.find(settings, found.model)
             found.check_tensors(fetch=False)
         finally:
             logger.disabled = False
-        if is_rewritten:
+        if found.is_rewritten:
             self.notes.append(
                 "The reference is the model rewritten as a Llama, because its own code needs an "
                 "older transformers. The rewriting itself is not verified."
@@ -76,9 +76,12 @@ class Reference:
             self.notes.append("The reference runs the tokenizer's code as transformers 4.33 did.")
             folder = adapted
         loaded = transformers.AutoTokenizer.from_pretrained(folder, **self._trust)
+        kind = saved_ids.declared_class(loaded, folder)
         if tokenizer_checks.is_mislabelled(loaded, folder):
             self.notes.append("The reference reads tokenizer.json: the declared class loses text.")
-            return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+            loaded = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        if not self._release.rebuilds:
+            saved_ids.restore(loaded, folder, kind)
         return loaded
 
     @cached_property
@@ -119,6 +122,13 @@ class Reference:
             if text:
                 return str(text)
         return None
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the model, or the head that its adapter brings, is a sequence classifier."""
+        heads = [merge.auto_class(one.json("adapter_config.json")) for one in self.adapters]
+        names = [*filter(None, heads), *(self.config.get("architectures") or ())]
+        return any(name.endswith("ForSequenceClassification") for name in names)
 
     @property
     def start_text(self) -> str:
@@ -172,6 +182,17 @@ class Reference:
         source.fetch(weights)
         return source.folder
 
+    def modules_folder(self) -> Path:
+        """Return the folder whose modules.json says how the model pools, with its modules' weights.
+
+        That is the served adapter's folder if it has such a file, else the base model's.
+        """
+        for source in reversed(self.adapters):
+            if "modules.json" in source.listing:
+                source.fetch(sentence_modules.weight_files(source.listing))
+                return source.folder
+        return self.own_folder()
+
     def load(self, auto_class: str | None = None) -> Any:
         """Load the model with its adapters, on the GPU if there is one.
 
@@ -222,7 +243,8 @@ class Reference:
             name = task or name
             options |= merge.head_options(self._shapes(self.adapters[0])) if task else {}
         loader = getattr(transformers, name, transformers.AutoModelForCausalLM)
-        return loader.from_pretrained(folder, **options, **self._trust)  # type: ignore[no-any-return]
+        with merge.without_adapter(folder) as alone:
+            return loader.from_pretrained(alone, **options, **self._trust)  # type: ignore[no-any-return]
 
     def _shapes(self, adapter: Source) -> dict[str, Any]:
         found = headers.read(adapter, files.adapter_weights(adapter.listing))

@@ -63,11 +63,11 @@ class Pooling:
         for finding, texts, values in self._answers:
             with torch.no_grad():
                 output = model(**reference.tokenizer(*texts, return_tensors="pt").to(model.device))
-                right = self._vector(model, output) if self._embeds else output.logits[0]
+                right = pooled(reference, model, output) if self._embeds else output.logits[0]
             served, right = torch.tensor(values), right.float().cpu()
             if served.shape != right.shape:
                 what = f"it has {len(served)} values, not {len(right)}"
-                finding.fail(what, criteria.engine_causes)
+                finding.differs(what, criteria.engine_causes, criteria.accepted.numbers)
                 continue
             if self._embeds:
                 served, right = normalize(served, dim=0), normalize(right, dim=0)
@@ -76,33 +76,34 @@ class Pooling:
                 at = int((served - right).abs().argmax())
                 what = f"value {at + 1} is {served[at]:.4f}, not {right[at]:.4f}"
                 cause = "vLLM pools, or reads the weights, differently"
-                finding.fail(what, criteria.engine_causes or cause)
+                finding.differs(what, criteria.engine_causes or cause, criteria.accepted.numbers)
         return self._findings
 
-    def _vector(self, model: Any, output: Any) -> Any:
-        """Pool the hidden states as sentence-transformers' modules.json says.
 
-        Without that file, pool as vLLM does by default: the last token of a decoder, else the
-        first.
-        """
-        states, folder = output.last_hidden_state[0].float().cpu(), self._reference.own_folder()
-        first, last = states[0], states[-1]
-        pooled = {"cls": first, "mean": states.mean(0), "max": states.amax(0), "last": last}
-        decodes = any(getattr(module, "is_causal", False) for module in model.modules())
-        vector = last if decodes else first
-        listed = folder / "modules.json"
-        for module in json.loads(listed.read_bytes()) if listed.is_file() else ():
-            kind = module["type"].rpartition(".")[2]
-            config = files.read_json(folder / module["path"] / "config.json")
-            if kind == "Pooling":
-                flags = [key for key in config if key.startswith("pooling_mode_") and config[key]]
-                mode = str(config.get("pooling_mode") or flags[0]).removeprefix("pooling_mode_")
-                vector = next(pooled[name] for name in pooled if mode.startswith(name))
-            elif kind == "Dense":
-                vector = _dense(folder / module["path"], config, vector)
-            elif kind not in ("Transformer", "Normalize"):
-                raise ModelError(f"The reference cannot run the module {module['type']}.")
-        return vector
+def pooled(reference: Reference, model: Any, output: Any) -> Any:
+    """Pool the hidden states as sentence-transformers' modules.json says.
+
+    Without that file, pool as vLLM does by default: the last token of a decoder, else the
+    first.
+    """
+    states, folder = output.last_hidden_state[0].float().cpu(), reference.modules_folder()
+    first, last = states[0], states[-1]
+    modes = {"cls": first, "mean": states.mean(0), "max": states.amax(0), "last": last}
+    decodes = any(getattr(module, "is_causal", False) for module in model.modules())
+    vector = last if decodes else first
+    listed = folder / "modules.json"
+    for module in json.loads(listed.read_bytes()) if listed.is_file() else ():
+        kind = module["type"].rpartition(".")[2]
+        config = files.read_json(folder / module["path"] / "config.json")
+        if kind == "Pooling":
+            flags = [key for key in config if key.startswith("pooling_mode_") and config[key]]
+            mode = str(config.get("pooling_mode") or flags[0]).removeprefix("pooling_mode_")
+            vector = next(modes[name] for name in modes if mode.startswith(name))
+        elif kind == "Dense":
+            vector = _dense(folder / module["path"], config, vector)
+        elif kind not in ("Transformer", "Normalize"):
+            raise ModelError(f"The reference cannot run the module {module['type']}.")
+    return vector
 
 
 def _dense(folder: Path, config: dict[str, Any], vector: Any) -> Any:

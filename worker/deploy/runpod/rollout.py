@@ -163,7 +163,8 @@ class _Rollout:
         client = Client(self._api, endpoint)
         if self._plan.existing:
             client.wait_for_release()
-        return trial.run(client.send, versions.variables_of(endpoint))
+        replays = not getattr(self._options, "skip_model_check", False)
+        return trial.run(client.send, versions.variables_of(endpoint), replays=replays)
 
     def _try_or_undo(self, endpoint: Json, body: Json) -> trial.Tried:
         existing = self._plan.existing

@@ -135,7 +135,10 @@ def _roll_out(options: argparse.Namespace, plan: Plan) -> tuple[Plan, trial.Trie
     with command.saying_what_is_left(resources.command_line("delete", spec)) as left:
         while True:
             try:
-                return plan, Rollout(plan, left).run(tries=not options.skip_request)
+                rollout = Rollout(
+                    plan, left, replays=not getattr(options, "skip_model_check", False)
+                )
+                return plan, rollout.run(tries=not options.skip_request)
             except (DeployError, *resources.ERRORS) as error:
                 if "ResourceLimitExceeded" not in str(error):
                     raise

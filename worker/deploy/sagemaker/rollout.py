@@ -50,7 +50,8 @@ def deploy(options: Options, requests: dict[str, Any], left: list[str]) -> None:
 
 
 class Rollout:
-    def __init__(self, plan: Plan, left: list[str]) -> None:
+    def __init__(self, plan: Plan, left: list[str], *, replays: bool = False) -> None:
+        self._replays = replays  # Whether to replay training records on the new version.
         self._plan, self._left, self._spec, self._name = plan, left, plan.spec, plan.spec.name
         self._sagemaker = resources.client("sagemaker", plan.spec)
         self._keeps_versions = programs.of(plan.spec).keeps_versions
@@ -115,7 +116,10 @@ class Rollout:
             raise DeployError(f"{self._name} was deleted meanwhile.")
         client = invoke.Client(self._spec, now.config)
         adapters = {name: invoke.Client(self._spec, {}, name).send for name in now.adapters}
-        return trial.run(client.send, self._spec.variables, adapters)
+        spec, replays = self._spec, self._replays
+        return trial.run(
+            client.send, spec.variables, adapters, replays=replays, model_data=spec.model_data
+        )
 
     def _check(self) -> None:
         for request in self._components:
