@@ -55,6 +55,23 @@ def test_a_base_on_which_an_unnamed_adapter_fails_is_undone(site):
 
 
 @on_components
+def test_an_update_whose_end_could_not_be_awaited_is_undone(site, monkeypatch):
+    site.deploy(*ADAPTERS)
+    before, call = (site.env(), adapters(site)), botocore.client.BaseClient._make_api_call
+    site.stand_in.next_statuses, faults = ["Updating"] * 5 + ["InService"], ["Throttling"]
+
+    def throttled_once(client, operation, given):
+        if site.stand_in.calls[-1][0] == "UpdateInferenceComponent" and faults:
+            raise ClientError({"Error": {"Code": faults.pop()}}, operation)
+        return call(client, operation, given)
+
+    monkeypatch.setattr(botocore.client.BaseClient, "_make_api_call", throttled_once)
+    result = site.deploy("--adapter=sql=s3://b/sql-2.tar.gz", A=1)
+    site.settle()
+    assert "Throttling" in result.error and (site.env(), adapters(site)) == before
+
+
+@on_components
 def test_new_files_of_an_adapter_are_a_change(site):
     s3 = boto3.client("s3")
     s3.create_bucket(Bucket="bucket")

@@ -76,7 +76,7 @@ def show_one(status: Status, *, as_json: bool) -> None:
         ("Rollback", "possible" if status.can_roll_back else "no previous version"),
         *(("Note", note) for note in status.notes),
     ]
-    terminal.table([row for row in rows if row[1]])
+    print(terminal.columns([row for row in rows if row[1]]))  # A table would break the URL.
 
 
 def show_all(statuses: Sequence[Status], also_billed: Sequence[str], *, as_json: bool) -> None:

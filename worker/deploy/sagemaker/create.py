@@ -292,7 +292,8 @@ def _report(spec: EndpointSpec, config: resources.Json, tried: trial.Tried | Non
     hint = resources.command_line("invoke", spec) + " Hello"
     if "InferenceComponentName" in client.target and not programs.of(spec).detects_endpoint_kind:
         hint += f" --component {spec.name}"
-    terminal.table([*about, *(tried.rows if tried else ()), ("Try", hint)])
+    # A table would break the long URLs over lines, so that they could not be copied.
+    print(terminal.columns([*about, *(tried.rows if tried else ()), ("Try", hint)]), flush=True)
     if tried:
         region = client.runtime.meta.region_name
         code = snippets.sagemaker(region, client.target, client.folder, tried.request)

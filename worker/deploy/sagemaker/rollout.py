@@ -58,7 +58,7 @@ class Rollout:
         self._before = before = None if not plan.before or plan.before.has_failed else plan.before
         self._components = plan.requests.get("CreateInferenceComponent", [])
         self._scale = before and scaling.current_scale(plan.spec, before.endpoint)
-        self._has_touched_scaling = False
+        self._has_sent = self._has_touched_scaling = False
         self._overwritten: dict[str, str | None] = {}  # Each adapter just before it was sent.
 
         places = {
@@ -100,7 +100,7 @@ class Rollout:
         except _FAILURES as failure:
             message = self._explain(failure, watch, began)
             try:
-                message += self._undo()
+                message += self._undo(waits=self._has_sent and not isinstance(failure, FailedStart))
             except _FAILURES as error:
                 message += f" The update was not undone: {error}"
             if message == str(failure):
@@ -157,6 +157,7 @@ class Rollout:
                 )
             if pending:
                 sagemaker.add_tags(ResourceArn=before.endpoint["EndpointArn"], Tags=pending)
+            self._has_sent = True
             if self._config:
                 self._has_touched_scaling = hosting.changes_type(before.config, self._config)
                 hosting.update(spec, self._config, before, watch)
@@ -217,9 +218,14 @@ class Rollout:
                 return f"{failure} {cause}"
         return str(failure)
 
-    def _undo(self) -> str:
-        """Put back what this deployment has changed. Returns a sentence for the user, or ""."""
+    def _undo(self, *, waits: bool) -> str:
+        """Put back what this deployment has changed. Returns a sentence for the user, or "".
+
+        It `waits` for an update that is under way and may still succeed.
+        """
         before, old, new, outcome = self._before, self._old, self._new, ""
+        if before and waits:
+            self._settle()
         if before and old.model and (now := self._read()):
             if self._is_busy(now) and not self._has_taken_effect(now):
                 terminal.say("The previous version serves on while SageMaker ends the update.")
@@ -253,11 +259,7 @@ class Rollout:
     def _go_back(self) -> None:
         sagemaker, old = self._sagemaker, self._old
         terminal.say("Going back to the previous version.")
-        wait(sagemaker, self._name)
-        for name in (
-            (self._name, *old.adapters) if self._spec.components or self._components else ()
-        ):
-            components.settled(sagemaker, name)
+        self._settle()
         if not (now := self._read()) or not self._has_taken_effect(now):
             return
         live = versions.live(now, list(old.adapters))
@@ -271,6 +273,12 @@ class Rollout:
             config = sagemaker.describe_endpoint_config(EndpointConfigName=old.config)
             self._has_touched_scaling |= hosting.changes_type(now.config, config)
             hosting.update(self._spec, config, now, lambda: None)
+
+    def _settle(self) -> None:
+        wait(self._sagemaker, self._name)
+        if self._before and resources.has_components(self._before.config):
+            for name in (self._name, *self._old.adapters):
+                components.settled(self._sagemaker, name)
 
     def _put_adapters(self, places: dict[str, str | None]) -> None:
         for name, uri in places.items():
