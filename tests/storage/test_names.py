@@ -10,6 +10,7 @@ import pytest
 from tests.harness.hub import COMMIT, Hub
 from tests.harness.proxy import Fault
 from tests.harness.stores import contents, packed, weights, write_model
+from worker.deploy import pins
 from worker.errors import ModelError
 from worker.vllm_glue import engine_options
 
@@ -194,3 +195,13 @@ def test_a_revision_that_an_adapter_names_is_named_in_the_error(store, tmp_path,
     assert store.plan(MODEL_NAME=adapter, BASE_MODEL_REVISION="main").weights
     with pytest.raises(ModelError, match="revision 'gone'"):
         store.plan(MODEL_REVISION="gone")
+
+
+def test_deploy_pins_a_folder_of_a_repository_or_of_an_archive(store):
+    store = store("archive")
+    whole, folder = (pins.s3_version([f"s3://models/m.tar.gz{inner}"]) for inner in ("", "/a"))
+    assert whole == folder is not None
+    settings = store.plan(MODEL_NAME=store.folder).settings
+    name, commit = pins._commit(settings, f"hf://org/run@{COMMIT}/model", None, "model")
+    assert (name, commit) == ("hf://org/run/model", COMMIT)
+    assert pins._with_revision(name, commit) == f"hf://org/run@{COMMIT}/model"

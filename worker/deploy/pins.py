@@ -71,7 +71,7 @@ def of_adapters(edit: Edit, settings: Settings, longest: float) -> Variables:
     if not any(
         one.is_3d_lora_weight or re.search(r"[\s,=]", one.name + one.path) for one in modules
     ):
-        places = {m.name: f"hf://{m.path}@{m.revision}" if m.revision else m.path for m in modules}
+        places = {m.name: _with_revision(m.path, m.revision) for m in modules}
         forms.append(",".join(map("=".join, places.items())))
     if not (short_enough := [text for text in forms if len(text.encode()) <= longest]):
         terminal.say(
@@ -79,6 +79,11 @@ def of_adapters(edit: Edit, settings: Settings, longest: float) -> Variables:
         )
         return edit.variables
     return endpoint_variables.overlaid(edit.variables, {"LORA_MODULES": short_enough[0]})
+
+
+def _with_revision(name: str, revision: str | None) -> str:
+    address = hub_address.read(name, revision, "LORA_MODULES") if revision else None
+    return address.uri() if address else name
 
 
 def of_s3(edit: Edit, settings: Settings, model_data: str | None) -> Variables:
@@ -95,7 +100,8 @@ def s3_version(names: Iterable[str | None]) -> str | None:
     """Return a digest of the objects at those `names` that are in S3 and can be listed."""
     listings = []
     for name in (name for name in names if name and name.startswith("s3://")):
-        bucket, _, key = name.removeprefix("s3://").partition("/")
+        packed, inner = archive.split(name)  # The name may be that of a folder in an archive.
+        bucket, _, key = (packed if inner else name).removeprefix("s3://").partition("/")
         client = s3_client.Client(bucket, name)
         read = functools.partial(client.list, key and key.rstrip("/") + "/")
         if key.endswith(archive.SUFFIXES):
@@ -117,7 +123,7 @@ def commits(variables: Variables) -> dict[str, str]:
     for setting, revision in _REVISIONS.items():
         found.setdefault(value(setting) or f"the {setting.replace('_', ' ')}", value(revision))
     for one in endpoint_variables.adapters(variables) or ():
-        found[one.name] = one.revision or one.path.partition("@")[2]
+        found[one.name] = one.revision or one.path.partition("@")[2].partition("/")[0]
     return {name: commit for name, commit in found.items() if _COMMIT.fullmatch(commit)}
 
 
@@ -132,13 +138,13 @@ def _commit(
 ) -> tuple[str, str] | None:
     """Return the repository and the commit that a name stands for now, if it is on the Hub."""
     variable = settings.variable(setting)
-    if not (address := hub_address.parse(name, revision, variable)):
+    if not (address := hub_address.read(name, revision, variable)):
         return None
-    repository, revision = address[0], address[1] or "main"
+    repository, revision = address.name, address.revision or "main"
     if _COMMIT.fullmatch(revision):
         return repository, revision
     # The cache is not used, because its commit may be an old one.
-    hub = hub_client.Client(settings, repository, variable)
+    hub = hub_client.Client(settings, address.repo, variable)
     try:
         info, _ = Retries(settings.download_retry_window).call(
             lambda: hub.describe(revision, hub_client.TIMEOUT_SECONDS)

@@ -135,7 +135,7 @@ class Repository:
         listing = record["files"] if record else files.listing(snapshot / folder)
         listing = files.below(listing, folder) if record and folder else listing
         source = Source(self.name, self.variable, snapshot / folder, listing, snapshot.name)
-        source.name, source.subfolder = f"{self.name}/{folder}".rstrip("/"), folder
+        source.name, source.subfolder = self._address.name, folder
         source.address, source.healed = self._address.uri(), healed
         if record:
             source.pipeline_tag = record.get("pipeline_tag")

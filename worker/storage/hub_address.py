@@ -26,6 +26,11 @@ class Address(NamedTuple):
     revision: str | None = None
     folder: str = ""  # The folder of the repository that holds the model, if not its root.
 
+    @property
+    def name(self) -> str:
+        """The shortest name for the repository or its folder, without the revision."""
+        return self._replace(revision=None).uri() if self.folder else self.repo
+
     def uri(self) -> str:
         revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
         return f"hf://{self.repo}{revision}/{quote(self.folder)}".rstrip("/")

@@ -40,6 +40,9 @@ def _declines(error: Exception) -> bool:
     ]
     if isinstance(error, jinja2.TemplateError) or "<template>" in modules:
         return True
+    # A parser that is made for one class of tokenizer asks others for an attribute that they lack.
+    if type(error) is AttributeError and modules[-1].startswith("transformers.tokenization"):
+        return True
     # A parser raises these itself if its marker is not in the vocabulary, for example.
     is_refusal = type(error) in (RuntimeError, ValueError, NotImplementedError)
     return is_refusal and modules[-1].startswith(_PARSER_MODULES)
