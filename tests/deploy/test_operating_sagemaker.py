@@ -128,10 +128,14 @@ def test_a_type_without_capacity_or_quota_is_passed_over(site, price_list):
     shown = json.loads(site.deploy("--dry-run").stdout)
     assert shown["usd_per_hour"] == 0.9
     site.stand_in.sold_out, site.stand_in.no_quota = {"ml.g6.xlarge"}, {"ml.g5.xlarge"}
-    price_list.hosting["us-east-1"]["ml.g6.xlarge"] = 1.4
+    price_list.hosting["us-east-1"] |= {
+        "ml.g6.xlarge": 1.4,
+        "ml.g5.xlarge": 1.5,
+        "ml.g6e.xlarge": 2.6,
+    }
     assert "no quota for ml.g5.xlarge" in site.deploy().stderr
     assert types(site.stand_in) == ["ml.g6.xlarge", "ml.g6e.xlarge"]
-    assert site.json("status")["usd_per_hour"] == 2.605
+    assert site.json("status")["usd_per_hour"] == 2.6
     assert site.stand_in.inventory() == [1, 1, 1, 0]
     result = site.deploy(site.small)
     assert "AWS has no ml.g6.xlarge free" in result.error and "--cuda" not in result.all
