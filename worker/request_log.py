@@ -5,12 +5,12 @@ docs/operating.md describes its fields.
 """
 
 import functools
-import json
 import os
 import sys
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
 from worker.errors import RequestError
@@ -61,29 +61,23 @@ class Entry:
         self._is_due = False
         for key in list(self._running):
             self._finish(key, "abort")
-        total = self._total
-        began = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(self._began_at))
-        first_token = total and total.first_token_at and total.first_token_at - self._began_at
-        line = {
-            "event": "request",
-            "format": _FORMAT,
-            "time": f"{began}.{int(self._began_at % 1 * 1000):03}Z",
-            "id": self.id,
-            "engine_id": total and total.id[:_LONGEST_TEXT],
-            "route": self.route and self.route[:_LONGEST_TEXT],
-            "model": self.model,
-            "status": status,
-            "error": error and error.kind,
-            "finish_reason": ",".join(sorted(self._finish_reasons)) or None,
-            "prompt_tokens": total and total.prompt_tokens,
-            "cached_tokens": total and total.cached_tokens,
-            "completion_tokens": total and total.completion_tokens,
-            "queue_ms": _milliseconds(total and total.queue_seconds),
-            "time_to_first_token_ms": _milliseconds(first_token),
-            "duration_ms": _milliseconds(time.monotonic() - self._began),
-        }
-        # With "[" escaped, a caller's id cannot pass for a message that begins "[llm-worker]".
-        sys.stderr.write(json.dumps(line).replace("[", "\\u005b") + "\n")
+        total, began_at = self._total, self._began_at
+        tokens = total[1:4] if total else ("null",) * 3
+        first_token = total and total.first_token_at and total.first_token_at - began_at
+        # The line is formatted here, because `json.dumps` is slower.
+        sys.stderr.write(
+            f'{{"event": "request", "format": {_FORMAT}, '
+            f'"time": "{_second(int(began_at))}.{int(began_at % 1 * 1000):03}Z", '
+            f'"id": {_text(self.id)}, "engine_id": {_text(total and total.id)}, '
+            f'"route": {_text(self.route)}, "model": {_text(self.model)}, "status": {status}, '
+            f'"error": {_text(str(error.kind) if error else None)}, '
+            f'"finish_reason": {_text(",".join(sorted(self._finish_reasons)))}, '
+            f'"prompt_tokens": {tokens[0]}, "cached_tokens": {tokens[1]}, '
+            f'"completion_tokens": {tokens[2]}, '
+            f'"queue_ms": {_milliseconds(total and total.queue_seconds)}, '
+            f'"time_to_first_token_ms": {_milliseconds(first_token)}, '
+            f'"duration_ms": {_milliseconds(time.monotonic() - self._began)}}}\n'
+        )
 
 
 # The entry of the request that is being served; None for the worker's own, or without REQUEST_LOG.
@@ -115,5 +109,15 @@ def _sum(a: Usage, b: Usage) -> Usage:
     )
 
 
-def _milliseconds(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds * 1000, 1)
+@functools.lru_cache(maxsize=64)
+def _second(unix_time: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(unix_time))
+
+
+def _text(text: str | None) -> str:
+    """Return the text as JSON. With "[" escaped, it cannot pass for a "[llm-worker]" message."""
+    return encode_basestring_ascii(text[:_LONGEST_TEXT]).replace("[", "\\u005b") if text else "null"
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "null" if seconds is None else f"{seconds * 1000:.1f}"
