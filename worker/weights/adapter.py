@@ -78,9 +78,11 @@ def locate_model(settings: Settings, **hub_options: bool) -> tuple[Source | None
             logger.warning("BASE_MODEL has no effect: %s is not an adapter.", named.name)
         return None, named
     has_model = "config.json" in named.listing and files.weights(named.folder, named.listing)
-    if has_model and not settings.base_model:
-        # The base install has no numpy to tell with. It only plans, and the sizes are the same.
-        if not importlib.util.find_spec("numpy") or hub_options.get("config_only"):
+    # The base install has no numpy to tell with. It only plans, and the sizes are the same, unless
+    # MERGE_ADAPTER asks for a merge, which needs more memory and disk.
+    only_plans = hub_options.get("config_only") or not importlib.util.find_spec("numpy")
+    if has_model and not settings.base_model and not (only_plans and settings.merge_adapter):
+        if only_plans:
             return None, named
         is_merged = (
             _is_merged_beside(settings, named) if files.adapter_weights(named.listing) else True
