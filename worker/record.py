@@ -114,6 +114,8 @@ def describe(model: Any, tokenizer: Any, examples: Iterable[Any] = ()) -> dict[s
         raise ValueError("A record needs the model's tokenizer.")
     # A multimodal processor holds the tokenizer, and may have the chat template itself.
     tokenizer, template = getattr(given, "tokenizer", given), getattr(given, "chat_template", None)
+    if not hasattr(model, "modules"):  # A CrossEncoder before sentence-transformers 4.
+        model = model.model
     core = next(one for one in model.modules() if hasattr(type(one), "config_class"))
     task, config = _task(model, core), core.config.to_dict()
     text = config.get("text_config") or config

@@ -87,6 +87,14 @@ def test_a_dtype_or_a_quantization_that_the_tensors_do_not_have(plan, base, capl
     assert "awq" in caplog.text
 
 
+def test_4_bit_weights_in_float32_are_refused(plan, base):
+    damage.configure(
+        base, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True}
+    )
+    with pytest.raises(ModelError, match=r"cannot load in float32.*DTYPE=bfloat16"):
+        plan(MODEL_NAME=base, DTYPE="float32")
+
+
 @pytest.mark.parametrize(
     ("file", "content", "said"),
     [

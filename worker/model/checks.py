@@ -48,6 +48,14 @@ def model_config(source: Source, settings: Settings) -> dict[str, Any]:
             )
     quantization = settings.engine.get("quantization") or model_json.quantization_of(config)
     wants_bnb = "bitsandbytes" in (quantization, settings.engine.get("load_format"))
+    is_8_bit = (config.get("quantization_config") or {}).get("load_in_8bit")
+    if wants_bnb and not is_8_bit and settings.engine.get("dtype") in ("float32", "float"):
+        # vLLM works out the size of the packed weights from the dtype, and that is right only for
+        # 16 bits.
+        raise ModelError(
+            f"{source.name} has 4-bit bitsandbytes weights, which vLLM cannot load in float32.",
+            "Set DTYPE=bfloat16.",
+        )
     if wants_bnb and "bitsandbytes" not in known.quantizations and _BNB_PLUGIN not in _plugins():
         raise MissingPackageError(
             f"{source.name} needs bitsandbytes, and its vLLM plugin is not installed.",

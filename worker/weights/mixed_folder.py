@@ -14,7 +14,7 @@ from worker.storage import files
 from worker.storage.source import Source
 from worker.weights import values
 
-_LAYERS, _ROWS = 16, 256  # How much of the weights is read.
+_LAYERS, _ROWS = 64, 256  # How much of the weights is read.
 _PREFIX, _A, _B = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
 
 
