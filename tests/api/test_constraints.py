@@ -189,6 +189,7 @@ class TestOneEngine:
                 ),
                 "response_format",
             ),
+            (TEXT, {"prompt": "Say", "best_of": 3}, "best_of"),
             (TEXT, {"prompt": "Say", "tools": TOOLS}, "tools"),
             ("/v1/responses", {"input": "Say", "conversation_id": "1"}, "conversation_id"),
             ("/v1/messages", asking("Say", max_tokens=50, seed=1), "seed"),

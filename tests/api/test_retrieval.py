@@ -208,6 +208,8 @@ def test_a_reranker_scores_as_the_cross_encoder(workers, library):
         body = {"query": LONG * 14, "texts": [LONG * 14], "raw_scores": True}
         assert server.http.post("/rerank", json=body).json()[0]["score"] == close(expected)
         assert server.peak_memory() - before < 200 * 2**20
+        body = {"query": LONG, "documents": TEXTS, "max_tokens_per_doc": 5}
+        assert server.http.post("/rerank", json=body).status_code == 400
         assert bodies.servers_faults(server.http, bodies.POOLING, 40) == []
 
 

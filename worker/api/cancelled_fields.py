@@ -37,8 +37,9 @@ def find(path: str, body: dict[str, Any], template: str | None) -> Iterator[tupl
         yield from _constraints(body)
         if isinstance(own := body.get("chat_template") or template, str):
             yield from _unread_by(own, body)
-    if path == "/v1/responses" and body.get("max_tool_calls") is not None:
-        yield "max_tool_calls", "is accepted by vLLM but has no effect."
+    for key in ("stream", "tools") if path == f"{routes.CHAT}/batch" else ():
+        if body.get(key):
+            yield key, "is not supported in a batch of chats."
     if body.get("timestamp_granularities[]") and body.get("response_format") != "verbose_json":
         yield "timestamp_granularities", "has no effect unless `response_format` is verbose_json."
 

@@ -24,6 +24,9 @@ _HARMLESS = {
     "modalities": ["text"],
 }
 _HARMLESS |= {"service_tier": "auto", "return_documents": True}
+_HARMLESS |= {"detail": "auto", "return_timestamps": False, "early_stopping": False}
+# vLLM declares these, but never reads them.
+_UNREAD = ("detail", "best_of", "early_stopping", "guided_decoding_backend")
 _FREE_FORM = (Any, object, dict, collections.abc.Mapping)
 
 
@@ -50,7 +53,9 @@ class Shape:
                     hints = dict.fromkeys(kind.__annotations__, Any)
                 for name, hint in hints.items():
                     found[name].append(hint)
-        return {name: Shape(annotations) for name, annotations in found.items()}
+        return {
+            name: Shape(annotations) for name, annotations in found.items() if name not in _UNREAD
+        }
 
     def unknown(self, value: object, prefix: str = "") -> Iterator[str]:
         """Yield the path of each undeclared key in `value`, unless its own value is empty."""

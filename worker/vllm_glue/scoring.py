@@ -6,6 +6,8 @@ from typing import Any
 from worker.tokenization import pairs
 from worker.vllm_glue import patches
 
+_QUERY_TOO_LONG = "The query leaves no room for the document. Send max_tokens_per_query too."
+
 
 def bound_pairs() -> None:
     from vllm.entrypoints.pooling.scoring.io_processor import ScoringIOProcessor
@@ -26,7 +28,12 @@ def _shortening(_: str, original: Any) -> Any:
             )
             if short is not texts:
                 data_1, data_2 = short
-        return original(processor, data_1, data_2, **options)
+        try:
+            return original(processor, data_1, data_2, **options)
+        except Exception as error:  # The tokenizers package raises no narrower type.
+            if str(error).startswith("Truncation error"):
+                raise ValueError(_QUERY_TOO_LONG) from None
+            raise
 
     get_score_prompt.__wrapped__ = original  # type: ignore[attr-defined]
     return get_score_prompt

@@ -50,6 +50,8 @@ def prepare(name: str, config: Any) -> bounded.Work:
     except Exception as error:  # Each library refuses a tokenizer with an error of its own.
         refused = Outcome(name, f"it cannot use this tokenizer ({excerpt(str(error), 200)})")
         return lambda _: refused
+    # The first trial imports modules, which every process that is forked from here then has.
+    _try(name, backend, config, ({"json": {"type": "boolean"}}, 1))
     return functools.partial(_try, name, backend, config)
 
 
