@@ -51,7 +51,8 @@ _TURNS = [
 _PARAMETERS = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
 _FUNCTION = {"name": "timetable", "description": "List the ferries.", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
-# Two moments that differ in the first and last character of every field of a date.
+# A template is rendered with both dates to find where it writes the date. Each of their fields
+# differs in its first and in its last character.
 _DATES = (datetime.datetime(1999, 1, 1, 1, 1, 1), datetime.datetime(2088, 12, 28, 22, 28, 28))
 
 Probe = dict[str, Any]
@@ -383,7 +384,7 @@ def _logprobs(model: Any, ids: list[int]) -> list[float]:
 
 def _embedded(model: Any, probes: list[Probe]) -> list[Probe]:
     for probe in probes:
-        # An empty prompt turns the model's default prompt off, as a worker has it by default.
+        # `prompt=""` leaves out the model's default prompt, which a worker does not add either.
         vector = model.encode(probe["prompt"], prompt="", convert_to_tensor=True)
         vector = vector.float()[:VECTOR_VALUES]
         probe["vector"] = _rounded(vector / vector.norm(), 6)

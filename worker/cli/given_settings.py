@@ -65,7 +65,7 @@ def _from_keys(file: "EndpointFile") -> dict[str, str]:
 
 
 def _use_hardware(file: "EndpointFile", options: argparse.Namespace) -> None:
-    """Give `plan` the file's load, region and first choice of hardware, unless its flags do."""
+    """Give `plan` the endpoint file's concurrency, region and first GPU, unless flags set them."""
     if options.command != "plan":
         return
     for name in ("concurrency", "region"):

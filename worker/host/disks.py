@@ -135,7 +135,8 @@ def disk_errors(folder: Path) -> Iterator[None]:
             raise HostError(cause, _MORE_DISK) from None
         if isinstance(error, OSError) and error.errno in (*_NOT_ALLOWED, *_BAD_PATH):
             path, mend = Path(str(error.filename2 or error.filename or folder)), "Rename or remove"
-            if error.errno in _NOT_ALLOWED:  # Name the folder, if a file cannot be created in it.
+            # If the file could not be created, the message names the nearest folder that exists.
+            if error.errno in _NOT_ALLOWED:
                 path = next(filter(os.path.lexists, (path, *path.parents)), path)
                 mend = "Give this user access to"
             raise UnusablePath(

@@ -45,7 +45,7 @@ class Option:
     price_date: str | None = None  # "live", or the month of the table that the price comes from.
     request_tokens: int = 0  # The length of a request, with its answer, in the traffic planned for.
     requests_at_once: int = 0  # How many such requests run at once.
-    has_room: bool = False  # Whether that is the concurrency which was asked for, or more.
+    has_room: bool = False  # Whether `requests_at_once` reaches the wanted concurrency.
     lacks_bfloat16: bool = False  # If so, the model would run in float16, which can overflow.
 
     @property

@@ -56,7 +56,8 @@ def fork(
         if read_ahead:
             _read_ahead(model)
 
-    usage.hold_for_children()  # The model's files must stay after the child has ended.
+    # This process renews the leases on what the child fetches, so that no worker evicts it later.
+    usage.hold_for_children()
     return child.fork("Preparing the model", prepare)
 
 

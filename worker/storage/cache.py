@@ -104,7 +104,10 @@ def note_healing(settings: Settings, name: str) -> None:
 
 
 def healed(settings: Settings, name: str) -> str:
-    """Return a value for cache keys, so that nothing made from damaged files is used again."""
+    """Return a text that changes each time that damaged files of the source `name` are replaced.
+
+    It goes into cache keys, so that nothing made from the damaged files is used again.
+    """
     notes = filter(os.path.isfile, places(settings, f"healed/{digest(name)}"))
     return "".join(note.read_text(errors="replace") for note in notes)
 

@@ -35,7 +35,7 @@ class Source:
     read_headers: Callable[[Sequence[str]], Mapping[str, Any]] | None = None
     subfolder: str = ""  # The folder of a repository or an archive that this source stands for.
     healed: str = ""  # Changes whenever damaged files of this source are replaced.
-    # A name for this source to which a subfolder can be appended, if `name` is not one.
+    # Where "`name`/subfolder" would be no valid location, a form of the name for which it is.
     address: str = ""
     made_from: str | None = None  # The base model that a Hub repository's card names.
 

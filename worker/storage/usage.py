@@ -88,7 +88,8 @@ def claim(root: Path, entry: Path, names: Iterable[str]) -> None:
     _take_lease(mark := _mark(root, entry))
     content = json.dumps({"format": _FORMAT, "files": sorted(names)})
     record = mark / f"stored-{staging.digest(content)}.json"
-    if files.size_of(record) != len(content):  # On a full disk, writing it again would empty it.
+    # An existing file is not written again, because a failed write on a full disk would empty it.
+    if files.size_of(record) != len(content):
         record.write_text(content)
 
 

@@ -45,7 +45,7 @@ def restore(loaded: Any, folder: Path, kind: str) -> None:
     if is_old and kind in _ADD_START:
         _add_start_and_end(loaded, config, _ADD_START[kind])
     if model_code.is_used_by(loaded):
-        return  # The model's own class decides which steps run.
+        return  # Tokenizer code that comes with the model sets up its own normalizer and the rest.
     if saved := tokenizer_checks.from_file(folder):
         for step in ("model", "normalizer", "pre_tokenizer", "decoder"):
             setattr(backend, step, getattr(saved, step))

@@ -49,7 +49,8 @@ class Serving:
     template_changed: bool = False  # Whether the chat template is another than in training.
     engine_formats_chats: bool = False
     # Whether a failure takes the model out of service. The long probe, which is the noisiest, then
-    # gets twice its gross limit. A start compares the RoPE parameters themselves too.
+    # gets twice its gross limit. A start still catches a changed `rope_theta`, by reading the
+    # config.
     refuses: bool = False
 
     @classmethod

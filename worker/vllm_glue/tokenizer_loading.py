@@ -48,7 +48,8 @@ class TrainedIds:
     def __init__(self, release: training_release.Release) -> None:
         self._release = release
         self._changed = False
-        self.kind = ""  # The class that the model's own files declare. A repaired copy may differ.
+        # The tokenizer class that the original files name. A repaired copy may name another one.
+        self.kind = ""
 
     def restore(self, loaded: Any, model_config: Any) -> None:
         if self._release.rebuilds or not tokenizer_checks.is_transformers(loaded):

@@ -50,7 +50,8 @@ def corrected_config(config: dict[str, Any], found: headers.Headers) -> tuple[An
     """Return `config` with the dtype and quantization that its tensors have, and the repairs."""
     repairs, dtypes = [], {one.dtype for one in found.values() if len(one.shape) > 1}
     method = model_json.quantization_of(config)
-    # bitsandbytes can keep packed weights in a float type, beside tensors that have its name.
+    # bitsandbytes can store packed weights as floats. Its checkpoints then still have tensors with
+    # "bitsandbytes" in their names.
     is_plain = dtypes <= set(record.DTYPES) and not any("bitsandbytes" in name for name in found)
     if method in _PACKING_METHODS and is_plain:
         config = {key: value for key, value in config.items() if key != "quantization_config"}

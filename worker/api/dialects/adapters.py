@@ -86,7 +86,8 @@ async def _update(gateway: Gateway, exchange: Exchange, name: str, given: dict[s
 
 
 def _report_others(given: dict[str, Any], *used: str) -> None:
-    # SageMaker itself sends these two when it registers an adapter, and must not be refused.
+    # SageMaker sends `pin` and `preload` when it registers an adapter, so STRICT_REQUESTS must not
+    # refuse them.
     ignored.current().strict &= not given.keys() <= {*used, "pin", "preload"}
     for key in given:
         if key not in used:

@@ -1,10 +1,11 @@
 """Keep an endpoint's secrets in RunPod's store, and remove those that no version needs.
 
 A stored value cannot be read back. So a secret's name ends in a salt and a slow hash of the value,
-by which a later `deploy` sees that the value is unchanged. The salt begins with the time.
+by which a later `deploy` sees that the value is unchanged. The salt begins with the time of
+creation, so that a secret which another `deploy` has just made is not removed as unused.
 
-The store also holds the mark of a version that has not answered yet. A variable cannot be that
-mark, because removing it would replace the workers.
+An entry in the store also flags a version that has not answered its first request yet. A variable
+cannot be that flag, because removing it would replace the workers.
 """
 
 import contextlib

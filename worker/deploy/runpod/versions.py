@@ -47,7 +47,7 @@ def with_previous(env: Variables, version: Json | None) -> Variables:
 
 
 def identity(endpoint: Json | None) -> object:
-    """Return what tells one deployment's result from another's."""
+    """Return the endpoint's image and variables, which identify the deployed version."""
     return endpoint and [endpoint.get("image"), sorted((endpoint.get("env") or {}).items())]
 
 

@@ -124,7 +124,7 @@ def carry_out(options: argparse.Namespace, plan: Plan, prices: Prices) -> None:
 
 
 def _roll_out(options: argparse.Namespace, plan: Plan) -> tuple[Plan, trial.Tried | None]:
-    """Run the rollout. A new endpoint does without a chosen type for which there is no quota."""
+    """Run the rollout. For a new endpoint, drop any automatic instance type that has no quota."""
     spec = plan.spec
     secrets = [name for name, value in spec.variables.items() if variables.is_secret(name, value)]
     if secrets and "CreateModel" in plan.requests:

@@ -41,7 +41,10 @@ def create(spec: EndpointSpec, request: Json, left: list[str], watch: Callable[[
 def update(
     spec: EndpointSpec, config: Json, before: ExistingEndpoint, watch: Callable[[], None]
 ) -> None:
-    """Move the endpoint to `config`. Another instance type leaves its autoscaling paused."""
+    """Move the endpoint to `config`.
+
+    A change of instance type pauses autoscaling, and the caller has to resume it.
+    """
     sagemaker, name = resources.client("sagemaker", spec), config["EndpointConfigName"]
     request: Json = {"EndpointName": spec.name, "EndpointConfigName": name}
     same_variant = (

@@ -112,7 +112,8 @@ class Client(client.Client):
     def send(
         self, route: str | None, body: Body | None, call: Call | None = None
     ) -> Iterator[bytes]:
-        # SageMaker only posts. The worker gets a route that is named here and takes no body.
+        # SageMaker sends only POST. The worker turns that into a GET if the route in
+        # CustomAttributes is one that takes no body.
         call, body = call or Call(), body or {}
         request = self.target | {"ContentType": "application/json", "InferenceId": call.id}
         request |= {"CustomAttributes": f"route={route}"} if route else {}

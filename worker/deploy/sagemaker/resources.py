@@ -103,8 +103,9 @@ def send(
 ) -> None:
     """Make a call that changes something. After an error, ask whether it `took_effect` even so.
 
-    A call whose answer was lost may have, and boto3's own retry is then refused as a duplicate.
-    If the call creates `what`, that is added to `left` unless SageMaker has plainly refused it.
+    A call whose answer was lost may have succeeded, and boto3's retry then fails as a duplicate.
+    `left` lists the resources that may exist in the account. If the call creates the resource
+    `what`, that is added unless SageMaker has plainly refused the call.
     """
     left = [] if left is None else left
     left.append(what)
