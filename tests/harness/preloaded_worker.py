@@ -11,7 +11,7 @@ import psutil
 
 from tests.harness.openai_route import OpenAIRoute
 from tests.harness.preloaded import Preloaded
-from tests.harness.processes import eventually
+from tests.harness.processes import eventually, logged_request
 from tests.harness.queue import Queue
 from tests.harness.server import free_port
 
@@ -25,7 +25,16 @@ class Workers(Preloaded):
             self._running(env | {"PORT": port}, "serve", "Listening on") as log,
             httpx.Client(base_url=url, timeout=120) as http,
         ):
-            yield SimpleNamespace(url=url, http=http, log=log, peak_memory=self._peak_memory)
+            yield SimpleNamespace(
+                url=url,
+                http=http,
+                log=log,
+                peak_memory=self._peak_memory,
+                logged_request=self._logged_request,
+            )
+
+    def _logged_request(self, id):
+        return logged_request(lambda: (self._folder / "stderr").read_text(errors="replace"), id)
 
     def _peak_memory(self):
         """The most bytes that the running worker's own process has had in memory."""

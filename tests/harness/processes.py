@@ -116,9 +116,7 @@ class Process:
         return match
 
     def logged_request(self, id):
-        """The request log's line with this id, or with this start of an `engine_id`."""
-        found = self.wait_for_log(rf'(?m)^\{{"event": "request".*id": "{re.escape(id)}["-].*', 60)
-        return json.loads(found[0])
+        return logged_request(lambda: self.log, id)
 
     def wait(self, timeout=300):
         status = self.popen.wait(timeout)
@@ -194,3 +192,10 @@ def eventually(condition, seconds):
             return False
         time.sleep(0.02)
     return True
+
+
+def logged_request(read_log, id):
+    """The request log's line with this id, or with this start of an `engine_id`."""
+    line = re.compile(rf'(?m)^\{{"event": "request".*id": "{re.escape(id)}["-].*\}}$')
+    assert eventually(lambda: line.search(read_log()), 60), f"No request {id} is logged."
+    return json.loads(line.search(read_log())[0])
