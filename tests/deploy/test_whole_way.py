@@ -5,6 +5,7 @@ real worker.
 """
 
 import json
+import re
 
 import pytest
 
@@ -21,9 +22,9 @@ TOKEN = "hf_loopbackToken"
 
 
 @pytest.fixture
-def llm_worker(tmp_path):
+def llm_worker(tmp_path, adapters):
     """Runs a command. The model is gated, so the worker starts only if the token reaches it."""
-    with Hub({"org/chat": models.snapshot()}) as hub:
+    with Hub({"org/chat": models.snapshot(), "org/sql": adapters("plain")[0]}) as hub:
         hub.gated["org/chat"] = TOKEN
         settings = {"MODEL_NAME": "org/chat", "HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN}
         settings["DOWNLOAD_DIR"] = tmp_path / "hub"
@@ -41,7 +42,9 @@ def llm_worker(tmp_path):
 
 def test_runpod(runpod, llm_worker, reference):
     runpod.start_worker = worker
-    printed = llm_worker(runpod.env, "deploy", "runpod", "chat", "--image=me/llm-worker:1")
+    flags = "--image=me/llm-worker:1", "-e", "LORA_MODULES=sql=org/sql"
+    printed = llm_worker(runpod.env, "deploy", "runpod", "chat", *flags)
+    assert re.search(r"^sql  +\S", printed, re.M)  # The pinned adapter has answered.
     assert f"{runpod.url}/queue/{runpod.named('chat')['id']}/openai/v1" in printed
     assert run_snippet(printed).strip()
     answer = llm_worker(runpod.env, "invoke", "runpod", "chat", GREEDY, "--stream")
