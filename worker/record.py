@@ -120,6 +120,10 @@ def describe(model: Any, tokenizer: Any, examples: Iterable[Any] = ()) -> dict[s
     core = next(one for one in model.modules() if hasattr(type(one), "config_class"))
     task, config = _task(model, core), core.config.to_dict()
     text = config.get("text_config") or config
+    if sys.modules["transformers"].__version__.startswith("4."):
+        text.pop(
+            "rope_parameters", None
+        )  # transformers 4 keeps this key of 5, but does not read it.
     limit = min(text.get("max_position_embeddings") or _MAX_TOKENS, _MAX_TOKENS)
     if task == "generate":
         probes = generation_probes(tokenizer, template, limit, examples)
@@ -155,7 +159,8 @@ def describe(model: Any, tokenizer: Any, examples: Iterable[Any] = ()) -> dict[s
 def facts(config: Mapping[str, Any], adapter: Mapping[str, Any]) -> dict[str, float]:
     """Return the numbers of a model's and an adapter's config that change its answers the most."""
     text = config.get("text_config") or config
-    rope = {**text, **(text.get("rope_scaling") or {}), **(text.get("rope_parameters") or {})}
+    new = text.get("rope_parameters") or {}
+    rope = {**text, **(text.get("rope_scaling") or {}), **(new.get("full_attention") or new)}
     found = {"rope_theta": rope.get("rope_theta"), "the RoPE factor": rope.get("factor")}
     found["rms_norm_eps"] = text.get("rms_norm_eps")
     if rank := adapter.get("r"):
@@ -292,6 +297,7 @@ def _example_probe(tokenizer: Any, template: Any, name: str, row: dict[str, Any]
     trained = [int(one) for one in row.get("input_ids", ())]
     messages = row.get("messages") or []
     is_plain = all(set(one) == {"role", "content"} for one in messages)
+    is_plain &= all(isinstance(one.get("content"), str) for one in messages)
     is_plain &= not (row.get("tools") or row.get("chat_template_kwargs"))
     if messages and is_plain and (ids := trained or chat_ids(tokenizer, template, messages)):
         # The trainer's own ids show whether it used the tokenizer's template. It may have cut them
@@ -335,6 +341,8 @@ def _undisturbed(model: Any) -> Iterator[set[str]]:
     dtypes: set[str] = set()
 
     def note_dtype(module: Any, inputs: Any, output: Any) -> None:
+        if not torch.is_tensor(output):  # Some routers of experts are linear layers too.
+            return
         dtypes.add(str(output.dtype).removeprefix("torch."))
         if output.is_cuda and torch.get_float32_matmul_precision() != "highest":
             dtypes.add("float16")  # TF32 has the precision of float16.
@@ -360,13 +368,16 @@ def score(model: Any, probes: list[Probe]) -> None:
     for probe in probes:
         probe["logprobs"] = _logprobs(model, probe["scored"])
     adapters = getattr(model, "peft_config", None) or {}
-    # PiSSA and similar methods move a part of the base's weights into the adapter.
-    inits = [str(getattr(one, "init_lora_weights", "")).lower() for one in adapters.values()]
-    moved = any(init.startswith(("pissa", "olora", "corda", "loftq")) for init in inits)
+    moved = any(takes_from_base(getattr(one, "init_lora_weights", "")) for one in adapters.values())
     if hasattr(model, "disable_adapter") and not moved:
         with model.disable_adapter():
             for probe in probes:
                 probe["base_logprobs"] = _logprobs(model, probe["scored"])
+
+
+def takes_from_base(init_lora_weights: object) -> bool:
+    """Whether this method moves a part of the base's weights into the adapter, as PiSSA does."""
+    return str(init_lora_weights).lower().startswith(("pissa", "olora", "corda", "loftq"))
 
 
 def _logprobs(model: Any, ids: list[int]) -> list[float]:

@@ -68,7 +68,8 @@ class Settings(BaseSettings):
         "error", "`warn` serves weights that do not match the model or the adapter."
     )
     record_checks: Literal["error", "warn", "off"] = _field(
-        "error", "`warn` serves a model that differs from its training record; `off` ignores it."
+        "error",
+        "`warn` serves a model that differs from its training record; `off` does not compare.",
     )
     repair_model: bool = _field(
         True, "Off: serve tensor names, configs, templates and end tokens exactly as they are."

@@ -67,7 +67,9 @@ class Tokenizer:
         rows = model_config.get_vocab_size() if model.has_weights or not model.merged_for else None
         template = str(chosen.get("chat_template", ""))
         release = training_release.find(settings, model)
-        if loaded := load(settings, model_config, template, rows, release):
+        if loaded := load(
+            settings, model_config, template, rows, release, is_adapter=bool(model.base_name)
+        ):
             return loaded
         raise SettingsError("There is no tokenizer, because SKIP_TOKENIZER_INIT is set.")
 
@@ -134,6 +136,8 @@ def load(
     template: str | None,
     rows: int | None,
     release: training_release.Release = training_release.Release(),  # noqa: B008 (a tuple)
+    *,
+    is_adapter: bool = False,
 ) -> Tokenizer | None:
     """Load and check the tokenizer. vLLM caches the loaded object, so the engine uses it too.
 
@@ -153,7 +157,8 @@ def load(
     elif has_turns and settings.repair_model and not (template or loaded.chat_template):
         loaded, replacement = tokenizer_loading.with_role_template(settings, model_config, loaded)
         ids.restore(loaded, model_config)
-    if pad := padding.of(loaded, model_config) if settings.repair_model else None:
+    pad = padding.of(loaded, model_config, is_adapter=is_adapter) if settings.repair_model else None
+    if pad:
         own = found.text if found and isinstance(found.text, str) else ""
         unpadded = padding.template_without(loaded, own, pad) if own else None
         # vLLM uses a template that it is given for /score too, so the tokenizer's own is edited.

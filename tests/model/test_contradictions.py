@@ -215,3 +215,34 @@ def test_the_remedy_for_sampling_works_and_an_unread_end_token_is_named(workers,
     job = {"prompt": "Hello", "sampling_params": {"max_tokens": 12, "return_token_ids": True}}
     result, _ = workers.job({"MODEL_NAME": base, variable: value}, job)
     assert models.answer_of(result["output"])[1] == models.greedy(*models.load(base), "Hello")[1]
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_rope_parameters_for_each_kind_of_layer(plan, tmp_path, stale):
+    """Gemma 3's are nested under transformers 5. 4 reads only the flat keys, which it saves."""
+    base = architectures.build(tmp_path / "base", "Gemma3ForCausalLM")
+    flat = {"transformers_version": "4.57.6", "rope_theta": 1e6, "rope_local_base_freq": 1e4}
+    scaled = flat | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+    if stale:
+        served = damage.configure(base, **scaled)
+    else:
+        models.adapter(served := tmp_path / "adapter", base=base)
+        damage.configure(base, rope_parameters=None, **flat)
+        edit_json(shutil.copyfile(base / "config.json", served / "config.json"), **scaled)
+    rope = as_loaded(plan(MODEL_NAME=served).check_tensors()).rope_parameters
+    assert (rope["full_attention"]["factor"], rope["sliding_attention"]["rope_theta"]) == (4, 1e4)
+
+
+def test_a_pissa_adapter_beside_its_base_is_not_taken_for_merged(plan, base, tmp_path):
+    folder = damage.copy(base, tmp_path / "both")
+    models.adapter(folder, base=base, init_lora_weights="pissa")
+    assert plan(MODEL_NAME=folder).model.base_name
+
+
+def test_a_processor_in_a_newer_form_changes_nothing(plan, base, adapter):
+    (base / "preprocessor_config.json").write_text(
+        '{"max_pixels": 50, "image_processor_type": "A"}'
+    )
+    newer = {"image_processor": {"max_pixels": 50, "image_processor_type": "AFast", "device": None}}
+    (adapter / "processor_config.json").write_text(json.dumps(newer))
+    assert plan(MODEL_NAME=adapter, BASE_MODEL=base).model.folder == base

@@ -76,3 +76,25 @@ def test_an_adapter_that_sentence_transformers_saved(workers, tmp_path, task):
     if task:
         status, stdout, _ = workers.run(env, "verify")
         assert status == 0, stdout
+
+
+def test_a_reward_adapter_whose_base_has_no_pad_token(workers, tmp_path):
+    """Trainers set the pad token in memory, and peft saves no config that would hold it."""
+    import peft
+    import torch
+    import transformers
+
+    base, folder = (
+        models.tiny_llama(tmp_path / "base", initializer_range=0.15),
+        tmp_path / "adapter",
+    )
+    model = transformers.LlamaForSequenceClassification.from_pretrained(base, num_labels=1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    model.config.pad_token_id = tokenizer.pad_token_id
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS")).eval()
+    model.save_pretrained(folder), tokenizer.save_pretrained(folder)
+    text = TEXTS[0] + tokenizer.pad_token
+    with workers.http({"MODEL_NAME": folder}) as server:
+        answer = server.http.post("/classify", json={"input": text, "use_activation": False}).json()
+    wanted = model(torch.tensor([tokenizer.encode(text)])).logits.item()
+    assert answer["data"][0]["probs"] == pytest.approx([wanted], abs=1e-3)

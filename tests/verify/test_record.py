@@ -6,11 +6,11 @@ import random
 
 import pytest
 
-from tests.harness import architectures, models
+from tests.harness import architectures, damage, models
 from worker import record
 from worker.errors import ModelError
 from worker.model import records
-from worker.verify import adapter_effect
+from worker.verify import adapter_effect, against_files
 from worker.verify.against_record import Comparison, Serving
 from worker.verify.findings import Finding
 from worker.verify.replay import Answer
@@ -131,3 +131,24 @@ def test_an_adapters_effect_in_noise(effect, strength, said):
     assert said in finding.first_difference
     assert bool(said) == bool(finding.first_difference)
     assert finding.ok == (said in ("", "lost in rounding"))
+
+
+def test_an_example_with_content_parts_gives_a_readable_record(loaded, tmp_path):
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    path = record.record(*loaded, tmp_path, [{"messages": messages, "input_ids": [5, 6, 7]}])
+    assert records.read(path).probes[-2].scored == [5, 6, 7]
+
+
+def test_the_weights_of_a_vision_models_text_part_are_compared(tmp_path):
+    from types import SimpleNamespace
+
+    model, _ = models.load(models.tiny_llava(tmp_path))
+    model.requires_grad_(False).model.language_model.requires_grad_(True)
+    content = SimpleNamespace(
+        weights=[records.WeightSample(**one) for one in record._sampled_weights(model)]
+    )
+    served = SimpleNamespace(folder=tmp_path, own_folder=tmp_path, weights=["model.safetensors"])
+    vars(served).update(base_name=None, merged_for=(), config={})
+    assert [one.ok for one in against_files.weights(served, content, tmp_path)] == [True]
+    damage.edit_tensors(tmp_path, lambda old: {k: v + ("language" in k) for k, v in old.items()})
+    assert [one.ok for one in against_files.weights(served, content, tmp_path)] == [False]

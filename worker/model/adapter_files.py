@@ -45,21 +45,26 @@ def config_changes(adapter: Source, base: dict[str, Any]) -> dict[str, Any]:
     changes = {key: own[key] for key in keys if own[key] != base.get(key)}
     trained, stated = config_repairs.rope_of(own), config_repairs.rope_of(base)
     if "rope_theta" in trained and "rope_theta" in stated and trained != stated:
-        changes |= dict.fromkeys(config_repairs.ROPE_KEYS) | {"rope_parameters": trained}
+        changes |= {key: own.get(key) for key in config_repairs.ROPE_KEYS}
         changes |= {key: own[key] for key in ["max_position_embeddings"] if key in own}
     return changes
 
 
 def other_processors(adapter: Source, base: Source) -> list[str]:
-    """Return the names of the adapter's processor files that the base lacks or has otherwise."""
-    pairs = ((name, adapter.json(name), base.json(name)) for name in _PROCESSORS)
-    return [
-        name
-        for name, own, theirs in pairs
-        # A newer transformers writes more keys, so only those that both files have are compared.
-        if own
-        and (not theirs or any(own[key] != theirs[key] for key in own.keys() & theirs.keys()))
-    ]
+    """Return the names of the adapter's processor files, if they differ from the base's."""
+    own, theirs = _processor_values(adapter), _processor_values(base)
+    # A newer transformers writes more keys, so only those that both sides have are compared.
+    differ = not theirs or any(own[key] != theirs[key] for key in own.keys() & theirs.keys())
+    return [name for name in _PROCESSORS if name in adapter.listing and differ]
+
+
+def _processor_values(source: Source) -> dict[tuple[str, str], Any]:
+    """Return a processor's settings by part and key. transformers 5 saves all parts in one file."""
+    images, whole, videos = map(source.json, _PROCESSORS)
+    parts = {"image_processor": images, "feature_extractor": images, "video_processor": videos}
+    parts = {name: whole.pop(name, None) or part for name, part in parts.items()} | {"": whole}
+    pairs = (((name, key), part[key]) for name, part in parts.items() for key in part)
+    return {key: value for key, value in pairs if not key[1].endswith(("_type", "_class"))}
 
 
 def warn_of_further_weights(adapter: Source) -> None:

@@ -25,7 +25,9 @@ def repaired(config: Config) -> tuple[Config, list[str]]:
 
 def rope_of(config: Mapping[str, Any]) -> Config:
     """Return the RoPE parameters in one form, whichever release of transformers wrote them."""
-    rope = {"rope_theta": config.get("rope_theta")} | (config.get("rope_parameters") or {})
+    new = config.get("rope_parameters") or {}
+    # Gemma 3 has parameters for each kind of layer, and the old keys are those of full attention.
+    rope = {"rope_theta": config.get("rope_theta")} | (new.get("full_attention") or new)
     rope |= config.get("rope_scaling") or {}
     rope.setdefault("rope_type", rope.pop("type", "default"))
     return {key: value for key, value in rope.items() if value is not None}
@@ -55,18 +57,22 @@ def _unite_rope(config: Config, saved_by_4: bool) -> Iterator[str]:
     """
     new = config.get("rope_parameters")
     old = {key: config[key] for key in ROPE_KEYS[:2] if config.get(key)}
-    if not (isinstance(new, dict) and "rope_theta" in new and old):
+    if not (isinstance(new, dict) and old):
         return
-    if saved_by_4 and "rope_theta" in old:
-        united, why = rope_of(old), "transformers 4 trained it"
-    else:
-        scaling = rope_of({"rope_scaling": old["rope_scaling"]}) if "rope_scaling" in old else {}
-        united, why = new | scaling, "transformers 5 trained it"
-    stated = {"rope_type": united.get("rope_type")} | (
-        rope_of(old) if "rope_scaling" in old else old
-    )
-    if united != new or stated.get("rope_theta") != new["rope_theta"]:
-        for key in old:
-            del config[key]
-        config["rope_parameters"] = united
-        yield f"using {united} since {why}, where it states both {old} and rope_parameters={new}"
+    by_5, by_4 = rope_of({"rope_parameters": new}), rope_of(old)
+    both = f"where it states both {old} and rope_parameters={new}"
+    other_theta = by_4.get("rope_theta") != by_5.get("rope_theta")
+    # transformers 4 always saves both of its keys. A config that lacks one was written by hand.
+    if saved_by_4 and "rope_theta" in old and ("rope_scaling" in config or other_theta):
+        if by_4 != by_5:
+            del config["rope_parameters"]
+            yield f"using the first, which transformers 4 trained with, {both}"
+    elif "rope_theta" in new:
+        united = new | (
+            rope_of({"rope_scaling": old["rope_scaling"]}) if "rope_scaling" in old else {}
+        )
+        if united != new or other_theta:
+            for key in old:
+                del config[key]
+            config["rope_parameters"] = united
+            yield f"using {united}, {both}"

@@ -23,7 +23,7 @@ def find(settings: Settings, model: Model) -> Release:
         return Release(rebuilds=settings.tokenize_as == "5")
     if saved_ids.saved_by(model.tokenizer) == 5:
         return Release()
-    if (path := model.record_path) and settings.record_checks != "off":
+    if path := model.record_path:
         with contextlib.suppress(StartupError):  # Replaying the record reports the error.
             if version := records.read(path).libraries.get("transformers"):
                 return Release(rebuilds=not version.startswith("4."))

@@ -16,12 +16,16 @@ class Padding(NamedTuple):
     text: str
 
 
-def of(loaded: Any, model_config: Any) -> Padding | None:
+def of(loaded: Any, model_config: Any, *, is_adapter: bool) -> Padding | None:
     """Return the pad token if the model is a decoder that classifies. Takes vLLM's config."""
     names = getattr(getattr(model_config, "hf_config", None), "architectures", None) or ()
     if not any(name.endswith("ForSequenceClassification") for name in names):
         return None
     number = getattr(model_config.hf_text_config, "pad_token_id", None)
+    if (
+        is_adapter and number is None
+    ):  # Trainers set it from the tokenizer, and peft saves no config.
+        number = loaded.pad_token_id
     if model_config.attn_type != "decoder" or number not in range(len(loaded)):
         return None
     return Padding(int(number or 0), str(loaded.decode([number], skip_special_tokens=False)))

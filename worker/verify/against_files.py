@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from worker.weights import model_json, values
 
 # A few sampled values may differ, because transformers rearranges some tensors as it loads them.
 _SPARE_VALUES = 4
+# A vision model's tensors have these parts in another order in memory than in its files.
+_WRAPPERS = re.compile(r"\.(model|language_model|text_model)(?=\.)")
 
 
 def template_of(settings: Settings, model: Model) -> str | None:
@@ -66,7 +69,9 @@ def weights(model: Model, record: Record, folder: Path) -> Iterator[Finding]:
     rest = {name: one for name, one in base.items() if not any(_match(name, n) for n in own)}
     if rest:
         cause = "the adapter was trained on another base" if is_adapter else other_save
-        yield _sampled(Finding("the model's weights"), record, rest, cause)
+        yield _sampled(
+            Finding("the model's weights"), record, rest, cause, is_merged=bool(model.merged_for)
+        )
 
 
 def ids(
@@ -96,20 +101,28 @@ def _tensors(folder: Path, names: Sequence[str]) -> dict[str, values.Stored]:
 
 def _match(first: str, second: str) -> bool:
     """Whether two names are the same tensor's. Either may have a prefix, such as peft's."""
-    return f".{first}".endswith(f".{second}") or f".{second}".endswith(f".{first}")
+    first, second = (_WRAPPERS.sub("", f".{name}") for name in (first, second))
+    return first.endswith(second) or second.endswith(first)
 
 
 def _sampled(
-    finding: Finding, record: Record, tensors: dict[str, values.Stored], cause: str
+    finding: Finding,
+    record: Record,
+    tensors: dict[str, values.Stored],
+    cause: str,
+    *,
+    is_merged: bool = False,
 ) -> Finding:
+    """A merge rounds to its own dtype, so with `is_merged` a value may be one bfloat16 step off."""
     wrong, compared = [], 0
     for sample in record.weights:
-        found = [one for name, one in tensors.items() if _match(name, sample.name)]
-        if len(found) == 1 and list(found[0].shape) == sample.shape:
+        shaped = (name for name in tensors if list(tensors[name].shape) == sample.shape)
+        if len(found := [tensors[name] for name in shaped if _match(name, sample.name)]) == 1:
             for at, trained in zip(sample.at, sample.values, strict=False):
                 compared += 1
                 stored = found[0].values(at % found[0].count, 1)[0]
-                wrong += [] if values.are_equal(stored, trained) else [sample.name]
+                is_close = is_merged and math.isclose(stored, trained, rel_tol=2**-7, abs_tol=1e-7)
+                wrong += [] if is_close or values.are_equal(stored, trained) else [sample.name]
     if len(wrong) > min(_SPARE_VALUES, compared // 2):
         what = f"{len(wrong)} of {compared} sampled values differ from training, as in {wrong[0]}"
         finding.fail(what, cause)

@@ -7,7 +7,8 @@ from worker.config import sources
 from worker.errors import SettingsError, did_you_mean
 from worker.settings import Settings
 
-_CHATS = "chat_template default_chat_template_kwargs chat_template_content_format".split()
+_CHATS = """chat_template default_chat_template_kwargs chat_template_content_format
+    exclude_tools_when_tool_choice_none""".split()
 _TEXTS = "tokenizer tokenizer_revision tokenizer_mode tokenize_as".split()
 _NUMBERS = """hf_overrides rope_scaling rope_factor hf_config_path pooler_config convert
     logits_processors logprobs_mode disable_sliding_window default_prompt default_prompt_name

@@ -105,7 +105,11 @@ def check_speculation(engine_args: Any, model_config: Any) -> None:
     """Have vLLM check the draft model against the model, as it otherwise does only on a device."""
     from vllm.config import ParallelConfig
 
-    copy.deepcopy(engine_args).create_speculative_config(model_config, ParallelConfig())
+    arguments = copy.deepcopy(engine_args)
+    # This config describes one device, with which vLLM would compare the draft's number of GPUs.
+    for key in ("draft_tensor_parallel_size", "draft-tensor-parallel-size"):
+        (arguments.speculative_config or {}).pop(key, None)
+    arguments.create_speculative_config(model_config, ParallelConfig())
 
 
 def require_processor(model_config: Any) -> None:

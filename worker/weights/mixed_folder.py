@@ -28,8 +28,10 @@ def is_merged(source: Source, find_base: Callable[[], Source | None]) -> bool | 
     layers = [name.removesuffix(_A) for name in adapter if name.endswith(_A)]
     layers = [one for one in layers if _weight(one) in weights and one + _B in adapter]
     layers = layers[:: max(len(layers) // _LAYERS, 1)]
-    if len(layers) > 1:
-        shares = list(_shares(source.json("adapter_config.json"), weights, adapter, layers))
+    config = source.json("adapter_config.json")
+    # The matrices of PiSSA and its kin come from the base's weights, so they are not orthogonal.
+    if len(layers) > 1 and not record.takes_from_base(config.get("init_lora_weights")):
+        shares = list(_shares(config, weights, adapter, layers))
         if len(shares) > 1:
             mean, error = statistics.fmean(shares), statistics.stdev(shares) / len(shares) ** 0.5
             if error < 0.1 and min(abs(mean), abs(mean - 1)) < 0.25:
