@@ -38,6 +38,7 @@ class Hub(LoopbackServer):
         self.earlier_commits = []  # They can still be asked for, and have the same files.
         self.serves_parts = True
         self.lists_hashes = False  # The Hub does, and a mirror may not.
+        self.lists_sizes = True  # A mirror may give them only in the tree of a branch.
         self.gated = {}  # Repository to the token that opens it.
         self.cards = {}  # Repository to its card's metadata.
         self.outage = None  # A status, or "hang".
@@ -52,6 +53,8 @@ class Hub(LoopbackServer):
             await asyncio.Event().wait()
         if self.outage:
             return web.Response(status=self.outage)
+        if tree := re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/(.+)", request.path):
+            return self._tree(self.repos[tree[1]]) if tree[2] == "main" else web.HTTPNotFound()
         info = re.fullmatch(r"/api/models/([^/]+/[^/]+)/revision/(.+)()", request.path)
         match = info or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", request.path)
         if not match or match[1] not in self.repos:
@@ -62,7 +65,8 @@ class Hub(LoopbackServer):
         folder = self.repos[repo]
         if info:
             siblings = [
-                {"rfilename": str(path.relative_to(folder)), "size": path.stat().st_size}
+                {"rfilename": str(path.relative_to(folder))}
+                | ({"size": path.stat().st_size} if self.lists_sizes else {})
                 | (_hashes(path) if self.lists_hashes else {})
                 for path in folder.rglob("*")
                 if path.is_file()
@@ -74,6 +78,11 @@ class Hub(LoopbackServer):
         if token and request.headers.get("authorization") != f"Bearer {token}":
             return web.Response(status=401, headers={"x-error-code": "GatedRepo"})
         return await self._send(request, folder / name)
+
+    def _tree(self, folder):
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
+        files = [{"type": "file", "oid": "", "path": n, "size": s} for n, s in sizes.items()]
+        return web.json_response(files)
 
     async def _send(self, request, path):
         stat, part = path.stat(), request.http_range

@@ -63,15 +63,22 @@ class HarbourConfig(LlamaConfig):
 """
 
 
+def download(name, wanted, unwanted):
+    """The cache's folder with these files. `snapshot_download` is not used, because it lists the
+    files by commit, and a mirror may list them only by branch."""
+    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub.utils import filter_repo_objects
+
+    patterns = {"allow_patterns": wanted, "ignore_patterns": unwanted}
+    for file in filter_repo_objects(list_repo_files(name), **patterns):
+        folder = Path(hf_hub_download(name, file).removesuffix(file))
+    return folder
+
+
 @functools.cache
 def snapshot(name=CHAT_MODEL):
-    from huggingface_hub import snapshot_download
-
-    patterns = {
-        "allow_patterns": ["*.json", "*.txt", "model.safetensors"],
-        "ignore_patterns": ["onnx/*", "openvino/*", "coreml/*"],
-    }
-    return Path(snapshot_download(name, **patterns))
+    wanted = ["*.json", "*.txt", "model.safetensors"]
+    return download(name, wanted, ["onnx/*", "openvino/*", "coreml/*"])
 
 
 def edit_json(path, **changes):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import boto3
 import pytest
 
+from tests.harness import stores
 from tests.harness.hub import COMMIT, Hub
 from tests.harness.models import edit_json
 from tests.harness.server import free_port
@@ -333,3 +334,11 @@ def test_a_key_of_the_wrong_type_is_named_with_its_file(plan, folder, file, key,
     (folder / "adapter_model.safetensors").write_bytes(WEIGHTS)
     with pytest.raises(ModelError, match=f'"{key}" in .*/{file} (is|holds) '):
         plan(MODEL_NAME=folder, BASE_MODEL=folder)
+
+
+def test_a_mirror_that_lists_sizes_only_by_branch(plan, tmp_path):
+    folder = stores.write_model(tmp_path / "model")
+    with Hub({"org/model": folder}) as hub:
+        hub.lists_sizes = False
+        model = plan(hub, MODEL_NAME="org/model").fetch()
+    assert stores.contents(model.folder) == stores.contents(folder)

@@ -42,16 +42,14 @@ STEPS = "Steps:\n\n1."
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """The folder of each tokenizer, and its ids for each text under transformers 4.57."""
-    from huggingface_hub import snapshot_download
-
     root, chosen = tmp_path_factory.mktemp("saved"), random.Random(0)
     texts = ["".join(chosen.choices(PARTS, k=chosen.randint(1, 12))) for _ in range(300)]
     (root / "texts.json").write_text(json.dumps([STEPS, *texts]))
     pieces = old_tokenizers.sentencepiece_model(add_dummy_prefix=True)
     (root / "pieces.model").write_bytes(pieces)
     for name in PUBLISHED:
-        patterns = {"allow_patterns": ["*.json", "*.txt", "*.model"], "ignore_patterns": ["*/*"]}
-        source, folder = Path(snapshot_download(name, **patterns)), root / name.split("/")[1]
+        source = models.download(name, ["*.json", "*.txt", "*.model"], ["*/*"])
+        folder = root / name.split("/")[1]
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     references.run(4, Path(__file__).with_name("under_transformers_4.py"), root)
     return {root / name: rows for name, rows in json.loads((root / "ids.json").read_text()).items()}

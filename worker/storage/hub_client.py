@@ -50,17 +50,25 @@ class Client:
     def describe(self, revision: str, timeout: float) -> tuple[Any, dict[str, int]]:
         """Return the Hub's `ModelInfo` for a revision, and the size of each file."""
         from huggingface_hub import HfApi
+        from huggingface_hub.errors import HfHubHTTPError
         from huggingface_hub.hf_api import RepoFile
 
         api = HfApi(token=self.settings.token)
+
+        def sizes_at(revision: str | None) -> dict[str, Any]:
+            tree = api.list_repo_tree(self.name, revision=revision, recursive=True)
+            return {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+
         with self._translating_errors(revision):
             info = api.model_info(
                 self.name, revision=revision, timeout=timeout, files_metadata=True
             )
             sizes: dict[str, Any] = {file.rfilename: file.size for file in info.siblings or ()}
             if None in sizes.values():  # Mirrors may leave the sizes out.
-                tree = api.list_repo_tree(self.name, revision=info.sha, recursive=True)
-                sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+                try:
+                    sizes = sizes_at(info.sha)
+                except HfHubHTTPError:  # A mirror may list the files only by branch.
+                    sizes = sizes_at(revision)
         if not re.fullmatch(r"[0-9a-f]{7,64}", str(info.sha)):
             raise self._translate(ValueError("no commit"), revision)
         return info, sizes
