@@ -166,9 +166,9 @@ MEAN = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
 @pytest.mark.parametrize(
     ("mode", "more", "env", "words"),
     [
-        ({"pooling_mode_max_tokens": True}, (), {}, "max_tokens.*POOLING"),
+        ({"pooling_mode_max_tokens": True}, (), {}, "by max,.*POOLING"),
         ({"pooling_mode": "weightedmean"}, (), {}, "weightedmean"),
-        (MEAN | {"pooling_mode_cls_token": True}, (), {}, "mean_tokens and cls_token"),
+        (MEAN | {"pooling_mode_cls_token": True}, (), {}, "mean and cls"),
         (None, (), {}, "config.json"),
         (MEAN, ["LayerNorm"], {}, "LayerNorm"),
         (MEAN, ["Dense"], {}, "lacks the files"),
