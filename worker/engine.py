@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from worker.host import environment, memory, process
 from worker.model import contradictions, pooling_config
@@ -38,10 +38,12 @@ from worker.vllm_glue import (
 )
 from worker.vllm_glue.grammars import engine_side
 from worker.vllm_glue.grammars.gate import Gate
+from worker.vllm_glue.lora_layers import LoraLayers
 from worker.vllm_glue.media_connector import fetch_audio, guard_media
 from worker.vllm_glue.parsers import selection, serving
 from worker.vllm_glue.start_tuning import TokenizerCopies, trimming_the_engines_heap
 
+_T = TypeVar("_T")
 _TICK_SECONDS = 0.2
 _LATE_APP_MODULES = """openai.chat_completion.api_router openai.completion.api_router
     openai.responses.api_router anthropic.api_router generate.api_router scale_out.factories
@@ -95,6 +97,7 @@ class Engine:
     made_from: tuple[Settings, Model] | None = None
     tokenizer: Tokenizer | None = None  # The checked tokenizer, which the engine itself uses.
     parsers = selection.Parsers()  # The parsers of tool calls and of reasoning that are in use.
+    lora_layers: LoraLayers | None = None  # Set only with LORA_SOURCE.
     grammars: Gate | None = None  # Set once the app is built, for a model that generates text.
 
     def __init__(self, arguments: Sequence[str]) -> None:
@@ -108,6 +111,7 @@ class Engine:
         self.app: Any = None
         self.tasks: tuple[str, ...] = ()
         self._lifespan = contextlib.AsyncExitStack()
+        self._resources = contextlib.ExitStack()
         self._tokenizer_copies = TokenizerCopies()
         self._children: list[multiprocessing.process.BaseProcess] = []
 
@@ -156,6 +160,8 @@ class Engine:
         pooling_config.check(settings, model, engine.model_config())
         after_step("config", engine)
         dry_load.check(settings, model, starts=for_serving)
+        if settings.lora_source and for_serving:
+            engine.lora_layers = dry_load.lora_layers(settings, model)
         after_step("tensors", None)
         engine._load_tokenizer(settings, model)
         if engine.tokenizer and engine.model_config().runner_type == "generate":
@@ -372,9 +378,14 @@ class Engine:
                 elif tick * _TICK_SECONDS > stall_seconds:
                     return f"The engine made no progress for {stall_seconds:g} s (STALL_TIMEOUT)."
 
+    def until_stopped(self, resource: contextlib.AbstractContextManager[_T]) -> _T:
+        """Enter a context, which `stop` leaves."""
+        return self._resources.enter_context(resource)
+
     def stop(self) -> None:
         """Free the engine's sockets and shared memory; safe from any thread."""
         if self.client:
             self.client.shutdown(timeout=0)
         if self.grammars:
             self.grammars.process.kill()
+        self._resources.close()

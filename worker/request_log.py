@@ -38,6 +38,7 @@ class Entry:
         self.id = id[:_LONGEST_TEXT]
         self.route = route
         self.model: str | None = None
+        self.version: str | None = None  # Only for an adapter of LORA_SOURCE.
         self._began_at, self._began = time.time(), time.monotonic()
         self._running: dict[object, Callable[[], Usage]] = {}
         self._total: Usage | None = None
@@ -69,7 +70,8 @@ class Entry:
             f'{{"event": "request", "format": {_FORMAT}, '
             f'"time": "{_second(int(began_at))}.{int(began_at % 1 * 1000):03}Z", '
             f'"id": {_text(self.id)}, "engine_id": {_text(total and total.id)}, '
-            f'"route": {_text(self.route)}, "model": {_text(self.model)}, "status": {status}, '
+            f'"route": {_text(self.route)}, "model": {_text(self.model)}, '
+            f'"adapter_version": {_text(self.version)}, "status": {status}, '
             f'"error": {_text(str(error.kind) if error else None)}, '
             f'"finish_reason": {_text(",".join(sorted(self._finish_reasons)))}, '
             f'"prompt_tokens": {tokens[0]}, "cached_tokens": {tokens[1]}, '
@@ -91,10 +93,10 @@ def begin(id: object, route: str | None, *, enabled: bool) -> Entry:
     return entry
 
 
-def note_model(name: str) -> None:
+def note_model(name: str, version: str | None = None) -> None:
     """Record the model or adapter that answers the current request."""
     if entry := current.get():
-        entry.model = name
+        entry.model, entry.version = name, version
 
 
 def _sum(a: Usage, b: Usage) -> Usage:

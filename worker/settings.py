@@ -82,6 +82,13 @@ class Settings(BaseSettings):
     lora_modules: tuple[values.LoraModule, ...] = _field(
         (), "Adapters to serve beside the model, as `name=path` or JSON.", "lora_modules"
     )
+    lora_source: str | None = _field(
+        None, "A folder, an `s3://` prefix or a Hub owner whose adapters are loaded on demand."
+    )
+    lora_refresh: float = _field(
+        60, "Seconds within which a new version of an adapter in `LORA_SOURCE` is served.", ge=0
+    )
+    max_adapter_bytes: int = _field(2**31, "The largest adapter in `LORA_SOURCE`.", "size", ge=1)
     rope_scaling: str | dict[str, Any] | None = _field(
         None, "`linear`, `dynamic`, or RoPE parameters as JSON.", "json_or_text"
     )
@@ -300,6 +307,11 @@ class Settings(BaseSettings):
     @property
     def on_runpod(self) -> bool:
         return inferred.on_runpod(self.environ)
+
+    @property
+    def takes_adapters_later(self) -> bool:
+        """Whether adapters can arrive while the worker runs."""
+        return self.allow_adapter_routes or bool(self.lora_source)
 
     @property
     def token(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 from tests.harness.processes import ROOT
 
@@ -13,6 +14,12 @@ def example_jobs():
     blocks = re.findall(r"```json\n(.*?)```", _TEXT, re.S)
     arguments = re.findall(r"""'(\{"input".*?)'""", _TEXT, re.S)
     return [json.loads(text)["input"] for text in blocks + arguments]
+
+
+def example_variables(page):
+    """The variables that the first shell example of a page sets."""
+    block = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
+    return dict(shlex.split(line)[0].split("=", 1) for line in re.findall(r"(?m)^\w+=.*", block))
 
 
 def example_curls():

@@ -28,6 +28,7 @@ from worker.api import (
 )
 from worker.api.asgi import App, Call
 from worker.api.foreign_ids import LANGCHAINS_MODEL
+from worker.api.on_demand import KEY_PREFIX, Key, OnDemand
 from worker.api.pooling_requests import Pooling
 from worker.api.review import Review
 from worker.api.schema_check import Misfit, SchemaCheck
@@ -39,6 +40,7 @@ from worker.settings import Settings
 
 _Payload = dict[str, Any] | bytes | None
 _ABORT_SECONDS = 10
+_LONGEST_NAME = 300  # No adapter has so long a name. The cut bounds the memory for remembered ones.
 _Headers = Mapping[str, str] | None
 # The defaults that client libraries send as `model` when their user has set only a URL.
 _OPENAI_MODELS = ("gpt-3.5-turbo", "gpt-3.5-turbo-instruct", "whisper-1", LANGCHAINS_MODEL)
@@ -71,6 +73,7 @@ class Served:
     chat_template: str | None = None  # The Jinja text, if that is what renders the chats.
     adapter_folders: dict[str, str] = field(default_factory=dict)  # Where vLLM reads each, by name.
     misfit: Misfit | None = None  # Only for a model that generates text.
+    on_demand: OnDemand | None = None  # Only with LORA_SOURCE.
 
 
 class Gateway:
@@ -96,6 +99,8 @@ class Gateway:
         self._failure = error
         for call in self._calls:
             call.abort(error)
+        if self.served.on_demand:
+            self.served.on_demand.fail(error)
 
     @contextlib.asynccontextmanager
     async def call(
@@ -140,8 +145,7 @@ class Gateway:
         headers = {"content-type": "application/json", **(headers or {})}
         call = Call(self._app, method, path, data, headers)
         self._calls.add(call)
-        seconds = self.settings.request_timeout
-        late = RequestError(f"No end after {seconds:g} s (REQUEST_TIMEOUT).", 504, "TimeoutError")
+        seconds, late = self.settings.request_timeout, self._too_late()
         timer = asyncio.get_running_loop().call_later(seconds, call.abort, late)
         try:
             await call.begin()
@@ -160,6 +164,8 @@ class Gateway:
         """Make a `call` and return its response as parsed JSON."""
         async with self.call(method, path, body) as call:
             result = json.loads(await call.read_all() or b"{}")
+        if path == routes.MODELS and self.served.on_demand:
+            result["data"] = [one for one in result["data"] if not one["id"].startswith(KEY_PREFIX)]
         # Clients use the first entry as the model, so list the served adapter before its base.
         if path == routes.MODELS and self.served.base_name:
             result["data"].sort(key=lambda model: model["id"] not in self.served.names)
@@ -192,18 +198,28 @@ class Gateway:
 
     def model_name(self, asked: object) -> str:
         """Return the name under which vLLM serves the model or adapter that a caller asked for."""
+        if isinstance(asked, Key):
+            return asked
         request_log.note_model(name := self._served_name(asked))
         return name
 
+    def is_on_demand(self, asked: object) -> bool:
+        """Whether a request's `model` is to be looked up in LORA_SOURCE."""
+        served = self.served
+        if not (served.on_demand and type(asked) is str):
+            return False
+        return not (is_placeholder(asked) or asked in served.names or asked in served.adapters)
+
     def _served_name(self, asked: object) -> str:
         served = self.served
+        if self.is_on_demand(asked):
+            return str(asked)
         if asked in served.adapters or (asked and asked == served.base_name):
             return str(asked)
         if asked in served.names and not served.base_name:
             return str(asked)
         any_name = self.settings.environ.get("VLLM_SKIP_MODEL_NAME_VALIDATION") in ("1", "true")
-        is_url = isinstance(asked, str) and asked.startswith(("http://", "https://"))
-        if asked in (*_PLACEHOLDERS, *served.names) or is_url or any_name:
+        if is_placeholder(asked) or asked in served.names or any_name:
             return served.names[0]
         # The adapters are not listed: each may belong to another customer.
         raise failures.not_found(
@@ -238,6 +254,8 @@ class Gateway:
     ) -> tuple[Call, SchemaCheck | None]:
         """Apply the rules to a body, and begin the call. It ends when `stack` is closed."""
         payload: _Payload
+        if self.is_on_demand(body.get("model")):
+            body = body | {"model": await self._load_adapter(stack, body["model"])}
         if path in audio.ROUTES:
             payload, headers = await self._as_form(path, body, headers or {})
         else:
@@ -251,6 +269,24 @@ class Gateway:
         call = await stack.enter_async_context(self.own_call("POST", path, payload, headers))
         misfit, all_forced = self.served.misfit, "tool_strict_level" not in self.settings.engine
         return call, SchemaCheck(path, body, misfit, all_forced) if misfit else None
+
+    async def _load_adapter(self, stack: contextlib.AsyncExitStack, asked: str) -> Key | None:
+        """Return vLLM's name for an adapter of LORA_SOURCE, which stays until `stack` is closed."""
+        assert self.served.on_demand
+        request_log.note_model(asked := asked[:_LONGEST_NAME])
+        if self._failure:
+            raise self._failure
+        try:
+            async with asyncio.timeout(self.settings.request_timeout):
+                adapter = await stack.enter_async_context(self.served.on_demand.use(asked))
+        except TimeoutError:
+            raise self._too_late() from None
+        request_log.note_model(asked, adapter.version.id)
+        return adapter.key
+
+    def _too_late(self) -> RequestError:
+        message = f"No end after {self.settings.request_timeout:g} s (REQUEST_TIMEOUT)."
+        return RequestError(message, 504, "TimeoutError")
 
     async def _hold_adapter(self, stack: contextlib.AsyncExitStack, name: str) -> None:
         """Refuse a request whose adapter's files are gone, and keep our copy of them meanwhile.
@@ -290,6 +326,12 @@ class Gateway:
         # When the engine has died, vLLM's message only points to the log. `_engine_failure` gives
         # the cause.
         return (self._engine_failure() or error) if error.status >= 500 else error
+
+
+def is_placeholder(model: object) -> bool:
+    """Whether a request's `model` names no model, but is a client's default or the server's URL."""
+    is_url = isinstance(model, str) and model.startswith(("http://", "https://"))
+    return is_url or model in _PLACEHOLDERS
 
 
 def _has_adapter(folder: Path) -> bool:

@@ -19,7 +19,7 @@ from worker.model import adapter_files, checks, contradictions, llama_shaped
 from worker.settings import Settings
 from worker.sizing.shape import Shape
 from worker.sizing.weight_sizes import Weights
-from worker.storage import cache, files, locations
+from worker.storage import adapter_source, cache, files, locations
 from worker.storage.source import Source
 from worker.tokenization import chat_template, tokenizer_files
 from worker.weights import (
@@ -143,6 +143,8 @@ class ModelFiles:
         With `fetch`, the weights are also downloaded and, if needed, merged. Without `fetch`, no
         engine will load the weights, so the returned model always requests a dry load.
         """
+        if self.settings.lora_source:
+            adapter_source.of(self.settings).check()
         adapters = self.adapters()
         tensors = TensorChecker(self.settings, self.base, self.weights, may_fetch=fetch)
         pool, downloads = ThreadPoolExecutor(1), []
@@ -221,9 +223,9 @@ class ModelFiles:
         names = self.settings.served_model_name or (self.settings.model,)
         if self.adapter:
             reasons = adapter.reasons_to_merge(self.adapter, self.base.folder, alone=True)
-            # The adapters in LORA_MODULES are meant to apply on top of the served adapter.
-            if self.beside and not reasons:
-                reasons = ["further adapters in LORA_MODULES"]
+            # Further adapters are meant to apply on top of the served adapter.
+            if (self.beside or self.settings.lora_source) and not reasons:
+                reasons = [f"further adapters in LORA_{'MODULES' if self.beside else 'SOURCE'}"]
             reasons = reasons or ([self._must_merge] if self._must_merge else [])
             if reasons and (quantization := model_json.quantization_of(self.config)):
                 raise ModelError(

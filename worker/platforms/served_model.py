@@ -13,15 +13,15 @@ from worker.api.pooling_requests import Pooling
 from worker.api.tools import Tools
 from worker.engine import Engine
 from worker.errors import RequestError, StartupError
-from worker.model import pooling_config
+from worker.model import late_adapter, pooling_config
 from worker.model.resolve import Model
+from worker.platforms import adapter_loader
 from worker.settings import Settings
 from worker.storage import files
 from worker.storage.source import Source
 from worker.tokenizer import Tokenizer
 from worker.vllm_glue import patches
 from worker.weights import adapter
-from worker.weights.tensor_checks import TensorChecker
 
 
 def gateway_for(
@@ -51,7 +51,10 @@ def gateway_for(
         misfit=engine.grammars.misfit if engine.grammars else None,
     )
     engine.extend_chat_defaults(as_trained.chat_defaults.get)
-    return Gateway(engine.app, settings, served, engine_failure)
+    gateway = Gateway(engine.app, settings, served, engine_failure)
+    if settings.lora_source:
+        adapter_loader.attach(settings, model, engine, gateway)
+    return gateway
 
 
 async def check_body_validators(gateway: Gateway, app: Any) -> None:
@@ -69,11 +72,7 @@ def check_adapter(settings: Settings, model: Model, path: str) -> tuple[str, dic
         raise RequestError(f"src must be a folder in the container, not {path!r}.", param="src")
     try:
         source = Source(path, "src", folder, files.listing(folder))
-        adapter.config_of(source)
-        base = Source(model.name, "MODEL_NAME", model.folder, files.listing(model.folder))
-        TensorChecker(settings, base, list(model.weights)).check_adapter(source, alone=False)
-        source.fetch(files.adapter_weights(source.listing))
-        adapter.require_plain(source, model.tokenizer, settings)
+        late_adapter.check(settings, model, source)
         return _private_copy(source, settings), adapter.request_defaults(folder, settings)
     except StartupError as error:
         raise RequestError(str(error), param="src") from None

@@ -15,7 +15,7 @@ from worker.errors import RequestError, StartupError
 from worker.host import process
 from worker.log import logger
 from worker.model import records
-from worker.platforms import capacity, served_model, warm_up
+from worker.platforms import capacity, probe_target, served_model, warm_up
 from worker.settings import Settings
 from worker.startup import steps
 from worker.verify import held_to_record
@@ -89,15 +89,7 @@ class Supervisor:
 
     def target(self, name: str) -> Target:
         """Return the way to send probes to the model or adapter that is served as `name`."""
-        served = self.gateway.served
-        return Target(
-            lambda route, body: self.submit(self.gateway.json("POST", route, body)).result(),
-            name,
-            served.max_model_len,
-            base=served.names[0] if name in served.adapters else served.base_name,
-            # With this option, asking for a prompt's log-probabilities ends vLLM's engine.
-            scores_prompts=not self.settings.engine.get("kv_sharing_fast_prefill"),
-        )
+        return probe_target.target_for(self.gateway, self.loop, name)
 
     def concurrency(self) -> int:
         return self.settings.max_concurrency or self._capacity.jobs

@@ -35,9 +35,10 @@ def read(settings: Settings, context: int | None = None) -> Checkpoint:
     served_adapter, source = adapter.locate_model(settings, config_only=True)
     engine = dict(settings.engine) | ({"max_model_len": context} if context else {})
     ranks = [engine.get("max_lora_rank", _ASSUMED_RANK)] * len(settings.lora_modules)
-    if served_adapter and not settings.merge_adapter:
+    must_merge = settings.merge_adapter or settings.lora_source
+    if served_adapter and not must_merge:
         ranks.append(adapter.rank_of(adapter.config_of(served_adapter)))
-    if ranks or settings.allow_adapter_routes:
+    if ranks or settings.takes_adapters_later:
         engine |= size_options.lora_limits(settings, ranks, engine)
 
     if not (config := model_json.read(source, engine)):
@@ -60,7 +61,7 @@ def read(settings: Settings, context: int | None = None) -> Checkpoint:
     weights = replace(weights, packed={**weights.packed, "draft model": draft})
     # Allow disk space for a second copy, in case the adapter has to be merged.
     copies = 2 if served_adapter else 1
-    merged = served_adapter and (settings.merge_adapter or _needs_merge(served_adapter, source))
+    merged = served_adapter and (must_merge or _needs_merge(served_adapter, source))
     return Checkpoint(shape, weights, engine, disk * copies + draft, disk if merged else 0)
 
 

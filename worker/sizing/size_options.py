@@ -11,6 +11,7 @@ from worker.settings import Settings
 from worker.sizing import shape
 
 _RUNTIME_ADAPTER_RANK = 64
+_ON_DEMAND_ADAPTERS = 16
 
 
 def lora_limits(
@@ -22,17 +23,20 @@ def lora_limits(
     may only be a default of RunPod's console.
     """
     rank = max([*ranks, chosen.get("max_lora_rank", 1)])
-    if settings.allow_adapter_routes and "max_lora_rank" not in chosen:
+    if settings.takes_adapters_later and "max_lora_rank" not in chosen:
         rank = max(rank, _RUNTIME_ADAPTER_RANK)
     allowed = map(int, table.load().options["max_lora_rank"].choices)
     # Each adapter slot costs GPU memory. Adapters without a slot wait in CPU memory.
-    slots = chosen.get("max_loras", 4 if settings.allow_adapter_routes else 1)
+    slots = chosen.get("max_loras", 4 if settings.takes_adapters_later else 1)
     slots = max(slots, min(len(ranks), 8))
+    in_memory = chosen.get("max_cpu_loras", 0)
+    if settings.lora_source:
+        in_memory = max(in_memory or len(ranks) + _ON_DEMAND_ADAPTERS, len(ranks) + 1)
     return {
         "enable_lora": True,
         "max_lora_rank": min(choice for choice in allowed if choice >= max(rank, 8)),
         "max_loras": slots,
-        "max_cpu_loras": max(chosen.get("max_cpu_loras", 0), slots, len(ranks)),
+        "max_cpu_loras": max(in_memory, slots, len(ranks)),
     }
 
 

@@ -36,6 +36,10 @@ _KEEP_A_COPY = (
 _BAD_TOKEN = "Invalid credentials in Authorization header"
 
 
+class NoSuchRepository(ModelError):
+    """The repository does not exist, or the token may not see it."""
+
+
 class NoSuchRevision(ModelError):
     """The repository has no such branch, tag or commit."""
 
@@ -284,7 +288,7 @@ class Client:
         if status in (401, 404):
             # A mirror answers in the same way for a missing repository and a missing revision.
             also = "" if revision == "main" else f" and the revision {revision!r}"
-            return ModelError(
+            return NoSuchRepository(
                 f"{what} was not found on the Hub, or it is private and {token}.",
                 f"Check the spelling (owner/name){also}, or set HF_TOKEN.",
             )

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import copy
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -70,6 +71,23 @@ class Client:
         """Create the boto3 client now, because several threads cannot safely do so at once."""
         with self._translating_errors():
             _ = self._s3
+
+    def about(self, what: str) -> "Client":
+        """Return a client that shares this one's connections, and whose errors speak of `what`."""
+        other = copy.copy(self)
+        other.what, other._hashed = what, set()
+        return other
+
+    def list_folder(self, prefix: str) -> dict[str, tuple[int, str, float]]:
+        """Return the size, ETag and Unix time of the first 1,000 objects right under `prefix`."""
+        with self._translating_errors():
+            page = self._s3.list_objects_v2(Bucket=self.bucket, Prefix=prefix, Delimiter="/")
+        items = {item["Key"].removeprefix(prefix): item for item in page.get("Contents", ())}
+        return {
+            name: (item["Size"], item["ETag"], item["LastModified"].timestamp())
+            for name, item in items.items()
+            if name
+        }
 
     def list(self, prefix: str) -> Objects:
         with self._translating_errors():

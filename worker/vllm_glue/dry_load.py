@@ -19,6 +19,7 @@ from worker.log import logger
 from worker.model.resolve import Model
 from worker.settings import Settings
 from worker.vllm_glue import engine_options, patches, vllm_config
+from worker.vllm_glue.lora_layers import LoraLayers
 from worker.weights import check_result, headers, tensor_checks
 from worker.weights.tensor_checks import DryLoadRequest
 
@@ -49,6 +50,7 @@ class DryLoadResult:
     settled: bool = True  # Whether it may be cached. After an exception, another try may differ.
     # Maps an adapter's name to the layers that it adapts and that vLLM's LoRA cannot.
     skipped: dict[str, list[str]] = field(default_factory=dict)
+    lora_layers: LoraLayers | None = None
 
 
 def check(settings: Settings, model: Model, *, starts: bool) -> None:
@@ -87,6 +89,15 @@ def check(settings: Settings, model: Model, *, starts: bool) -> None:
         result.doubt = f"{why}."
     tensor_checks.warn_if_inconclusive(model.name, result)
     return check_result.store(settings, request.key, result) if found.settled else None
+
+
+def lora_layers(settings: Settings, model: Model) -> LoraLayers | None:
+    """Find the layers that vLLM's LoRA can adapt, for the adapters that arrive later."""
+    request = DryLoadRequest("", {}, "", "", lists_lora_layers=True)
+    found = _load_in_a_child(settings, model, request)
+    if why := found.doubt or found.failure:
+        logger.warning("Cannot tell which layers of %s an adapter may adapt: %s.", model.name, why)
+    return found.lora_layers
 
 
 def _load_in_a_child(settings: Settings, model: Model, request: DryLoadRequest) -> DryLoadResult:
@@ -143,7 +154,10 @@ def load_without_data(options: dict[str, Any], question: DryLoadRequest) -> DryL
             if not wrapped or config.model_config.quantization or _is_inconclusive(error):
                 raise
             return DryLoadResult(failure=_short(error), settled=False)
-        skipped = {name: _skipped(model, names) for name, names in question.adapters.items()}
+        if question.lists_lora_layers:
+            return DryLoadResult(lora_layers=LoraLayers.of(model))
+        adapters = question.adapters.items()
+        skipped = {name: LoraLayers.of(model).skipped(tensors) for name, tensors in adapters}
         found = DryLoadResult(skipped={name: layers for name, layers in skipped.items() if layers})
         served = config.model_config
         if question.untied and served.runner_type == "generate" and not served.quantization:
@@ -187,31 +201,6 @@ def _load(model: Any, request: DryLoadRequest, *, quantized: bool) -> list[str]:
         if (absent and needed) or partial:
             missing.append(name)
     return missing
-
-
-def _skipped(model: Any, tensors: list[str]) -> list[str]:
-    """Return the layers that an adapter's `tensors` adapt and that vLLM's LoRA would skip."""
-    from vllm.lora.utils import get_supported_lora_modules, parse_fine_tuned_lora_name
-    from vllm.model_executor.models.interfaces import supports_lora
-    from vllm.model_executor.utils import get_packed_modules_mapping
-
-    mapper = getattr(model, "hf_to_vllm_mapper", None)
-    mapper = mapper and mapper.get_rename_mapper()
-    packed, places = get_packed_modules_mapping(model), set()
-    kinds = get_supported_lora_modules(model) if supports_lora(model) else []
-    for name, _ in model.named_modules(remove_duplicate=False):
-        parent, dot, leaf = name.rpartition(".")
-        if leaf in kinds:
-            places |= {name, *(parent + dot + part for part in packed.get(leaf, ()))}
-    if getattr(model, "is_pooling_model", False):
-        places |= {name.removeprefix("model.") for name in places}
-    layers = []
-    for tensor in tensors:
-        if re.search(r"\.lora_(embedding_)?A\b", tensor):
-            layer = parse_fine_tuned_lora_name(tensor, mapper)[0]
-            if re.sub(r"(?<=\.experts)\..*", "", layer) not in places:
-                layers.append(parse_fine_tuned_lora_name(tensor)[0])
-    return layers
 
 
 def _is_inconclusive(error: Exception) -> bool:

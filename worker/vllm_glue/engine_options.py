@@ -51,7 +51,7 @@ def options(settings: Settings, model: Model) -> dict[str, Any]:
         chosen["hf_overrides"] = model_json.overridden(chosen.get("hf_overrides", {}), overrides)
     if draft := chosen.get("speculative_config"):
         chosen["speculative_config"] = _with_hub_id(draft)
-    if model.adapters or settings.allow_adapter_routes:
+    if model.adapters or settings.takes_adapters_later:
         chosen |= _lora(settings, model, chosen)
     chosen |= gpu_fit.options(settings, model, chosen)
     return _fork_safe_fusion(settings, chosen) | chosen

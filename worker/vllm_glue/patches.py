@@ -225,6 +225,15 @@ REQUEST_USAGE = _optional(
         _is_used(processor, name, "vllm.v1.engine.async_llm") or _is_used(processor, name)
     ),
 )
+ADAPTER_NAMES = _optional(
+    "state:openai_serving_models.model_name",
+    "an answer from an adapter of LORA_SOURCE gives the worker's own key for it as `model`",
+    check=lambda _, name: _is_used(_, name, "vllm.entrypoints.openai.completion.serving"),
+)
+ADAPTER_GAUGE = _optional(
+    "state:gauge_lora_info",
+    "the metrics keep a series for each set of adapters that has ever run together",
+)
 HEARTBEAT_STATUS = _optional(
     f"{_SDK}.rp_ping:SyncClientSession",
     "nothing is logged when RunPod refuses a heartbeat, and may count the worker's jobs as lost",

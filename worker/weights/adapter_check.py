@@ -4,6 +4,10 @@ vLLM and peft both skip a tensor whose name matches no layer. The adapter then s
 the base model.
 """
 
+import contextlib
+import functools
+import importlib
+import json
 import re
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -91,14 +95,13 @@ class AdapterTensors:
         try:
             if doubt:
                 raise meta_model.CannotTellError(doubt)
-            model = meta_model.build(base_config, head_class)
+            model, layers = _base_model(json.dumps(base_config), head_class)
         except meta_model.CannotTellError as reason:
             result.doubt = str(reason)
         else:
             # A multimodal model's layers have other names in its files than in transformers' class,
             # and an adapter may use either set of names.
             stored = base if "text_config" in base_config else {}
-            layers = _layer_shapes(model)
             matches = self._match_layers(layers, list(tensors.values()), stored)
             matched = [one._replace(layer=matches[one.layer]) for one in tensors.values()]
             result.config = self._check_targets(layers, matched, matches)
@@ -248,6 +251,20 @@ class AdapterTensors:
         return TensorMismatchError(
             f"The adapter {self._name} does not fit {self._base_name}: {what}.", remedy
         )
+
+
+def warm_up(base_config: dict[str, Any]) -> None:
+    """Do the slow part of the first check ahead of time."""
+    importlib.import_module("peft")
+    with contextlib.suppress(meta_model.CannotTellError):
+        _base_model(json.dumps(base_config), None)
+
+
+@functools.lru_cache(maxsize=1)
+def _base_model(config: str, head_class: str | None) -> tuple[Any, Shapes]:
+    """Return transformers' model for a config in JSON, without data, and its layers' shapes."""
+    model = meta_model.build(json.loads(config), head_class)
+    return model, _layer_shapes(model)
 
 
 def _layer_shapes(model: Any) -> Shapes:

@@ -34,6 +34,7 @@ class DryLoadRequest:
     adapters: dict[str, list[str]] = field(default_factory=dict)
     # Whether to check that vLLM's class has an output head separate from the embeddings.
     untied: bool = False
+    lists_lora_layers: bool = False  # Whether the result is to say which layers LoRA can adapt.
 
 
 class TensorChecker:

@@ -44,7 +44,7 @@ def names_the_endpoint(gateway: Gateway, body: dict[str, Any]) -> bool:
     unless the worker serves adapters or can load them.
     """
     served = gateway.served
-    has_choice = served.adapters or served.base_name or gateway.settings.allow_adapter_routes
+    has_choice = served.adapters or served.base_name or gateway.settings.takes_adapters_later
     name = body.get("model")
     return isinstance(name, str) and name not in served.names and not has_choice
 

@@ -257,7 +257,7 @@ def _with_added_variables(
     env, previous = spec.variables, before.variables if before else None
     adds_defaults = programs.of(spec).adds_client_defaults
     # /invocations checks the model name only when adapters are on, so then the name is needed.
-    needs_name = adds_defaults or settings.lora_modules or settings.allow_adapter_routes
+    needs_name = adds_defaults or settings.lora_modules or settings.takes_adapters_later
     if needs_name and edit.touches("model", "served_model_name"):
         env = variables.with_served_name(env, settings, spec.name, previous)
     if adds_defaults and not edit.is_update:
