@@ -29,6 +29,13 @@ _SECRET_FORMS = re.compile(
 _CONTROLS = (*range(9), *range(10, 32), *range(0x7F, 0xA0), 0x2028, 0x2029)
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in _CONTROLS}
 _secrets: set[str] = set()
+_subject = ""
+
+
+def set_subject(name: str) -> None:
+    """Begin each of the worker's messages with `name`, in this process and in its later forks."""
+    global _subject
+    _subject = f"{name}: "
 
 
 def hide(secret: str) -> None:
@@ -74,7 +81,8 @@ def configure(on_error: Callable[[BaseException], None] = lambda error: None) ->
         if record.name == "uvicorn.access":  # uvicorn's access formatter needs the raw arguments.
             return record
         try:
-            record.msg, record.args = one_line(mask(record.getMessage())), None
+            subject = _subject if record.name == logger.name else ""
+            record.msg, record.args = one_line(mask(subject + record.getMessage())), None
         except (TypeError, ValueError):  # A malformed logging call, which the handler will report.
             return record
         if record.exc_info and (error := record.exc_info[1]):

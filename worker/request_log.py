@@ -4,11 +4,12 @@ The line never holds a prompt, an answer or an error's message, which can quote 
 docs/operating.md describes its fields.
 """
 
+import contextlib
 import functools
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
@@ -91,6 +92,20 @@ def begin(id: object, route: str | None, *, enabled: bool) -> Entry:
     entry = Entry(str(id or os.urandom(16).hex()), route, enabled)
     current.set(entry if enabled else None)
     return entry
+
+
+@contextlib.contextmanager
+def written_elsewhere() -> Iterator[None]:
+    """Leave the current request's line to another process, unless the block raises its failure."""
+    if not (entry := current.get()):
+        yield
+        return
+    entry._is_due = False
+    try:
+        yield
+    except RequestError:
+        entry._is_due = True
+        raise
 
 
 def note_model(name: str, version: str | None = None) -> None:

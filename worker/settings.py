@@ -89,6 +89,11 @@ class Settings(BaseSettings):
         60, "Seconds within which a new version of an adapter in `LORA_SOURCE` is served.", ge=0
     )
     max_adapter_bytes: int = _field(2**31, "The largest adapter in `LORA_SOURCE`.", "size", ge=1)
+    extra_models: tuple[dict[str, str], ...] = _field(
+        (),
+        "Further models to serve on the same GPU: their names, or JSON with each one's variables.",
+        "extra_models",
+    )
     rope_scaling: str | dict[str, Any] | None = _field(
         None, "`linear`, `dynamic`, or RoPE parameters as JSON.", "json_or_text"
     )
@@ -239,6 +244,7 @@ class Settings(BaseSettings):
     warnings: tuple[str, ...] = ()
     environ: Annotated[Mapping[str, str], SkipValidation] = Field({}, repr=False, exclude=True)
     tgi_launch: bool = False  # Whether the container's arguments include a flag of TGI's launcher.
+    gpu_bytes_of_extras: int = 0  # The GPU memory that EXTRA_MODELS take. The start sets it.
 
     def __init__(
         self,

@@ -209,3 +209,19 @@ def test_a_model_in_the_shell_alone_is_pointed_out(site, monkeypatch):
     assert "Add `-e MODEL_NAME`" in site.deploy(site.small, MODEL_NAME=None).error
     assert site.writes() == []
     assert site.deploy(site.small, "--baked-model", MODEL_NAME=None).error is None
+
+
+@on_both
+def test_extra_models_are_sized_pinned_and_tried(site, hub):
+    entries = [{"MODEL_NAME": "hf://org/sql@v1", "SERVED_MODEL_NAME": "sql", "MAX_MODEL_LEN": "8K"}]
+    assert "EXTRA_MODELS take" in site.deploy(site.small, EXTRA_MODELS="org/8b").error
+    assert "org/none (EXTRA_MODELS)" in site.deploy(EXTRA_MODELS="org/none").error
+    assert site.deploy(EXTRA_MODELS=json.dumps(entries)).error is None
+    assert site.asked == ["the model", "sql"]
+    pins = {"MODEL_NAME": "org/sql", "MODEL_REVISION": COMMIT, "BASE_MODEL_REVISION": COMMIT}
+    assert json.loads(site.env()["EXTRA_MODELS"]) == [entries[0] | pins]
+    assert site.deploy(EXTRA_MODELS=json.dumps(entries)).stdout == "Nothing to change.\n"
+    working = site.env()
+    assert "sql does not answer" in site.run("update", "-e", "BROKEN=sql").error
+    site.settle()
+    assert site.env() == working

@@ -34,12 +34,19 @@ class Workers(Preloaded):
             )
 
     def _logged_request(self, id):
-        return logged_request(lambda: (self._folder / "stderr").read_text(errors="replace"), id)
+        return logged_request(self.log, id)
+
+    def log(self):
+        return (self._folder / "stderr").read_text(errors="replace")
+
+    def process(self):
+        """The running worker's main process."""
+        (worker,) = psutil.Process(self._server.pid).children()
+        return worker
 
     def _peak_memory(self):
         """The most bytes that the running worker's own process has had in memory."""
-        (worker,) = psutil.Process(self._server.pid).children()
-        status = Path(f"/proc/{worker.pid}/status").read_text()
+        status = Path(f"/proc/{self.process().pid}/status").read_text()
         return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024
 
     @contextlib.contextmanager

@@ -305,3 +305,26 @@ def test_an_encoder_needs_no_cache(tmp_path):
 def test_a_config_without_sizes_is_refused(tmp_path, changes):
     with pytest.raises(ModelError, match="does not give its layers"):
         options(checkpoints.write(tmp_path, "qwen3-32b", **changes))
+
+
+def test_extra_models_take_their_memory_from_the_kv_cache(llama, tmp_path):
+    small = checkpoints.write(tmp_path / "small", "qwen3-1.7b")
+
+    def beside(gpu, **variables):
+        listing = json.dumps({"MODEL_NAME": str(small)} | variables)
+        return options(llama, gpu, 1, EXTRA_MODELS=listing)[0]
+
+    alone, short, long = (
+        options(llama, "H100", 1)[0],
+        beside("H100", MAX_MODEL_LEN=8192),
+        beside("H100"),
+    )
+    # Qwen3-1.7B has 3.2 GiB of weights, and keeps 112 KiB for each of its 40,960 tokens.
+    assert 3.2 + 8192 * 112 / 2**20 < short.extra_models_bytes / GIB < 7
+    more = long.extra_models_bytes - short.extra_models_bytes
+    assert more == pytest.approx(1.1 * (40960 - 8192) * 112 * 1024, rel=0.01)
+    lost = (alone.kv_cache_tokens - long.kv_cache_tokens) * 128 * 1024  # Llama keeps 128 KiB.
+    assert lost == pytest.approx(0.92 * long.extra_models_bytes, rel=0.01)
+    assert long.disk_bytes > alone.disk_bytes + 3 * GIB
+    assert options(llama, "L4", 1)[0].fits
+    assert (beside("L4").verdict, "EXTRA_MODELS take" in beside("L4").reason) == ("no", True)

@@ -12,6 +12,7 @@ from worker.api import sse
 from worker.errors import RequestError, excerpt
 
 TRANSCRIPTIONS, TRANSLATIONS = ROUTES = "/v1/audio/transcriptions", "/v1/audio/translations"
+KEYS = ("audio", "audio_base64", "audio_url", "file")  # The fields that can hold the audio.
 TOO_LARGE = "The audio file is larger than VLLM_MAX_AUDIO_CLIP_FILESIZE_MB allows (25 unless set)."
 Fetch = Callable[[str], Awaitable[bytes]]
 

@@ -72,6 +72,14 @@ class Exchange:
         self.ended = True
         await self._send({"type": "http.response.body", "body": b""})
 
+    async def relay(self, message: asgi.Message) -> None:
+        """Send one ASGI message of a response that another process makes."""
+        if message["type"] == "http.response.start":
+            self.begun, self.status = True, message["status"]
+        else:
+            self.ended = not message.get("more_body")
+        await self._send(message)
+
     async def fail(self, error: RequestError) -> None:
         """Send the error as the response, or as the last event if a stream has begun."""
         self.error = error

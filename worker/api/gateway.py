@@ -19,6 +19,7 @@ from worker.api import (
     failures,
     field_aliases,
     limits,
+    model_choice,
     old_functions,
     request_rules,
     routes,
@@ -27,6 +28,7 @@ from worker.api import (
     vllm_errors,
 )
 from worker.api.asgi import App, Call
+from worker.api.extras import Extra, merged_metrics
 from worker.api.foreign_ids import LANGCHAINS_MODEL
 from worker.api.on_demand import KEY_PREFIX, Key, OnDemand
 from worker.api.pooling_requests import Pooling
@@ -74,6 +76,7 @@ class Served:
     adapter_folders: dict[str, str] = field(default_factory=dict)  # Where vLLM reads each, by name.
     misfit: Misfit | None = None  # Only for a model that generates text.
     on_demand: OnDemand | None = None  # Only with LORA_SOURCE.
+    extras: list[Extra] = field(default_factory=list)  # The models of EXTRA_MODELS.
 
 
 class Gateway:
@@ -101,6 +104,8 @@ class Gateway:
             call.abort(error)
         if self.served.on_demand:
             self.served.on_demand.fail(error)
+        for extra in self.served.extras:
+            extra.link.fail(error)
 
     @contextlib.asynccontextmanager
     async def call(
@@ -122,6 +127,9 @@ class Gateway:
             ignored.current().refuse_if_strict()  # vLLM's app may have reported a field too.
             if review and call.headers.get("content-type", "").startswith("application/json"):
                 call.put_back(await review.whole(await call.read_all()))
+            if path == routes.METRICS and self.served.extras:
+                others = [await extra.metrics() for extra in self.served.extras]
+                call.put_back(merged_metrics((await call.read_all()).decode(), others).encode())
             self._reviews[call] = review
             stack.callback(self._reviews.pop, call)
             yield call
@@ -169,6 +177,8 @@ class Gateway:
         # Clients use the first entry as the model, so list the served adapter before its base.
         if path == routes.MODELS and self.served.base_name:
             result["data"].sort(key=lambda model: model["id"] not in self.served.names)
+        for extra in self.served.extras if path == routes.MODELS else ():
+            result["data"] += extra.listed
         return result | {"llm_worker": __version__} if path == routes.VERSION else result
 
     async def events(self, call: Call) -> AsyncIterator[list[str]]:
@@ -203,6 +213,28 @@ class Gateway:
         request_log.note_model(name := self._served_name(asked))
         return name
 
+    def offer(self) -> model_choice.Offer:
+        served = self.served
+        reranks = served.pooling and len(served.pooling.labels) == 1
+        return model_choice.Offer(
+            served.names,
+            [*served.adapters, *filter(None, [served.base_name])],
+            ["rerank" if task == "classify" and reranks else task for task in served.tasks],
+            takes_any_name=bool(served.on_demand) or self._skips_name_validation,
+        )
+
+    def extra_for(self, asked: object, needs: model_choice.Needs) -> Extra | None:
+        """Return the extra model that is to answer a request, or None if this gateway is."""
+        extras = self.served.extras
+        offers = [self.offer(), *(extra.offer for extra in extras)]
+        is_default = is_placeholder(asked) and not any(asked in one.names for one in offers)
+        index = model_choice.choose(offers, None if is_default else asked, needs)
+        return extras[index - 1] if index else None
+
+    @property
+    def _skips_name_validation(self) -> bool:
+        return self.settings.environ.get("VLLM_SKIP_MODEL_NAME_VALIDATION") in ("1", "true")
+
     def is_on_demand(self, asked: object) -> bool:
         """Whether a request's `model` is to be looked up in LORA_SOURCE."""
         served = self.served
@@ -218,8 +250,7 @@ class Gateway:
             return str(asked)
         if asked in served.names and not served.base_name:
             return str(asked)
-        any_name = self.settings.environ.get("VLLM_SKIP_MODEL_NAME_VALIDATION") in ("1", "true")
-        if is_placeholder(asked) or asked in served.names or any_name:
+        if is_placeholder(asked) or asked in served.names or self._skips_name_validation:
             return served.names[0]
         # The adapters are not listed: each may belong to another customer.
         raise failures.not_found(

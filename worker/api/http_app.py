@@ -16,6 +16,8 @@ from worker.errors import RequestError
 from worker.log import logger
 from worker.settings import Settings
 
+# The key of the ASGI scope under which the main process passes on its id for a request.
+LOG_ID = "llm_worker.log_id"
 _BODIES_IN_MEMORY = 8  # All request bodies together may take this many times MAX_BODY_BYTES.
 _UPLOAD_STEP_BYTES = 10_000  # An upload must grow by this much within each UPLOAD_TIMEOUT.
 _WRITE_SECONDS = 5  # Extra time for a client to read the error after REQUEST_TIMEOUT.
@@ -59,7 +61,7 @@ class HttpApp:
             return
         row = http_dispatch.row_for(scope)
         http_dispatch.use_errors(row, self._settings, exchange)
-        entry = self._log_entry(exchange)
+        entry = self._log_entry(exchange, scope)
         self.active += 1
         try:
             async with asyncio.timeout(self._settings.request_timeout + _WRITE_SECONDS):
@@ -72,11 +74,13 @@ class HttpApp:
             has_status = exchange.ended or exchange.error
             entry.write(exchange.status if has_status else request_log.CALLER_LEFT, exchange.error)
 
-    def _log_entry(self, exchange: Exchange) -> request_log.Entry:
+    def _log_entry(self, exchange: Exchange, scope: Message) -> request_log.Entry:
         """Begin the request's line in the log, and put its id in the response's headers."""
         headers = exchange.headers
         id = headers.get("x-amzn-sagemaker-inference-id") or headers.get("x-request-id")
         enabled = self._settings.request_log and exchange.path != routes.METRICS
+        if LOG_ID in scope:
+            id, enabled = scope[LOG_ID], enabled and scope[LOG_ID] is not None
         entry = request_log.begin(id, exchange.path, enabled=enabled)
         exchange.extra_headers["x-request-id"] = entry.id
         return entry

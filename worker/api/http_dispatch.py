@@ -8,6 +8,7 @@ from starlette.routing import Match, Route
 from worker.api import asgi, audio, limits, pooling_requests, routes
 from worker.api.dialects import adapters, invocations, lmi, openai, speech, tei, tgi
 from worker.api.exchange import Body, Exchange
+from worker.api.extras import Extra
 from worker.api.gateway import Gateway
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
@@ -44,8 +45,29 @@ def use_errors(row: Row, settings: Settings, exchange: Exchange) -> None:
 
 
 async def answer(row: Row, gateway: Gateway, exchange: Exchange) -> None:
+    if gateway.served.extras and (extra := await _extra_for(row, gateway, exchange)):
+        await extra.answer(exchange)
+        return
     body = [await limits.read(exchange.body, gateway.settings)] if row.takes_json else []
     await row.answer(gateway, exchange, *body)
+
+
+async def _extra_for(row: Row, gateway: Gateway, exchange: Exchange) -> Extra | None:
+    """Return the model of EXTRA_MODELS that is to answer the whole request, if one is."""
+    is_generic = row.path in ("/", "/invocations")
+    path = invocations.named_route(exchange) if is_generic else exchange.path
+    has_no_model = exchange.method != "POST" or row.answer is adapters.manage
+    if has_no_model or (row is VLLM_API and path not in routes.ALLOWED):
+        return None
+    if row.answer is invoke and invocations.is_batch(gateway, exchange):
+        return None  # Each record is passed on by itself.
+    if row.path in audio.ROUTES or (is_generic and speech.is_upload(gateway, exchange)):
+        body, path = await speech.fields(gateway, exchange), audio.TRANSCRIPTIONS
+    else:
+        body = await limits.read(exchange.body, gateway.settings)
+    if routes.ALLOWED.get(path or "") == "GET":
+        return None
+    return invocations.extra_for(gateway, exchange, path, body)
 
 
 async def invoke(gateway: Gateway, exchange: Exchange) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from worker import terminal
-from worker.errors import StartupError, gib
+from worker.errors import ModelError, StartupError, gib
 from worker.host import hardware, process
 from worker.log import logger, mask
 from worker.model import records
 from worker.model.resolve import Model
 from worker.settings import Settings
+from worker.startup import extras
 from worker.startup.steps import Booted, boot
 from worker.verify import held_to_record
 from worker.weights import merge
@@ -59,7 +60,12 @@ def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
         settings = load_settings()
         report |= {"settings": settings.describe(), "warnings": list(settings.warnings)}
 
+        settings, others = extras.share_the_gpu(settings)
+
         def describe_model(step: str, result: object) -> None:
+            if step == "imports" and others:  # Their processes then share the imports.
+                report["extra_models"] = list(extras.in_turn(others, _check_extra))
+                others.clear()
             if isinstance(result, Model):  # Report the model now, in case a later step fails.
                 report.update(_about(settings, result))
 
@@ -86,6 +92,15 @@ def check(load_settings: Callable[[], Settings]) -> dict[str, Any]:
         logger.exception("Unexpected error.")
         remedy = "LOG_LEVEL=DEBUG shows where."
         report["error"] = {"cause": mask(process.describe(error)), "remedy": remedy}
+    return report
+
+
+def _check_extra(settings: Settings) -> dict[str, Any]:
+    """Return the report of a model of EXTRA_MODELS, or raise its fault."""
+    report = check(lambda: settings)
+    if not report["ok"]:
+        raise ModelError(report["error"]["cause"], report["error"]["remedy"])
+    del report["warnings"]  # They are logged, and so reach the main report with the model's name.
     return report
 
 
@@ -137,6 +152,9 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     if report.get("runner") == "generate":
         rows += [("Tools", _tools(report)), ("Reasoning", _reasoning(report))]
     rows += [("Record", f"{name}; a start replays it") for name in report.get("records", ())]
+    for extra in report.get("extra_models", ()):
+        shown = (row for row in _rows(extra) if row[0] not in ("Setting", "Result"))
+        rows += [("Also" if label == "Model" else f" {label}", text) for label, text in shown]
     rows += [("Warning", line) for line in report.get("warnings", ())]
     if report["ok"]:
         rows.append(("Result", "OK"))

@@ -62,6 +62,8 @@ def main(options: argparse.Namespace, flags: Sequence[str]) -> NoReturn:
         print(json.dumps(report | {"options": listed}, indent=2))
         sys.exit(0)
     print(f"{settings.model}: {gib(found[0].disk_bytes)} on disk")
+    if most := max(option.extra_models_bytes for option in found):
+        _wrapped(f"That includes EXTRA_MODELS, which take up to {gib(most)} of the first GPU.")
     tokens = max(option.request_tokens for option in found)
     _wrapped(
         f"Ranked by price, for {concurrency or rentals.CONCURRENCY} requests of {tokens:,} tokens "

@@ -1,20 +1,23 @@
 """`llm-worker prepare`: download, merge and fill vLLM's model registry ahead of time."""
 
 import argparse
+import functools
 import json
 from collections.abc import Callable
 from typing import NoReturn
 
+from worker import extra_models
 from worker.config import layers
 from worker.host import process
 from worker.log import logger
 from worker.settings import Settings
+from worker.startup import extras
 from worker.startup.steps import boot
 from worker.storage import cache
 
 # The settings that decide which files a start needs. They are stored with a baked model.
 _BAKED = """model revision tokenizer tokenizer_revision base_model base_model_revision merge_adapter
-    trust_remote_code lora_modules dtype quantization load_format""".split()
+    trust_remote_code lora_modules extra_models dtype quantization load_format""".split()
 
 
 def run(load_settings: Callable[[], Settings], options: argparse.Namespace) -> NoReturn:
@@ -34,7 +37,14 @@ def prepare(settings: Settings, *, bake: bool) -> None:
         baked = settings.baked_dir
         baked.mkdir(parents=True, exist_ok=True)
         settings = settings.model_copy(update={"cache_dir": baked, "download_dir": baked / "hub"})
-    started = boot(settings, purpose="prepare")
+    waiting = extra_models.of(settings)
+
+    def prepare_extras(step: str, _: object) -> None:
+        if step == "imports":  # Their processes then share the imports.
+            list(extras.in_turn(waiting, functools.partial(prepare, bake=False)))
+            waiting.clear()
+
+    started = boot(settings, purpose="prepare", after_step=prepare_extras)
     started.keep_caches()
     if bake:
         _bake(settings)

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from worker import extra_models
 from worker.errors import ModelError, SettingsError, StartupError
 from worker.host import process
 from worker.log import logger, mask
 from worker.model import records
 from worker.platforms.service import Supervisor, start
 from worker.settings import Settings
-from worker.startup import steps
+from worker.startup import extras, steps
 from worker.verify import adapter_effect, findings, from_reference, held_to_record, probes
 from worker.verify import report as reporting
 from worker.verify.deliberate import Deliberate
@@ -22,6 +23,7 @@ from worker.verify.generation import Generation
 from worker.verify.reference import Reference
 from worker.verify.scored import Scored
 from worker.verify.vectors import Pooling
+from worker.vllm_glue import vllm_config
 
 _TASKS = ("generate", "embed", "classify")
 
@@ -53,6 +55,9 @@ def verify(
     """
     examples = [one if isinstance(one, probes.Example) else probes.Example(one) for one in prompts]
     accepted = Deliberate.of(settings, only=accept)
+    if others := extra_models.of(settings):
+        _verify_extras(settings, others, report, accept)
+        settings = settings.model_copy(update={"extra_models": ()})
     # The start must not refuse over a training record, whose findings belong in the report.
     service = start(settings, replays=False)
     served, criteria = service.gateway.served, _criteria(settings, service, accepted)
@@ -68,17 +73,31 @@ def verify(
         named = (dataclasses.replace(one, probe=f"record: {one.probe}") for one in found)
         report["probes"] += reporting.rows(name, named)
     with _needing_a_reference():
-        runs = [
-            _ask(settings, service, name, task, criteria, examples)
-            for name in (served.names[0], *served.adapters)
-        ]
+        asked = (served.names[0], *served.adapters)
+        runs = [_ask(settings, service, name, task, criteria, examples) for name in asked]
         service.stop()
         for compare in runs:
             compare(report)
     report["ok"] = all(one["ok"] for one in report["probes"])
     if criteria.quantized:
-        own = [one for one in report["probes"] if _is_drift(one)]
+        own = [one for one in report["probes"] if _is_drift(one) and one["model"] in asked]
         report["drift"] = max((one["difference"] for one in own), default=None)
+
+
+def _verify_extras(
+    settings: Settings, others: list[Settings], report: dict[str, Any], accept: Sequence[str]
+) -> None:
+    """Verify the models of EXTRA_MODELS one by one, each on an engine of its own."""
+
+    def verify_one(extra: Settings) -> dict[str, Any]:
+        own: dict[str, Any] = {"probes": [], "notes": []}
+        verify(extra, [], own, accept)
+        return own
+
+    vllm_config.set_up(settings)  # Their processes then share the imports.
+    for own in extras.in_turn(others, verify_one):
+        report["probes"] += own["probes"]
+        report["notes"] += [f"{own['model']}: {note}" for note in own["notes"]]
 
 
 def _ask(

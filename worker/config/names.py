@@ -28,6 +28,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "repeated": values.items,
     "whole_items": values.whole_items,
     "lora_modules": values.lora_modules,
+    "extra_models": values.extra_models,
 }
 
 

@@ -167,3 +167,27 @@ def _lora_modules(raw: object) -> list[LoraModule]:
     # A space only separates adapters when another `name=` follows, so a path may contain one.
     pairs = [pair.partition("=") for pair in re.split(r"\s*,\s*|\s+(?=[^\s=]+=)", rest) if pair]
     return [LoraModule(name.strip(), path.strip()) for name, _, path in pairs]
+
+
+def extra_models(raw: object) -> tuple[dict[str, str], ...]:
+    """Parse a list of models. Returns the variables of each, with every value as text."""
+    forms = 'names separated by spaces or commas, or JSON such as [{"MODEL_NAME": "org/name"}]'
+    try:
+        listed = json_value(raw) if str(raw).startswith(("[", "{")) else items(raw)
+    except ValueError:
+        raise ValueError(forms) from None
+    models = []
+    for item in [listed] if isinstance(listed, dict) else listed:
+        entry = {"MODEL_NAME": item} if isinstance(item, str) else item
+        if not isinstance(entry, dict):
+            raise ValueError(forms)
+        model = {
+            str(name).strip().replace("-", "_").upper(): (
+                value if isinstance(value, str) else json.dumps(value)
+            )
+            for name, value in entry.items()
+        }
+        if len(model) < len(entry):
+            raise ValueError("each variable once in an entry")
+        models.append(model)
+    return tuple(models)

@@ -30,7 +30,7 @@ class Edit:
     @property
     def moves(self) -> bool:
         """Whether the model or the hardware may change, so that what depends on both may too."""
-        return self.touches("model", "model_data", "concurrency", *_HARDWARE_FLAGS)
+        return self.touches("model", "extra_models", "model_data", "concurrency", *_HARDWARE_FLAGS)
 
     def touches(self, *names: str) -> bool:
         return self.named is None or not self.named.isdisjoint(names)

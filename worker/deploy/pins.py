@@ -9,9 +9,9 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from worker import terminal
+from worker import extra_models, terminal
 from worker.deploy import variables as endpoint_variables
 from worker.deploy.edits import Edit
 from worker.deploy.variables import Variables
@@ -81,6 +81,27 @@ def of_adapters(edit: Edit, settings: Settings, longest: float) -> Variables:
     return endpoint_variables.overlaid(edit.variables, {"LORA_MODULES": short_enough[0]})
 
 
+def of_extras(
+    edit: Edit, settings: Settings, bases: Mapping[str, tuple[str, str]], longest: float
+) -> Variables:
+    """Return the edit's variables with each model of EXTRA_MODELS pinned, in `longest` bytes.
+
+    `bases` has the name and commit of the base of each model that is an adapter.
+    """
+    entries = []
+    for entry in settings.extra_models if edit.touches("extra_models") else ():
+        extra = extra_models.of_entry(settings, entry)
+        pinned = of_model(Edit(dict(entry)), extra, bases.get(extra_models.name_of(extra)))
+        entries.append(of_adapters(Edit(pinned), extra, longest))
+    unchanged = entries in ([], list(settings.extra_models))
+    if unchanged or not _is_set_by_variable("extra_models", settings, edit.variables):
+        return edit.variables
+    if len((text := json.dumps(entries, separators=(",", ":"))).encode()) > longest:
+        terminal.say("Warning: EXTRA_MODELS is not pinned; the commits do not fit in a variable.")
+        return edit.variables
+    return endpoint_variables.overlaid(edit.variables, {"EXTRA_MODELS": text})
+
+
 def _with_revision(name: str, revision: str | None) -> str:
     address = hub_address.read(name, revision, "LORA_MODULES") if revision else None
     return address.uri() if address else name
@@ -88,10 +109,13 @@ def _with_revision(name: str, revision: str | None) -> str:
 
 def of_s3(edit: Edit, settings: Settings, model_data: str | None) -> Variables:
     """Return the edit's variables with the version of all that the worker reads from S3."""
-    if not edit.touches(*_REVISIONS, "lora_modules", "model_data"):
+    if not edit.touches(*_REVISIONS, "lora_modules", "extra_models", "model_data"):
         return edit.variables
-    names = [getattr(settings, setting) for setting in _REVISIONS]
-    version = s3_version([model_data, *names, *(one.path for one in settings.lora_modules)])
+    names = [model_data]
+    for model in (settings, *extra_models.of(settings)):
+        names += [getattr(model, setting) for setting in _REVISIONS]
+        names += [one.path for one in model.lora_modules]
+    version = s3_version(names)
     others = {name: value for name, value in edit.variables.items() if name != S3_VERSION}
     return others | ({S3_VERSION: version} if version else {})
 
@@ -124,6 +148,7 @@ def commits(variables: Variables) -> dict[str, str]:
         found.setdefault(value(setting) or f"the {setting.replace('_', ' ')}", value(revision))
     for one in endpoint_variables.adapters(variables) or ():
         found[one.name] = one.revision or one.path.partition("@")[2].partition("/")[0]
+    found |= {one.model: one.revision or "" for one in endpoint_variables.extras(variables)}
     return {name: commit for name, commit in found.items() if _COMMIT.fullmatch(commit)}
 
 

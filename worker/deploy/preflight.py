@@ -2,13 +2,14 @@
 
 import argparse
 import dataclasses
+import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from worker import terminal
+from worker import extra_models, terminal
 from worker.config import values
 from worker.deploy import pins
 from worker.deploy import variables as endpoint_variables
@@ -26,6 +27,10 @@ _SECONDS_BESIDE_WEIGHTS = 900  # For imports, compilation and CUDA graphs.
 # A low estimate for downloading and loading weights, because too long a timeout costs nothing.
 _SLOW_BYTES_PER_SECOND = 40e6
 _MODEL_SETTINGS = ("model", "base_model", "tokenizer")
+_UNREADABLE_EXTRAS = (
+    "Warning: some of EXTRA_MODELS cannot be read from here. They were not checked, and the "
+    "choice of a GPU leaves no room for them."
+)
 
 
 class CheckedModel(NamedTuple):
@@ -34,6 +39,7 @@ class CheckedModel(NamedTuple):
     needs_bfloat16: bool = True
     merge_bytes: int = 0  # The size of the weights that an adapter merge holds in host memory.
     base: tuple[str, str] | None = None  # The name and revision of an adapter's base model.
+    extra_bases: Mapping[str, tuple[str, str]] = {}  # The same for EXTRA_MODELS, by served name.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +73,8 @@ def check_and_pin(
         model = check_model(settings, model_data, reads_s3=reads_s3)
     except DeployError:
         # An update must work on a machine that lacks the token which the endpoint has.
-        if edit.touches(*_MODEL_SETTINGS, "lora_modules") or not _is_reference(settings.token):
+        names_a_model = edit.touches(*_MODEL_SETTINGS, "lora_modules", "extra_models")
+        if names_a_model or not _is_reference(settings.token):
             raise
         terminal.say("Warning: without the endpoint's token, the model was not checked.")
         return None, edit.variables
@@ -80,6 +87,8 @@ def check_and_pin(
     if _is_reference(settings.token):
         settings = settings.model_copy(update={"hf_token": None})
     edit = edit.with_variables(pins.of_adapters(edit, settings, longest))
+    bases = model.extra_bases if model else {}
+    edit = edit.with_variables(pins.of_extras(edit, settings, bases, longest))
     # Model data that was not read may hold a serving.properties that sets the revision.
     unread = model_data and not (reads_s3 and not model_data.endswith(archive.SUFFIXES))
     if unread or not model:
@@ -96,12 +105,15 @@ def check_model(
     SageMaker mounts as the model folder. With `reads_s3` off, nothing in S3 is read.
     """
     _use_endpoints_hub_access(settings)
-    _refuse_files_of_this_machine(settings)
+    for one in (settings, *extra_models.of(settings)):
+        _refuse_files_of_this_machine(one)
     try:
         with terminal.waiting("Checking the model") as show:
             if local := local_settings(settings, model_data, reads_s3):
                 show(local.model)
-                return _checked(local)
+                if len(local.extra_models) < len(settings.extra_models):
+                    terminal.say(_UNREADABLE_EXTRAS)
+                return _checked_with_extras(local)
     except StartupError as error:
         raise DeployError(f"{error} (--skip-model-check deploys it all the same.)") from None
     terminal.say("The model's files cannot be read from here, so they were not checked.")
@@ -176,7 +188,7 @@ def local_settings(settings: Settings, model_data: str | None, reads_s3: bool) -
     """Replace the container's paths in the settings with locations that this machine can read.
 
     Returns None if the model, its base or its tokenizer has no such location. Adapters in
-    LORA_MODULES that have none are left out.
+    LORA_MODULES and models in EXTRA_MODELS that have none are left out.
     """
     mounts = [settings.model_dir]
     if model_data and reads_s3 and not model_data.endswith(archive.SUFFIXES):
@@ -204,9 +216,31 @@ def local_settings(settings: Settings, model_data: str | None, reads_s3: bool) -
         for module in settings.lora_modules
         if (path := readable(module.path))
     )
+    entries = []
+    for entry in settings.extra_models:
+        extra = extra_models.of_entry(settings, entry)
+        given = (name for name in _MODEL_SETTINGS if name in extra.origins)
+        places = {extra.variable(name): readable(getattr(extra, name)) for name in given}
+        if not extra.served_model_name:  # The endpoint serves it under the name that was given.
+            places["SERVED_MODEL_NAME"] = json.dumps([extra.model])
+        if all(places.values()):
+            entries.append(entry | places)
+    changes["extra_models"] = tuple(entries)
     if _is_reference(settings.token):
         changes["hf_token"] = None
     return settings.model_copy(update=changes)
+
+
+def _checked_with_extras(settings: Settings) -> CheckedModel:
+    main, others = _checked(settings), {}
+    for extra in extra_models.of(settings):
+        with extra_models.blamed(extra):
+            others[extra_models.name_of(extra)] = _checked(extra)
+    return main._replace(
+        needs_bfloat16=any(one.needs_bfloat16 for one in (main, *others.values())),
+        merge_bytes=sum(one.merge_bytes for one in (main, *others.values())),
+        extra_bases={name: one.base for name, one in others.items() if one.base},
+    )
 
 
 def _checked(settings: Settings) -> CheckedModel:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from worker import extra_models
 from worker import record as recorder
 from worker.deploy import preflight
 from worker.deploy.answers import Body, Refused, Rows, Send
@@ -24,7 +25,7 @@ _ASSUMED_CONTEXT = 2048  # For an endpoint that does not state its own.
 
 
 def find(settings: Settings) -> dict[str | None, Path]:
-    """Fetch the records of the model and of its adapters. The model's key is None."""
+    """Fetch the records of the models and of their adapters. The main model's key is None."""
     named: dict[str | None, tuple[str, str | None, str]] = {
         None: (settings.model, settings.revision, settings.variable("model"))
     }
@@ -32,6 +33,8 @@ def find(settings: Settings) -> dict[str | None, Path]:
         named[one.name] = one.path, one.revision, settings.variable("lora_modules")
     sources = {key: locations.locate(settings, *one, refresh=True) for key, one in named.items()}
     paths = {key: source.folder / recorder.FILE for key, source in sources.items()}
+    for extra in extra_models.of(settings):
+        paths |= {key or extra_models.name_of(extra): path for key, path in find(extra).items()}
     return {key: path for key, path in paths.items() if path.is_file()}
 
 
@@ -69,12 +72,22 @@ def hold_deployment(send: Send, variables: Variables, model_data: str | None) ->
     """
     try:
         settings = preflight.local_settings(validated(variables), model_data, reads_s3=True)
-        if not settings or not (model := _model_with_a_record(settings)):
-            return []
     except (StartupError, DeployError):
         return []
-    adapters = {one.name for one in settings.lora_modules}
-    paths = {n if n in adapters else None: p for n, p in records.found(settings, model).items()}
+    rows = _hold_model(send, settings, None) if settings else []
+    for extra in extra_models.of(settings) if settings else ():
+        rows += _hold_model(send, extra, extra_models.name_of(extra))
+    return rows
+
+
+def _hold_model(send: Send, settings: Settings, served_as: str | None) -> Rows:
+    try:
+        if not (model := _model_with_a_record(settings)):
+            return []
+    except StartupError:
+        return []
+    adapters, found = {one.name for one in settings.lora_modules}, records.found(settings, model)
+    paths = {name if name in adapters else served_as: path for name, path in found.items()}
     rows = []
     for name, findings in replay(send, paths, Serving.of(settings, model.config)).items():
         failed = [one for one in findings if not one.ok]

@@ -1,8 +1,9 @@
-"""Try a new version of an endpoint: one request to the model, and one to each adapter."""
+"""Try a new version of an endpoint: one request to each model and to each adapter."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from worker import extra_models
 from worker.deploy import answers, records
 from worker.deploy import variables as endpoint_variables
 from worker.deploy.answers import Body, Refused, Send
@@ -23,7 +24,7 @@ def run(
     replays: bool = False,
     model_data: str | None = None,
 ) -> Tried:
-    """Ask the model, the adapters in its `variables`, and those that are SageMaker `components`.
+    """Ask the models, the adapters in its `variables`, and those that are SageMaker `components`.
 
     With `replays`, their training records are replayed too. `model_data` is SageMaker's.
     """
@@ -35,6 +36,12 @@ def run(
             rows.append((name, dict(answers.first_request(to_adapter)[1])["Answer"]))
         except Refused as refusal:
             raise DeployError(f"The adapter {name} does not answer: {refusal}") from None
+    for extra in endpoint_variables.extras(variables):
+        for name in (extra_models.name_of(extra), *(one.name for one in extra.lora_modules)):
+            try:
+                rows.append((name, dict(answers.first_request(_to_model(send, name))[1])["Answer"]))
+            except Refused as refusal:
+                raise DeployError(f"The model {name} does not answer: {refusal}") from None
     if replays:
         rows += records.hold_deployment(send, variables, model_data)
     return Tried(request, rows)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from worker import log, terminal
+from worker import extra_models, log, terminal
 from worker.config import aliases, table, values
 from worker.config.sources import read_text
 from worker.deploy.command import DeployError
@@ -100,6 +100,15 @@ def adapters(variables: Variables) -> tuple[values.LoraModule, ...] | None:
         return None
 
 
+def extras(variables: Variables) -> list[Settings]:
+    """Return the settings of the variables' EXTRA_MODELS, as far as they can be parsed here."""
+    try:
+        listing = value_of(variables, "extra_models")
+        return extra_models.of(Settings(environ={"EXTRA_MODELS": listing})) if listing else []
+    except SettingsError:
+        return []
+
+
 def _from_flags(entries: Sequence[str]) -> Iterator[tuple[str, str]]:
     for number, entry in enumerate(entries, 1):
         name, equals, value = entry.partition("=")
@@ -167,8 +176,9 @@ def validated(variables: Variables) -> Settings:
     """
     given = {name: v for name, v in variables.items() if name not in _FILES_IN_THE_CONTAINER}
     settings = Settings(environ=given)
-    for warning in settings.warnings:
-        terminal.say(f"Warning: {warning}")
+    for one in (settings, *extra_models.of(settings)):
+        for warning in one.warnings:
+            terminal.say(f"Warning: {warning}")
     return settings
 
 
@@ -193,11 +203,12 @@ def with_served_name(
         # Existing callers may send the name of the model in the image. That name is unknown here,
         # and setting the variable would replace it.
         return variables
-    taken = endpoint in (*names, *(module.name for module in settings.lora_modules))
+    others = (name for one in extra_models.of(settings) for name in one.served_model_name)
+    taken = endpoint in (*names, *others, *(module.name for module in settings.lora_modules))
     if taken or not has_no_config_file(variables) or (origin and origin not in variables):
         return variables
-    others = {name: value for name, value in variables.items() if name != origin}
-    return others | {"SERVED_MODEL_NAME": json.dumps([*names, endpoint])}
+    rest = {name: value for name, value in variables.items() if name != origin}
+    return rest | {"SERVED_MODEL_NAME": json.dumps([*names, endpoint])}
 
 
 def with_reasoning_parser(

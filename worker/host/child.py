@@ -35,10 +35,11 @@ class Child:
         self.process.join()
 
 
-def fork(activity: str, work: Callable[[Connection], object]) -> Child:
+def fork(activity: str, work: Callable[[Connection], object], *, may_fork: bool = False) -> Child:
     """Run `work` in a forked process, passing it the child's end of the pipe.
 
     `activity` describes the work in error messages, as in "Preparing the model failed".
+    Only with `may_fork` does multiprocessing let the child start processes of its own.
     """
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
@@ -58,7 +59,7 @@ def fork(activity: str, work: Callable[[Connection], object]) -> Child:
         if isinstance(result, StartupError):
             os._exit(0)  # A normal exit would wait for threads, such as a running download.
 
-    process = context.Process(target=run, name=activity, daemon=True)
+    process = context.Process(target=run, name=activity, daemon=not may_fork)
     process.start()
     theirs.close()
     return Child(process, ours)

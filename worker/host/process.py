@@ -46,6 +46,14 @@ def enter() -> None:
     _follow_forks()
 
 
+def become_a_worker() -> None:
+    """Make this fork collect the errors of its own children, apart from those of its parent's."""
+    level = log.logger.level
+    log.configure()
+    log.logger.setLevel(level)
+    os.environ[_REPORTS] = f"/proc/{os.getpid()}/fd/{_nameless_file()}"
+
+
 def enter_if_spawned() -> None:
     """Set up this process as a child of the worker, if it was started with spawn.
 

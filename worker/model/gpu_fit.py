@@ -9,11 +9,12 @@ from worker.host import hardware, memory
 from worker.log import logger
 from worker.model.resolve import Model
 from worker.settings import Settings
-from worker.sizing import cards, parallelism, weight_sizes
+from worker.sizing import cards, fit, parallelism, weight_sizes
 from worker.sizing.fit import Load
 from worker.sizing.parallelism import PIPELINE, TENSOR
 from worker.sizing.shape import Shape
 
+_UTILIZATION = "gpu_memory_utilization"
 _QUEUE_BYTES = 241 * 2**20  # The largest queue that vLLM puts in /dev/shm for several GPUs.
 _MORE_ROOM = (
     "Use larger or more GPUs or a quantized checkpoint, or lower MAX_MODEL_LEN; `llm-worker plan` "
@@ -21,16 +22,16 @@ _MORE_ROOM = (
 )
 
 
-def options(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> dict[str, int]:
+def options(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> dict[str, float]:
     """Return the vLLM options that depend on this worker's GPUs, given those `chosen` so far.
 
-    They are the parallel sizes, and a lower `max_num_seqs` if the start would fail with vLLM's
-    default.
+    They are the parallel sizes, a lower `max_num_seqs` if the start would fail with vLLM's default,
+    and the share of the memory that EXTRA_MODELS leave.
     """
     if not (gpus := _gpus(settings)):
         return {}
     shape, weights = _sizes(model)
-    card = _card(gpus)
+    card = _card(settings, gpus)
     engine = {name: chosen[name] for name in chosen if name != TENSOR or name in settings.engine}
     parallelism.require_valid(settings, shape)
     found = parallelism.choose(shape, weights, card, len(gpus), engine)
@@ -41,7 +42,10 @@ def options(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> dict
     if card.memory and "max_num_seqs" not in engine:
         limit = Load(shape, weights, card, engine | found).estimate().max_num_seqs
         found |= {"max_num_seqs": limit} if limit else {}
-    return found
+    if not (card.taken and card.memory):
+        return {**found}
+    left = chosen.get(_UTILIZATION, fit.UTILIZATION) * (1 - card.taken / card.memory)
+    return {**found, _UTILIZATION: round(left, 4)}
 
 
 def require_fit(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> None:
@@ -63,22 +67,28 @@ def require_fit(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> 
             raise SettingsError(f"{problem}, too little to use {per_copy} GPUs.", remedy)
         if TENSOR not in settings.engine:
             logger.warning("%s, so only one GPU is used. %s", problem, remedy)
-    card = _card(gpus[:needed])
+    card = _card(settings, gpus[:needed])
     if not card.memory:
         return
+    if card.taken:  # `Load` itself subtracts what is taken, so it needs the share from before.
+        chosen = {**chosen, _UTILIZATION: settings.engine.get(_UTILIZATION, fit.UTILIZATION)}
     load = Load(*_sizes(model), card, chosen)
     where = f"{per_copy} x {card.name}"
     # By default vLLM uses 92% of a GPU's memory. From 0.34 on, it uses all that is free.
     if reason := load.impossible(0.92 if table.vllm_release() < (0, 34) else 1):
         raise ModelError(f"{model.name} does not fit on {where}: {reason}.", _MORE_ROOM)
-    fit = load.estimate()
-    if fit.reason:
-        logger.warning("%s may not fit on %s: %s. %s", model.name, where, fit.reason, _MORE_ROOM)
+    if reason := load.estimate().reason:
+        logger.warning("%s may not fit on %s: %s. %s", model.name, where, reason, _MORE_ROOM)
     if "max_num_seqs" in chosen.keys() - settings.engine.keys():
         logger.info(
             "MAX_NUM_SEQS is %d, since each sequence keeps a state in the KV cache.",
             chosen["max_num_seqs"],
         )
+
+
+def smallest_card(settings: Settings) -> cards.Card | None:
+    gpus = _gpus(settings)
+    return _card(settings, gpus) if gpus else None
 
 
 def _gpus(settings: Settings) -> list[hardware.Gpu]:
@@ -88,10 +98,11 @@ def _gpus(settings: Settings) -> list[hardware.Gpu]:
     return found
 
 
-def _card(gpus: list[hardware.Gpu]) -> cards.Card:
+def _card(settings: Settings, gpus: list[hardware.Gpu]) -> cards.Card:
     """Describe the GPU with the least memory, since that one limits them all."""
     gpu = min(gpus, key=lambda gpu: gpu.memory)
-    return cards.Card(gpu.name, gpu.memory - gpu.reserved, gpu.capability)
+    taken = settings.gpu_bytes_of_extras
+    return cards.Card(gpu.name, gpu.memory - gpu.reserved, gpu.capability, taken=taken)
 
 
 def _sizes(model: Model) -> tuple[Shape, weight_sizes.Weights]:

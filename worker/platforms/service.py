@@ -3,11 +3,12 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
 from worker.engine import finished_totals
@@ -16,8 +17,9 @@ from worker.host import process
 from worker.log import logger
 from worker.model import records
 from worker.platforms import capacity, probe_target, served_model, warm_up
+from worker.platforms.extra_workers import ExtraWorkers
 from worker.settings import Settings
-from worker.startup import steps
+from worker.startup import extras, steps
 from worker.verify import held_to_record
 from worker.verify.replay import Target
 from worker.vllm_glue import diagnosis
@@ -34,8 +36,22 @@ def start(
 
     `meanwhile` runs during the load. With `replays` off, training records are not replayed.
     """
-    service = Supervisor(settings, steps.boot(settings, meanwhile))
-    service.warm_up(replays=replays)
+    settings, others = extras.share_the_gpu(settings)
+    workers = ExtraWorkers(others, _start_extra) if others else None
+    if workers:
+        booted = steps.boot(settings, meanwhile, after_step=workers.after_step)
+    else:
+        booted = steps.boot(settings, meanwhile)
+    service = Supervisor(settings, booted)
+    service.warm_up(replays=replays, workers=workers)
+    return service
+
+
+def _start_extra(settings: Settings, after_step: Callable[[str, object], object]) -> "Supervisor":
+    booted = steps.boot(settings, after_step=after_step)
+    # All engines write to one cache folder. The main process stores it, once none is compiling.
+    service = Supervisor(settings, dataclasses.replace(booted, keep_caches=lambda: None))
+    service.warm_up()
     return service
 
 
@@ -59,20 +75,24 @@ class Supervisor:
         self._capacity = capacity.Capacity(engine.max_sequences, engine.kv_cache_tokens)
         self._ready = False
 
-    def warm_up(self, *, replays: bool = True) -> None:
+    def warm_up(self, *, replays: bool = True, workers: ExtraWorkers | None = None) -> None:
         """Begin to watch the engine and send it the first requests, or raise `StartupError`."""
         phases, tokenizer, served = self._booted.phases, self._booted.tokenizer, self.gateway.served
         has_template = bool(tokenizer and tokenizer.report.template != "none")
-        self._watcher = self.submit(self._watch())
+        failure = self._engine.wait_for_failure(self.settings.stall_timeout)
+        self._watchers = [self.submit(self._watch(failure))]
         try:
             self.submit(served_model.check_body_validators(self.gateway, self._engine.app)).result()
             self.submit(warm_up.run(self.gateway, has_chat_template=has_template)).result()
             if replays:
                 self._replay_records()
+            if workers:
+                served.extras = workers.wait_until_ready()
+                self._watchers.append(self.submit(self._watch(workers.wait_for_failure())))
             if self._refusal:
                 raise self._refusal
         except (RequestError, StartupError) as error:
-            self._watcher.cancel()
+            self._stop_watching()
             raise diagnosis.explain(error, phases.last_ended_at) from None
         phases.end("warm-up")
         logger.info("Ready in %s.", phases)
@@ -125,7 +145,7 @@ class Supervisor:
     def stop(self) -> None:
         """Stop the engine. The caller must then end the process."""
         self._exiting.acquire()  # A second caller waits here until the process ends.
-        self._watcher.cancel()
+        self._stop_watching()
 
         async def stop() -> None:
             self._engine.stop()
@@ -144,8 +164,12 @@ class Supervisor:
             backstop.daemon = True
             backstop.start()
 
-    async def _watch(self) -> None:
-        self._die(await self._engine.wait_for_failure(self.settings.stall_timeout))
+    async def _watch(self, cause_of_failure: Awaitable[str]) -> None:
+        self._die(await cause_of_failure)
+
+    def _stop_watching(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
 
     async def follow_request_lengths(self) -> None:
         """Keep `concurrency` in line with the lengths of the requests that the engine finishes."""

@@ -19,6 +19,7 @@ class Card:
     capability: float  # The CUDA compute capability, or 0 if it is not known.
     pool: str | None = None  # The RunPod GPU pool that has this card.
     gpu_ids: tuple[str, ...] = ()  # RunPod's ids for this card, which equal the driver's names.
+    taken: int = 0  # The bytes of its memory that the models of EXTRA_MODELS use.
 
     @property
     def is_slice(self) -> bool:

@@ -19,7 +19,7 @@ GIB = 2**30
 # The shortest context that counts as fitting. vLLM itself would shorten the context to any length,
 # however useless.
 USEFUL_CONTEXT = 4096
-_UTILIZATION = 0.92  # The default GPU_MEMORY_UTILIZATION before vLLM 0.34. Later ones use more.
+UTILIZATION = 0.92  # The default GPU_MEMORY_UTILIZATION before vLLM 0.34. Later ones use more.
 _NO_FLOAT16 = ("gemma2", "gemma3_text", "glm4")  # Without bfloat16, vLLM runs these in float32.
 _NEEDS_AMPERE = ("mxfp4", "gpt_oss_mxfp4", "modelopt", "fbgemm_fp8", "experts_int8")
 
@@ -50,6 +50,7 @@ class Load:
         self, shape: Shape, weights: Weights, card: cards.Card, engine: Mapping[str, Any]
     ) -> None:
         self._shape, self._weights, self._card, self._engine = shape, weights, card, engine
+        self._memory = max(card.memory - card.taken, 0)
         self._split: int = engine.get("tensor_parallel_size", 1)
         dtype = engine.get("dtype", "auto")
         widened = dtype == "auto" and 0 < card.capability < 8 and shape.family in _NO_FLOAT16
@@ -58,7 +59,7 @@ class Load:
         self._tokens: int = engine.get("max_num_batched_tokens") or tokens
         self._sequences: int = min(engine.get("max_num_seqs") or sequences, self._tokens)
         self._context: int = max(engine.get("max_model_len") or 0, 0)
-        self._utilization: float = engine.get("gpu_memory_utilization") or _UTILIZATION
+        self._utilization: float = engine.get("gpu_memory_utilization") or UTILIZATION
         multimodal = "encoder" in weights.numbers or "vision_config" in shape.config
         self._has_encoder = multimodal and not engine.get("language_model_only")
         level = str(engine.get("optimization_level", 2))
@@ -72,7 +73,7 @@ class Load:
         context = self._context or min(shape.max_length, USEFUL_CONTEXT)
         weights = self._weights.on_each_gpu(shape, self._engine, self._width) + self._extra_bytes()
         given = self._engine.get("kv_cache_memory_bytes")
-        budget = int(self._card.memory * (1 if given else self._utilization))
+        budget = int(self._memory * (1 if given else self._utilization))
         working = self._working_bytes()
         left = budget - weights - working
         room = min(given or left, left)
@@ -102,6 +103,9 @@ class Load:
             reason = self._risk()
             level = "tight" if reason else "fits"
 
+        if reason and self._card.taken:
+            reason += self._note_on_extras()
+
         # With CUDA graphs, each running sequence needs a block for its recurrent state, so
         # MAX_NUM_SEQS must not exceed the number of blocks.
         blocks = cache.blocks_in(room if given else int(max(room - margin, room / 2)))
@@ -123,14 +127,15 @@ class Load:
             return self._sequences
         return min(int(self.cache.sequences(room, length)), self._sequences)
 
-    def impossible(self, default_utilization: float = _UTILIZATION) -> str:
+    def impossible(self, default_utilization: float = UTILIZATION) -> str:
         """Return why the model cannot start even without any working memory, or "" if it might."""
         engine = self._engine
         weights = self._weights.least_on_each_gpu(self._shape, engine, self._width)
         given = engine.get("kv_cache_memory_bytes") or 0
         share = 1 if given else engine.get("gpu_memory_utilization") or default_utilization
-        budget = self._card.memory * share
+        budget = self._memory * share
         has = f"vLLM may use {gib(budget)} of the {gib(self._card.memory)} on each"
+        has += self._note_on_extras() if self._card.taken else ""
         if weights + given > budget:
             cache = f" and KV_CACHE_MEMORY_BYTES {gib(given)}" if given else ""
             return f"its weights take {gib(weights)} a GPU{cache}, and {has}"
@@ -146,6 +151,14 @@ class Load:
                     f"over {gib(needed)}, and {has}"
                 )
         return ""
+
+    def bytes_beside_the_cache(self) -> int:
+        """Estimate all that the model takes on each GPU, except its KV cache."""
+        weights = self._weights.on_each_gpu(self._shape, self._engine, self._width)
+        return weights + self._extra_bytes() + self._working_bytes()
+
+    def _note_on_extras(self) -> str:
+        return f" (EXTRA_MODELS take {gib(self._card.taken)})"
 
     def _extra_bytes(self) -> int:
         """Return the size of what vLLM adds to the weights: the RoPE table and adapter slots."""
@@ -209,8 +222,8 @@ class Load:
         # Once the cache is allocated, the sampler warms up with five float32 copies of the logits,
         # and the graphs may outgrow vLLM's estimate of them.
         warm_up = self._sequences * self._shape.vocabulary * 20 + self._graph_bytes() / 2
-        free = self._card.memory * (1 - self._utilization)
-        if self._utilization > _UTILIZATION and free < warm_up:
+        free = self._memory * (1 - self._utilization)
+        if self._utilization > UTILIZATION and free < warm_up:
             return (
                 f"GPU_MEMORY_UTILIZATION leaves {gib(free)} free, and vLLM's warm-up may take "
                 f"{gib(warm_up)}"

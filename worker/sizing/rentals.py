@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from worker.errors import ModelError, SettingsError, gib
 from worker.settings import Settings
-from worker.sizing import cards, checkpoint, parallelism
+from worker.sizing import cards, checkpoint, parallelism, sharing
 from worker.sizing import prices as price_table
 from worker.sizing.fit import FitLevel, Load, batch_defaults
 from worker.sizing.prices import Prices
@@ -47,6 +47,7 @@ class Option:
     requests_at_once: int = 0  # How many such requests run at once.
     has_room: bool = False  # Whether `requests_at_once` reaches the wanted concurrency.
     lacks_bfloat16: bool = False  # If so, the model would run in float16, which can overflow.
+    extra_models_bytes: int = 0  # The memory of the first GPU that EXTRA_MODELS take.
 
     @property
     def rented_as(self) -> str:
@@ -82,13 +83,22 @@ def options(
     platform that has none among them gets those of the dated table.
     """
     machines = _machines(platform, gpu, count)
-    model = checkpoint.read(settings, context)
+    model, extras = checkpoint.read(settings, context), sharing.read(settings)
+    model = replace(
+        model,
+        disk_bytes=sum(one.disk_bytes for one in (model, *extras)),
+        merge_bytes=sum(one.merge_bytes for one in (model, *extras)),
+    )
     if _instance_type(gpu) not in cards.INSTANCES:
         machines = [_with_memory_for_a_merge(machine, model) for machine in machines]
     found = []
     previous: dict[str | None, Option] = {}
     for machine in sorted(machines, key=lambda one: (one.card.memory * one.gpus, one.gpus)):
-        option = _priced(_option(model, machine, context, concurrency), prices or {})
+        card = replace(machine.card, taken=sharing.taken(extras, machine.card))
+        option = _option(model, machine._replace(card=card), context, concurrency)
+        option = _priced(option, prices or {})
+        if 0 < card.capability < 8 and any(map(_runs_in_bfloat16, extras)):
+            option = replace(option, lacks_bfloat16=True)
         if (last := previous.get(option.platform)) and not last.fits:
             option = replace(option, smaller=f"{last.label}: {last.reason}")
         previous[option.platform] = option
@@ -211,6 +221,7 @@ def _option(
         variables={name.upper(): str(value) for name, value in variables.items()},
         weight_bytes=fit.weight_bytes * used,
         disk_bytes=model.disk_bytes,
+        extra_models_bytes=card.taken,
         request_tokens=tokens,
         requests_at_once=at_once,
         has_room=fit.verdict == "fits" and at_once >= wanted,

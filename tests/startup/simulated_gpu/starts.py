@@ -15,7 +15,8 @@ import pytest
 
 from tests.harness import checkpoints, models
 from tests.harness.processes import HANDLER, ROOT, Process
-from worker.sizing import cards, fit
+from worker.settings import Settings
+from worker.sizing import cards, fit, rentals
 
 HERE = Path(__file__).parent
 MODELS = ["bf16", "awq", "gptq", "fp8", "bitsandbytes", "lora", "vision"]
@@ -142,6 +143,48 @@ def test_the_quickest_start_compiles_and_warms_up_nothing(at_the_fork):
     usual, quick = at_the_fork("8 x A100", "bf16"), at_the_fork("8 x A100", "quick")
     assert (usual["warm_ups"], quick["warm_ups"]) == ([True, True], [False, False])
     assert (quick["compiles"], quick["largest_graph"]) == (False, 0)
+
+
+def several(simulate, machine, main, *entries):
+    env = {"MODEL_NAME": main, "SERVED_MODEL_NAME": "chat", "EXTRA_MODELS": json.dumps(entries)}
+    command = [sys.executable, "-m", f"{__package__}.several_models"]
+    with Process(command, simulate(machine) | env) as process:
+        process.wait(380)
+        print(process.log)
+        return env, list(map(json.loads, process.stdout.splitlines())), process.log
+
+
+@pytest.mark.parametrize("machine", ["1 x L4", "2 x H100"])
+def test_several_models_split_the_gpu_as_plan_does(simulate, folders, machine):
+    embedder = {
+        "MODEL_NAME": str(models.snapshot(models.EMBEDDING_MODEL)),
+        "SERVED_MODEL_NAME": "e",
+    }
+    guard = {"MODEL_NAME": str(folders / "awq"), "SERVED_MODEL_NAME": "guard"}
+    env, (*extras, main), _ = several(simulate, machine, folders / "bf16", embedder, guard)
+    name, count, _, _ = MACHINES[machine]
+    for found in (*extras, main):
+        assert all(found.get(key, value) == value for key, value in UNTOUCHED.items()), found
+    by_name = {one["name"]: one for one in extras}
+    assert (main["name"], main["gpus"], by_name.keys()) == ("chat", [count, 1], {"e", "guard"})
+    assert [(one["gpus"], one["compiles"]) for one in extras] == [([1, 1], False)] * 2
+    # The guard has 2 layers with 8 key-value heads of 64 values, and a context of 8,192 tokens.
+    assert 1 < by_name["guard"]["kv_cache_bytes"] / (8192 * 2 * 2 * 8 * 64 * 2) < 1.2
+    assert sum(one["utilization"] for one in (*extras, main)) < 0.92
+
+    settings = Settings(environ={key: str(value) for key, value in env.items()})
+    planned = rentals.options(settings, gpu=name, count=count)[0]
+    left = 1 - planned.extra_models_bytes / planned.gpu_memory_bytes
+    assert main["utilization"] == pytest.approx(0.92 * left, abs=0.003)
+
+
+def test_several_models_that_cannot_fit_are_refused(simulate, folders):
+    def beside(machine, **variables):
+        entry = {"MODEL_NAME": str(folders / "awq")} | variables
+        return several(simulate, machine, folders / "bf16", entry)[2].splitlines()[-1]
+
+    assert "EXTRA_MODELS need" in beside("1 x L4", KV_CACHE_MEMORY_BYTES="22G")
+    assert "Set GPU_MEMORY_UTILIZATION" in beside("MIG")
 
 
 def test_an_old_driver_is_refused_before_the_imports(simulate, folders):

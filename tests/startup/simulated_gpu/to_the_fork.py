@@ -69,6 +69,8 @@ def state(config, child):
         "triton": HAS_TRITON,
         "device": config.device_config.device_type,
         "startup_plan": os.environ.get("VLLM_ENABLE_STARTUP_PLAN"),
+        "utilization": config.cache_config.gpu_memory_utilization,
+        "kv_cache_bytes": config.cache_config.kv_cache_memory_bytes,
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,
         "multimodal": model.is_multimodal_model,

@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from worker import ignored
-from worker.api import asgi, failures, limits, routes
+from worker.api import asgi, failures, limits, model_choice, routes
 from worker.api.dialects import openai
 from worker.api.exchange import JSON_LINES, Exchange
+from worker.api.extras import Extra
 from worker.api.gateway import Gateway
 from worker.errors import RequestError, excerpt
 
@@ -47,6 +48,18 @@ def names_the_endpoint(gateway: Gateway, body: dict[str, Any]) -> bool:
     has_choice = served.adapters or served.base_name or gateway.settings.takes_adapters_later
     name = body.get("model")
     return isinstance(name, str) and name not in served.names and not has_choice
+
+
+def extra_for(
+    gateway: Gateway, exchange: Exchange, path: str | None, body: dict[str, Any]
+) -> Extra | None:
+    """Return the model of EXTRA_MODELS that is to answer an HTTP request, if one is."""
+    if not gateway.served.extras:
+        return None
+    parameters = body.get("parameters")
+    by_id = parameters.get("adapter_id") if isinstance(parameters, dict) else None
+    asked = take_adapter(exchange, dict(body)) or by_id or body.get("model")
+    return gateway.extra_for(asked, model_choice.needs_of(path, body))
 
 
 def take_adapter(exchange: Exchange, body: dict[str, Any]) -> str | None:
@@ -140,6 +153,8 @@ async def _transform_one(
         parameters = body.get("parameters")
         if body.get("stream") or (isinstance(parameters, dict) and parameters.get("stream")):
             raise RequestError("A record of a batch cannot be streamed.", param="stream")
+        if extra := extra_for(gateway, outer, named_route(outer), body):
+            return await extra.answer_record(outer, record)
         await dispatch(gateway, exchange, body)
     except RequestError as error:
         # The worker is unavailable. Fail the batch, so that SageMaker retries it.

@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
 from worker import ignored, request_log
-from worker.api import failures, limits, routes, sse
+from worker.api import failures, limits, model_choice, routes, sse
 from worker.api.dialects import job_input
 from worker.api.gateway import Gateway
 from worker.errors import RequestError
@@ -37,6 +37,11 @@ async def run(gateway: Gateway, given: object, id: str = "") -> AsyncGenerator[A
     inside_event = False
     ignored.begin(settings.strict_requests)
     try:
+        if gateway.served.extras and (extra := gateway.extra_for(*model_choice.of_job(given))):
+            async with contextlib.aclosing(extra.run_job(given, entry.id)) as relayed:
+                async for output in relayed:
+                    yield output
+            return
         job = job_input.parse(given, settings, gateway.served)
         entry.route = job.path
         total = _ENVELOPE_BYTES

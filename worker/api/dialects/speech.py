@@ -12,7 +12,6 @@ from worker.api.exchange import Body, Exchange
 from worker.api.gateway import Gateway, Served
 from worker.errors import RequestError, excerpt
 
-_AUDIO_KEYS = ("audio", "audio_base64", "audio_url", "file")
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 
 
@@ -23,13 +22,14 @@ def is_upload(gateway: Gateway, exchange: Exchange) -> bool:
     not JSON is taken for an audio file. JSON is never an upload, whatever its media type.
     """
     declared = _media_type(exchange).startswith(("audio/", "multipart/"))
-    transcribes = "transcription" in gateway.served.tasks
+    offers = (extra.offer for extra in gateway.served.extras)
+    transcribes = any("transcription" in one.abilities for one in (gateway.offer(), *offers))
     return (declared or transcribes) and not _JSON_START.match(exchange.body)
 
 
 def is_request(given: Body, served: Served) -> bool:
     """Whether a JSON body that names no route is a speech request."""
-    has_audio = bool(given.keys() & _AUDIO_KEYS)
+    has_audio = bool(given.keys() & audio.KEYS)
     return served.tasks == ("transcription",) or ("transcription" in served.tasks and has_audio)
 
 
@@ -42,7 +42,7 @@ def request(given: Body) -> tuple[str, Body]:
     for nested in ("parameters", "generate_kwargs"):
         if isinstance(body.get(nested), dict):
             body |= body.pop(nested)
-    sources = [body.pop(key) for key in (*_AUDIO_KEYS, "inputs") if key in body]
+    sources = [body.pop(key) for key in (*audio.KEYS, "inputs") if key in body]
     if len(sources) != 1:
         raise RequestError(
             "This model transcribes speech. Give one `audio`, as base64 or a URL; the request has "
@@ -59,6 +59,11 @@ def request(given: Body) -> tuple[str, Body]:
 
 async def upload(gateway: Gateway, exchange: Exchange) -> None:
     """Read and answer a request to the two audio routes, or an upload to `/` or `/invocations`."""
+    await answer(gateway, exchange, await fields(gateway, exchange))
+
+
+async def fields(gateway: Gateway, exchange: Exchange) -> Body:
+    """Return the fields of a request that is JSON, a form or a bare audio file."""
     if _JSON_START.match(exchange.body):
         given = await limits.read(exchange.body, gateway.settings)
     elif _media_type(exchange).startswith("multipart/"):
@@ -70,7 +75,7 @@ async def upload(gateway: Gateway, exchange: Exchange) -> None:
         named = dict(re.findall(r"(\w+)=([^,;\s]+)", attributes))
         named.pop("route", None)
         given = exchange.query | named | {"file": exchange.body}
-    await answer(gateway, exchange, given)
+    return given
 
 
 async def answer(gateway: Gateway, exchange: Exchange, given: Body) -> None:
@@ -102,7 +107,7 @@ async def _form(exchange: Exchange) -> Body:
     for key, value in form.multi_items():
         if key.endswith("[]"):
             fields.setdefault(key, []).append(str(value))
-        elif isinstance(value, UploadFile) and key in _AUDIO_KEYS:
+        elif isinstance(value, UploadFile) and key in audio.KEYS:
             fields[key] = await value.read()
         else:
             fields[key] = str(value)

@@ -256,8 +256,9 @@ def _with_added_variables(
     """Add the variables that clients and the chosen instance need and that the user left out."""
     env, previous = spec.variables, before.variables if before else None
     adds_defaults = programs.of(spec).adds_client_defaults
-    # /invocations checks the model name only when adapters are on, so then the name is needed.
-    needs_name = adds_defaults or settings.lora_modules or settings.takes_adapters_later
+    # /invocations checks the model name only if there is a choice, so then the name is needed.
+    has_choice = settings.lora_modules or settings.takes_adapters_later or settings.extra_models
+    needs_name = adds_defaults or has_choice
     if needs_name and edit.touches("model", "served_model_name"):
         env = variables.with_served_name(env, settings, spec.name, previous)
     if adds_defaults and not edit.is_update:
