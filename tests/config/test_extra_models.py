@@ -49,7 +49,7 @@ def test_nothing_that_describes_the_main_model_carries_over(tmp_path):
     }
     (beside,), (alone,) = extras("org/a", **main), extras("org/a")
     differs = {name for name, value in beside.model_dump().items() if value != dict(alone)[name]}
-    assert differs == {"model_dir", "baked_dir", "origins"}
+    assert differs == {"model_dir", "baked_dir", "inputs_dialect", "origins"}
 
 
 def test_an_entry_sets_its_own_model_and_inherits_the_workers_settings():
