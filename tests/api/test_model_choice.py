@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 
 import pytest
 
@@ -55,6 +56,11 @@ def test_an_unknown_name_is_refused_unless_a_model_loads_adapters_on_demand():
 
 
 @pytest.fixture
+def anyio_backend():
+    return "asyncio", {"use_uvloop": True}  # As in the worker.
+
+
+@pytest.fixture
 async def link():
     """A link whose other end counts up to the number that it is sent."""
 
@@ -92,7 +98,8 @@ async def test_a_failure_reaches_running_and_later_requests(link):
 
 @pytest.mark.anyio
 async def test_a_connection_without_the_key_is_closed(link):
-    reader, writer = await asyncio.open_unix_connection(link._listener.getsockname())
+    (stranger := socket.socket(socket.AF_UNIX)).connect(link._listener.getsockname())
+    reader, writer = await asyncio.open_unix_connection(sock=stranger)
     writer.write(bytes(32))
     assert await reader.read() == b""
     writer.close()

@@ -36,8 +36,10 @@ class Workers(Preloaded):
     def _logged_request(self, id):
         return logged_request(self.log, id)
 
-    def log(self):
-        return (self._folder / "stderr").read_text(errors="replace")
+    def log(self, *, both=False):
+        """The worker's stderr; with `both`, after its stdout."""
+        names = ("stdout", "stderr") if both else ("stderr",)
+        return "".join((self._folder / name).read_text(errors="replace") for name in names)
 
     def process(self):
         """The running worker's main process."""

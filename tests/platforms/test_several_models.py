@@ -150,7 +150,8 @@ def test_the_death_of_one_ends_the_worker_with_its_cause(workers, tiny, victim):
     body = {"model": "guard", "prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": True}
     with workers.http(env) as server:
         family = (main := workers.process()).children(recursive=True)
-        (engine,) = (one for one in family if "Engine" in one.name() and one.ppid() != main.pid)
+        engines = map(int, set(re.findall(r"EngineCore\w* pid=(\d+)", workers.log(both=True))))
+        (engine,) = (one for one in map(psutil.Process, engines) if one.ppid() != main.pid)
         with server.http.stream("POST", "/v1/completions", json=body) as answer:
             next(lines := answer.iter_lines())
             (engine if victim == "engine" else engine.parent()).kill()

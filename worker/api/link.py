@@ -52,7 +52,11 @@ class Link:
     async def ask(self, request: object) -> AsyncGenerator[Any, None]:
         """Send a request and yield the parts of its answer, or raise `RequestError`."""
         with contextlib.suppress(EOFError, OSError), contextlib.ExitStack() as stack:
-            reader, writer = await asyncio.open_unix_connection(self._listener.getsockname())
+            # We connect the socket ourselves, because uvloop cannot reach one that has no file.
+            connection = stack.enter_context(socket.socket(socket.AF_UNIX))
+            connection.setblocking(False)
+            connection.connect(self._listener.getsockname())
+            reader, writer = await asyncio.open_unix_connection(sock=connection)
             stack.callback(writer.transport.abort)
             self._open.add(writer)
             stack.callback(self._open.discard, writer)
