@@ -14,7 +14,7 @@ from worker.config.sources import variable_name
 from worker.errors import SettingsError, StartupError
 from worker.settings import Settings
 
-# An entry can override these.
+# The settings that an extra model inherits, unless its entry in EXTRA_MODELS sets them.
 _INHERITED = """base_path cache_dir compile_cache download_dir hf_hub_cache hf_home baked_dir
     download_retry_window hash_checks strict_requests max_json_depth max_json_values
     max_list_objects max_n max_batch_inputs max_grammar_seconds max_media_bytes
@@ -24,7 +24,7 @@ _INHERITED = """base_path cache_dir compile_cache download_dir hf_hub_cache hf_h
     startup_timeout stall_timeout""".split()
 _INHERITED_BY_VLLM = """allowed_media_domains device_ids disable_log_stats
     otlp_traces_endpoint""".split()
-# An entry cannot set these.
+# The settings that are refused in an entry of EXTRA_MODELS.
 _OF_THE_WORKER = """hf_token request_timeout upload_timeout max_body_bytes max_concurrent_requests
     max_concurrency exact_streams failure_window host port port_health health_check_path api_key
     shutdown_grace model_dir""".split()

@@ -1,6 +1,6 @@
 """Pass requests on to the models of EXTRA_MODELS, each of which has a process of its own.
 
-The other process answers a whole job or HTTP request, and writes its line in the request log.
+A job or HTTP request is passed on unchanged. The model's process answers it and logs it.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class HttpRequest(NamedTuple):
 class Extra:
     link: Link
     offer: Offer
-    listed: list[dict[str, Any]]  # Its entries of /v1/models.
+    listed: list[dict[str, Any]]  # What /v1/models lists for this model and its adapters.
 
     async def run_job(self, given: object, id: str) -> AsyncGenerator[Any, None]:
         with request_log.written_elsewhere():
@@ -71,9 +71,9 @@ class Extra:
 
 
 def merged_metrics(main: str, extras: Sequence[str]) -> str:
-    """Add the extra models' samples to the main model's metrics, each under its own heading.
+    """Join the models' Prometheus texts, so that all samples of a metric follow one HELP line.
 
-    Only samples with the label `model_name` are added. Any other would repeat a series.
+    An extra model's samples without the label `model_name` are left out, as duplicates.
     """
     families: dict[str, list[str]] = {}
     for index, text in enumerate((main, *extras)):

@@ -42,7 +42,7 @@ class Version(Protocol):
 
 
 class Loader(Protocol):
-    """Each method raises `RequestError`, with the cause for the caller."""
+    """A method that fails raises `RequestError`, whose message goes to the request's sender."""
 
     async def find(self, asked: str, previous: Any, loaded: Any) -> Version:
         """Look a name up. `previous` was its last version, and `loaded` is the one that it pins."""
@@ -83,7 +83,7 @@ class OnDemand:
         self._lookups: dict[str, _Lookup] = {}
         self._failures: dict[str, tuple[RequestError, float]] = {}  # Each with its expiry.
         self._bad_versions: dict[str, RequestError] = {}
-        # The requests that wait for each name. A name is in here while a task resolves it.
+        # The names that are being looked up or loaded, each with the requests that wait for it.
         self._waiting: dict[str, list[asyncio.Future[Adapter]]] = {}
         self._fetches, self._making_room = asyncio.Semaphore(FETCHES_AT_ONCE), asyncio.Lock()
         self._changed = asyncio.Event()

@@ -156,7 +156,7 @@ class AdapterLoader:
         return Copy(version, home, source.folder, adapter.request_defaults(source.folder, settings))
 
     def _replay(self, copy: Copy, key: Key, loop: asyncio.AbstractEventLoop) -> None:
-        """Raise `ModelError` if the loaded adapter differs from its training record."""
+        """Raise `ModelError` if the adapter's answers differ from those recorded in training."""
         settings, config = self._settings, self._engine.model_config()
         target, path = target_for(self._gateway, loop, key), copy.folder / record.FILE
         with held_to_record.unreadable_as_warning(settings):
@@ -165,7 +165,7 @@ class AdapterLoader:
 
     @contextlib.contextmanager
     def _for_the_caller(self, name: str, home: Path | None = None) -> Iterator[None]:
-        """Raise the block's errors as `RequestError`, with the adapter's name for its folder."""
+        """Turn the block's errors into `RequestError`, and replace the copy's path with `name`."""
         try:
             yield
         except StartupError as error:

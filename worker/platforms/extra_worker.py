@@ -18,7 +18,7 @@ from worker.settings import Settings
 LOADED = "loaded"
 _HEARTBEAT_SECONDS = 0.2
 
-# Starts a model and returns its `Supervisor`. The second argument is `after_step` of `steps.boot`.
+# Starts a model and returns its `Supervisor`. It calls its second argument after each step.
 Start = Callable[[Settings, Callable[[str, object], object]], Any]
 
 
@@ -50,7 +50,8 @@ def run(settings: Settings, start: Start, link: Link, parent: Connection) -> NoR
     listed = service.submit(gateway.json("GET", routes.MODELS)).result()["data"]
     parent.send((gateway.offer(), listed))
     while True:
-        service.submit(_nothing()).result()  # A stuck event loop stops the heartbeat.
+        # Wait for the event loop first, so that the parent hears nothing if that loop hangs.
+        service.submit(_nothing()).result()
         refusal = service.refusal()
         parent.send(refusal and refusal.message)
         time.sleep(_HEARTBEAT_SECONDS)

@@ -31,7 +31,8 @@ class Share:
     def options(self, card: Card) -> dict[str, float]:
         """Return the options of vLLM that hold the model to this share.
 
-        With a fixed KV cache, vLLM uses the utilization only to check that so much memory is free.
+        The size of the KV cache sets the limit. The utilization only makes vLLM check, as it
+        starts, that this part of the GPU is free.
         """
         part = math.ceil(100 * self.engine_bytes / card.memory) / 100 if card.memory else 0.01
         cache = {"kv_cache_memory_bytes": self.kv_cache_bytes} if self.kv_cache_bytes else {}
@@ -48,7 +49,10 @@ def read(settings: Settings) -> list[Checkpoint]:
 
 
 def share_of(extra: Checkpoint, card: Card) -> Share:
-    """Return what a model needs to take one request of its whole context, or more if it is set."""
+    """Return the memory that a model needs for one request of its whole context.
+
+    KV_CACHE_MEMORY_BYTES or GPU_MEMORY_UTILIZATION in the model's settings can change the amount.
+    """
     engine = dict(extra.engine)
     context = max(engine.get("max_model_len") or 0, 0) or extra.shape.max_length
     if not extra.shape.generates:  # An encoder reads a whole input in one step.

@@ -46,7 +46,7 @@ class Version:
     """An adapter's files as they were when the source was asked."""
 
     name: str
-    id: str  # A commit, the name of a subfolder, or else `digest`.
+    id: str  # A commit, the name of a subfolder, or else a hash of the files' stamps.
     files: Mapping[str, File]
     download: Callable[[Path], None]
 
@@ -60,7 +60,7 @@ class Version:
 
     @functools.cached_property
     def key(self) -> str:
-        """Equal for two versions only if they are the same files of the same adapter."""
+        """Identifies this version among all adapters. It changes when a file's content does."""
         return f"{self.name}@{self.id}:{self.digest}"
 
     @property
