@@ -36,7 +36,7 @@ def test_a_job_is_found_by_its_id_and_by_its_time(request, runpod):
         (found,) = [line for line in lines if '"event": "request"' in line]
         assert json.loads(found.partition("  ")[2])["id"] == "job-1"
         later = run("logs", *named, "--since", between).stdout
-        assert later.count('"event": "request"') == 110 and '"job-0"' not in later
+        assert later.count('"event": "request"') == 110 and '"id": "job-0"' not in later
         assert "no line with the id job-999" in run("logs", *named, "--id=job-999").error
 
 

@@ -72,7 +72,8 @@ def test_spawn_after_a_poisoned_fork_and_then_a_crash_over_http(model):
     }
     with http_worker(model | env) as server:
         at_fork = json.loads(server.wait_for_log("At the fork: (.*)")[1])
-        assert at_fork == {"watching": True, "cuda_calls": [], "other_threads": ["wait"]}
+        # The main thread waits for the fork, and the thread that renews leases for its next turn.
+        assert at_fork == {"watching": True, "cuda_calls": [], "other_threads": ["select", "wait"]}
         assert "Starting once more, with spawn" in server.log
         assert "took no effect" not in server.log  # Every patch of a start.
 

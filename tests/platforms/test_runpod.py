@@ -150,7 +150,7 @@ class TestChatModel:
         assert len({text for _, _, text in answers}) == 3
         error = queue.submit(greedy_job(PROMPT, model="typo")).error()
         assert error["code"] == 404
-        assert "plain, wide" in error["message"]
+        assert "plain" not in error["message"]  # It may be another customer's.
 
     def test_vllms_errors_keep_status_type_and_message(self, queue):
         error = queue.submit({"prompt": PROMPT, "sampling_params": {"temperature": -1}}).error()
@@ -251,7 +251,9 @@ def test_the_consoles_defaults_and_a_byte_level_tokenizer_labelled_llama(
     from transformers import AutoTokenizer
 
     folder = models.copy_of(tmp_path)
-    models.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    # Without the second key, transformers 4 gives this class a start token.
+    label = {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": False}
+    models.edit_json(folder / "tokenizer_config.json", **label)
     mislabelled = AutoTokenizer.from_pretrained(folder)
     loses_spaces = " " not in mislabelled.decode(mislabelled.encode(PROMPT))
     # The transformers of vLLM 0.32 believes the label. Newer releases correct it themselves.

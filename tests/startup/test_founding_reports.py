@@ -110,5 +110,9 @@ def test_komodo_7b_chat_adapter_with_added_tokens_and_tgis_flags(tmp_path):
             prompt, new = ids_in(answer)
             assert (prompt, new) == expected.greedy("kata0001kata2999 is")
             assert prompt[:3] == [1, 1001, 3999]
+            # As in transformers 4.31, which saved its tokenizers in this form.
+            for text in ("it kata0002 is", "itkata0002is"):
+                answer_to_it = server.http.post("/generate", json=tgi_request(text)).json()
+                assert ids_in(answer_to_it)[0][2:] == [1002, prompt[3]]
             assert words[max(new) - 1000] in answer["generated_text"]
             assert "kata" not in server.log

@@ -111,6 +111,7 @@ def _ask(
     """Send the probes to one model or adapter. Returns the step that adds its rows to a report."""
     reference, target = Reference(settings, criteria.dtype, name), service.target(name)
     generation = Generation(target.send, reference, criteria)
+    served_config = service.model_config().hf_config.to_dict()
     scored = Scored(target, reference, criteria)
     pooling = Pooling(target.send, reference, criteria, embeds=task == "embed")
     (generation if task == "generate" else pooling).ask([one.prompt for one in examples])
@@ -121,7 +122,7 @@ def _ask(
         logger.info("Running %s through transformers.", name)
         if task == "generate":
             model = reference.load()
-            found = generation.compare(model) + scored.compare(model)
+            found = generation.compare(model) + scored.compare(model, served_config)
         else:
             found = pooling.compare()
         report["probes"] += reporting.rows(name, found)

@@ -54,6 +54,8 @@ def restore(loaded: Any, folder: Path, kind: str) -> None:
         converts = not saved or (config.get("add_prefix_space") is not None and kind == "Llama")
         if converts and kind in ("Llama", "CodeLlama") and (folder / "tokenizer.model").is_file():
             _mark_spaces_as_llama(backend, config)
+            if not saved and "added_tokens_decoder" not in config:
+                _match_added_words_anywhere(backend, files.read_json(folder / "added_tokens.json"))
         elif saved:
             _apply_flags(backend, config, kind)
 
@@ -94,6 +96,21 @@ def _mark_spaces_as_llama(backend: Any, config: dict[str, Any]) -> None:
         steps = [normalizers.Prepend(_SPACE)] * adds_space + [normalizers.Replace(" ", _SPACE)]
         backend.normalizer = normalizers.Sequence(steps)
         backend.pre_tokenizer = None
+
+
+def _match_added_words_anywhere(backend: Any, words: dict[str, int]) -> None:
+    """Find added words within other words too, and drop the spaces around them.
+
+    The Python tokenizers before transformers 4.34 did so. They saved neither tokenizer.json nor
+    `added_tokens_decoder`.
+    """
+    from tokenizers import AddedToken
+
+    known = backend.get_added_tokens_decoder().values()
+    plain = [token.content for token in known if token.content in words and not token.special]
+    backend.add_tokens(
+        [AddedToken(one, lstrip=True, rstrip=True, normalized=False) for one in plain]
+    )
 
 
 def _apply_flags(backend: Any, config: dict[str, Any], kind: str) -> None:

@@ -42,8 +42,11 @@ class Scored:
                 answer = self._add({"name": f"prompt {number}", "scored": ids[:_EXAMPLE_TOKENS]})
                 self.examples.append(self._row(number, example, answer, len(prompt) - 1))
 
-    def compare(self, model: Any) -> list[Finding]:
-        """Score the same tokens with `model`, the reference, and return the report's rows."""
+    def compare(self, model: Any, served_config: dict[str, Any]) -> list[Finding]:
+        """Score the same tokens with `model`, the reference, and return the report's rows.
+
+        `served_config` is the model's config as the engine has it.
+        """
         import torch
 
         criteria = self._criteria
@@ -56,7 +59,14 @@ class Scored:
             self._answers
         )
         kept = [one for one in findings if one.probe in ("long", adapter_effect.NAME)]
+        configs = served_config, model.config.to_dict()
+        served, own = (recorder.facts(one, {}).get("rope_theta") for one in configs)
+        differs = served and own and not math.isclose(served, own)
         for finding in kept:
+            # In 16 bits, rounding can hide another `rope_theta`, so the configs are compared too.
+            if finding.probe == "long" and finding.ok and differs:
+                what = f"rope_theta is {served:g}, and {own:g} in transformers"
+                finding.differs(what, "other RoPE parameters", criteria.accepted.numbers)
             if finding.probe == "long" and not finding.ok:
                 finding.cause = criteria.engine_causes or finding.cause
             finding.ok &= finding.cause != adapter_effect.UNTRAINED

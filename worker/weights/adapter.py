@@ -125,12 +125,16 @@ def locate_model(settings: Settings, **hub_options: bool) -> tuple[Source | None
 
 def _is_merged_beside(settings: Settings, source: Source) -> bool | None:
     """Whether the adapter in `source` is merged into the weights beside it. None if unknown."""
-    name = source.json("adapter_config.json").get("base_model_name_or_path") or source.name
-    is_its_own_base = name == source.name or Path(name).resolve() == source.folder.resolve()
+    name = source.json("adapter_config.json").get("base_model_name_or_path")
+    is_its_own_base = name == source.name or (
+        name and Path(name).resolve() == source.folder.resolve()
+    )
 
     def find_base() -> Source | None:
         impatient = settings.model_copy(update={"download_retry_window": 0})
-        return None if is_its_own_base else locations.locate(impatient, name, None, "the base")
+        if is_its_own_base or not name:
+            return None
+        return locations.locate(impatient, name, None, "the base")
 
     weights = [
         *files.weights(source.folder, source.listing),

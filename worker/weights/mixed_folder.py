@@ -21,7 +21,7 @@ _PREFIX, _A, _B = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
 def is_merged(source: Source, find_base: Callable[[], Source | None]) -> bool | None:
     """Return whether the adapter is merged into the weights, or None if that cannot be told.
 
-    `find_base` returns the base that the adapter names, or None if that is `source` itself.
+    `find_base` returns the base that the adapter names, or None if it names none or `source`.
     """
     weights = values.tensors(source, files.weights(source.folder, source.listing))
     adapter = values.tensors(source, files.adapter_weights(source.listing))
