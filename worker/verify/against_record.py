@@ -31,7 +31,7 @@ class Limits(NamedTuple):
 _TEXT = (Limits(0.01, 0.05), Limits(0.15, 0.5), Limits(0.5, 1.2))
 _LONG = (Limits(0.02, 0.1), Limits(0.15, 0.5), Limits(0.6, 0.85))
 # For the median over the texts and chats. It varies less than one probe, so its limits are closer.
-_ALL_TEXTS = (Limits(0.005, 0.03), Limits(0.05, 0.15), Limits(0.2, 0.45))
+_ALL_TEXTS = (Limits(0.005, 0.02), Limits(0.05, 0.1), Limits(0.2, 0.3))
 _VECTOR = (Limits(0.002, 0.02), Limits(0.01, 0.08), Limits(0.05, 0.2))
 _LOGITS = (Limits(0.005, 0.05), Limits(0.03, 0.15), Limits(0.15, 0.5))
 _ROUNDING = (0.001, 0.01, 0.06)  # The usual mean difference in log-probability of a right worker.
@@ -48,9 +48,9 @@ class Serving:
     excused: Deliberate = field(default_factory=Deliberate)  # These turn failures into warnings.
     template_changed: bool = False  # Whether the chat template is another than in training.
     engine_formats_chats: bool = False
-    # Whether a failure takes the model out of service. The long probe, which is the noisiest, then
-    # gets twice its gross limit. A start still catches a changed `rope_theta`, by reading the
-    # config.
+    # Whether a failure takes the model out of service. The long probe and the median then get
+    # wider limits. A start still catches a changed `rope_theta` or `lora_alpha`, by reading the
+    # configs.
     refuses: bool = False
 
     @classmethod
@@ -177,7 +177,8 @@ class Comparison:
     ) -> None:
         """Make the finding a warning or a failure, if the difference is large enough for that."""
         marginal, gross = limits[self._precision]
-        gross *= 2 if limits is _LONG and self._serving.refuses else 1
+        if self._serving.refuses:
+            gross *= 2 if limits is _LONG else 1.5 if limits is _ALL_TEXTS else 1
         if difference <= marginal:
             return
         if difference <= gross:
