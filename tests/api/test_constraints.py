@@ -124,6 +124,12 @@ class TestOneEngine:
         answer = server.chat(asking("Say", response_format=formatted(schema)))
         assert said(answer)["content"] == SCRIPT["Say"]
 
+    def test_a_schema_with_an_integer_past_64_bits(self, server):
+        schema = {"enum": ["a"], "examples": [2**70]}
+        body = {"prompt": "a", "structured_outputs": {"json": schema}, "max_tokens": 20}
+        answer = server.http.post("/v1/completions", json=body).raise_for_status()
+        assert json.loads(answer.json()["choices"][0]["text"]) == "a"
+
     def test_a_choice_that_the_allowed_tokens_exclude(self, server):
         body = asking("Say", structured_outputs={"choice": ["red"]}, allowed_token_ids=[5])
         answer = server.chat(body)

@@ -97,6 +97,9 @@ class Gate:
             await self._wait_for_turn(seconds)
         params = params.clone()  # The prompts of one request share their parameters.
         params.structured_outputs = tried = dataclasses.replace(constraint, **outcome.changes)
+        if isinstance(tried.json, dict):
+            # vLLM's messages to its engine cannot hold an integer past 64 bits, but text can.
+            tried.json = json.dumps(tried.json)
         tried._backend, tried._backend_was_auto = outcome.backend, True
         async with contextlib.aclosing(start(params)) as stream:
             async for output in stream:
