@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, contenders, extras, fast_stream, starts, throughput
+from benchmarks import chart, contenders, extras, fast_engine, fast_stream, starts, throughput
 from benchmarks.contenders import BASELINE, OURS, OURS_HTTP, PEER
 from tests.harness import models
 from tests.harness.processes import HANDLER, Process
@@ -27,7 +27,7 @@ EXTRAS = {
     "merge-memory": extras.merge_memory,
     "faults": extras.faults,
 }
-PARTS = (*STARTS, "throughput", *EXTRAS)
+PARTS = (*STARTS, "throughput", "fast-engine", *EXTRAS)
 
 
 def main():
@@ -82,15 +82,22 @@ def _measurements(options, env):
         for part in (part for part in STARTS if part in options.only):
             for who in (who for who in servers if who != OURS_HTTP):
                 yield who, STARTS[part](who, servers[who], env, options.pause)
+    shared = env if contenders.ON_CPU else env | {"GPU_MEMORY_UTILIZATION": 0.45}
     if "throughput" in options.only:
-        shared = env if contenders.ON_CPU else env | {"GPU_MEMORY_UTILIZATION": 0.45}
-        with contenders.direct(shared) as direct:
-            for who, start in servers.items():
-                with start(shared) as contender:
-                    for run in range(options.runs):
-                        yield who, throughput.paired(contender, direct, run)
+        yield from _beside_the_bare_engine(servers, shared, throughput.paired, options.runs)
+    if "fast-engine" in options.only:
+        fast = fast_engine.settings(shared, Path(env["CACHE_DIR"]).parent)
+        yield from _beside_the_bare_engine(servers, fast, fast_engine.paired, options.runs)
     for part in (part for part in EXTRAS if part in options.only):
         yield OURS, EXTRAS[part](env)
+
+
+def _beside_the_bare_engine(servers, env, measure, runs):
+    with contenders.direct(env) as direct:
+        for who, start in servers.items():
+            with start(env) as contender:
+                for run in range(runs):
+                    yield who, measure(contender, direct, run)
 
 
 def _table(medians):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import shlex
@@ -62,6 +63,13 @@ class Contender:
     """`run(bodies)` answers completions at once, and returns the tokens and the stream events."""
 
     process: Process
+    first_token_seconds = longest_silences = ()  # Of each stream in the last run.
+
+    def _note_streams(self, streams):
+        """Each stream is the time at which it was sent, and then that of each chunk."""
+        self.first_token_seconds = [times[1] - times[0] for times in streams]
+        gaps = ([b - a for a, b in itertools.pairwise(times[1:])] for times in streams)
+        self.longest_silences = [max(one, default=0) for one in gaps]
 
     def first_answer(self):
         self.run([FIRST_JOB])
@@ -89,6 +97,7 @@ class OnQueue(Contender):
         jobs = self.queue.submit_all(inputs)
         for job in jobs:
             job.result(timeout=1800)
+        self._note_streams([[job.submitted_at, *job.chunk_times] for job in jobs if job.chunks])
         streamed = [job.output() for job, b in zip(jobs, bodies, strict=True) if b.get("stream")]
         whole = [
             job.output()[0] for job, b in zip(jobs, bodies, strict=True) if not b.get("stream")
@@ -98,17 +107,25 @@ class OnQueue(Contender):
 
 class OverHttp(Contender):
     def run(self, bodies):
+        streams = []
+
         async def send_all():
-            options = {"connector": aiohttp.TCPConnector(limit=0), "raise_for_status": True}
+            options = {"connector": aiohttp.TCPConnector(limit=256), "raise_for_status": True}
             async with aiohttp.ClientSession(self.url, **options) as session:
 
                 async def send(body):
+                    parts, times = [], [time.monotonic()]
                     async with session.post("/v1/completions", json=body) as answer:
-                        return await answer.text()
+                        async for part in answer.content.iter_any():
+                            parts.append(part)
+                            times.append(time.monotonic())
+                    streams.append(times)
+                    return b"".join(parts).decode()
 
                 return await asyncio.gather(*map(send, bodies))
 
         texts = asyncio.run(send_all())
+        self._note_streams(streams)
         whole = [json.loads(text) for text in texts if not text.startswith("data:")]
         return _count(whole, [[text] for text in texts if text.startswith("data:")])
 

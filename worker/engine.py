@@ -33,6 +33,7 @@ from worker.vllm_glue import (
     request_usage,
     scoring,
     speech,
+    stream_pacing,
     tasks,
     vllm_config,
 )
@@ -317,6 +318,11 @@ class Engine:
         if "generate" in self.tasks:
             overlay = functools.partial(_RequestDefaults, of_request=of_request)
             patches.apply(patches.SAMPLING_DEFAULTS, lambda _, own: overlay(own), self.app.state)
+
+    def pace_streams(self, may_join: Callable[[], bool]) -> None:
+        """Under load, send a stream's tokens in fewer events if `may_join` allows it."""
+        if "generate" in self.tasks:
+            stream_pacing.pace(self.app.state, may_join)
 
     async def fetch_audio(self, url: str) -> bytes:
         return await fetch_audio(url, self.model_config().allowed_media_domains)

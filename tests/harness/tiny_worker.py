@@ -76,6 +76,7 @@ def _boot(settings, meanwhile):
         request_fields=lambda: FIELDS,
         wait_for_failure=lambda _: asyncio.Event().wait(),
         extend_chat_defaults=lambda _: None,
+        pace_streams=lambda _: None,
         model_config=lambda: None,
         stop=lambda: None,
     )

@@ -21,6 +21,7 @@ from worker.api import (
     limits,
     model_choice,
     old_functions,
+    pacing,
     request_rules,
     routes,
     sse,
@@ -75,6 +76,7 @@ class Served:
     chat_template: str | None = None  # The Jinja text, if that is what renders the chats.
     adapter_folders: dict[str, str] = field(default_factory=dict)  # Where vLLM reads each, by name.
     misfit: Misfit | None = None  # Only for a model that generates text.
+    parses_every_chat: bool = False  # Whether a parser reads chats without tools too.
     on_demand: OnDemand | None = None  # Only with LORA_SOURCE.
     extras: list[Extra] = field(default_factory=list)  # The models of EXTRA_MODELS.
 
@@ -295,6 +297,7 @@ class Gateway:
                 await rule(request)
             payload = request.encoded or request.body
             use_quick_validator(self._app, path)
+            pacing.decide(path, request.body, parses_every_chat=self.served.parses_every_chat)
         if self.settings.allow_adapter_routes:
             await self._hold_adapter(stack, self.model_name(body.get("model")))
         call = await stack.enter_async_context(self.own_call("POST", path, payload, headers))

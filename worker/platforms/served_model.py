@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from worker.api import as_trained, validation
+from worker.api import as_trained, pacing, validation
 from worker.api.gateway import Gateway, Served
 from worker.api.pooling_requests import Pooling
 from worker.api.tools import Tools
@@ -48,9 +48,12 @@ def gateway_for(
         fetch_audio=engine.fetch_audio if "transcription" in engine.tasks else None,
         adapter_folders={one.name: str(one.folder) for one in model.adapters},
         chat_template=engine.chat_template(),
+        parses_every_chat=_parses_every_chat(settings, engine),
         misfit=engine.grammars.misfit if engine.grammars else None,
     )
     engine.extend_chat_defaults(as_trained.chat_defaults.get)
+    if "stream_interval" not in settings.engine:
+        engine.pace_streams(pacing.may_join_tokens.get)
     gateway = Gateway(engine.app, settings, served, engine_failure)
     if settings.lora_source:
         adapter_loader.attach(settings, model, engine, gateway)
@@ -112,6 +115,12 @@ def tools(engine: Engine) -> Tools | None:
     # vLLM parses the tool calls of gpt-oss even if no parser is set.
     built_in = found.tool if found.tool == "openai" else None
     return Tools(engine.parsers.tool or built_in, found.shows_tools)
+
+
+def _parses_every_chat(settings: Settings, engine: Engine) -> bool:
+    is_gpt_oss = engine.parsers.found.tool == "openai"
+    always_tools = settings.engine.get("enable_auto_tool_choice")
+    return bool(engine.parsers.reasoning or is_gpt_oss or always_tools)
 
 
 def pooling(settings: Settings, model: Model, engine: Engine) -> Pooling | None:

@@ -225,6 +225,11 @@ REQUEST_USAGE = _optional(
         _is_used(processor, name, "vllm.v1.engine.async_llm") or _is_used(processor, name)
     ),
 )
+STREAM_PACING = _optional(
+    "state:engine_client.output_processor.add_request",
+    "each token is an event of its own, and one core limits the streams of a fast GPU",
+    check=lambda processor, _: _is_used(processor, "make_request_output"),
+)
 ADAPTER_NAMES = _optional(
     "state:openai_serving_models.model_name",
     "an answer from an adapter of LORA_SOURCE gives the worker's own key for it as `model`",
