@@ -27,7 +27,7 @@ EXTRAS = {
     "merge-memory": extras.merge_memory,
     "faults": extras.faults,
 }
-PARTS = (*STARTS, "throughput", "fast-engine", *EXTRAS)
+PARTS = (*STARTS, "throughput", "fast-engine", "embeddings", *EXTRAS)
 
 
 def main():
@@ -88,6 +88,8 @@ def _measurements(options, env):
     if "fast-engine" in options.only:
         fast = fast_engine.settings(shared, Path(env["CACHE_DIR"]).parent)
         yield from _beside_the_bare_engine(servers, fast, fast_engine.paired, options.runs)
+    if "embeddings" in options.only:
+        yield from fast_engine.embeddings(shared, Path(env["CACHE_DIR"]).parent, options.runs)
     for part in (part for part in EXTRAS if part in options.only):
         yield OURS, EXTRAS[part](env)
 

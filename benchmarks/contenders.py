@@ -158,7 +158,7 @@ def on_queue(env, command=None):
 
 
 @contextlib.contextmanager
-def over_http(env, *, baseline):
+def over_http(env, *, baseline, generates=True):
     contender = OverHttp()
     port = free_port()
     contender.url = f"http://127.0.0.1:{port}"
@@ -176,7 +176,8 @@ def over_http(env, *, baseline):
         contender.process.wait_for_log("Listening on|Application startup complete", 1800)
         with httpx.Client(transport=httpx.HTTPTransport(retries=8), timeout=600) as client:
             client.get(f"{contender.url}/health")
-        contender.first_answer()
+        if generates:
+            contender.first_answer()
         yield contender
 
 

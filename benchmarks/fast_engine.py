@@ -4,9 +4,14 @@ A Llama of two narrow layers gives thousands of tokens a second on one core. Eac
 load right before or after the bare engine, as in `throughput`.
 """
 
+import shutil
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
+
+from benchmarks import contenders
 from tests.harness import models
 
 AT_ONCE = 256
@@ -44,6 +49,37 @@ def paired(contender, direct, run):
                 contender.longest_silences
             )
     return found
+
+
+def embeddings(env, scratch, runs):
+    """Yields each server's name and rate. Both stay up, and take turns."""
+    import transformers
+
+    published = models.snapshot(models.EMBEDDING_MODEL)
+    folder = shutil.copytree(published, scratch / "embedder")
+    (folder / "model.safetensors").unlink()
+    config = transformers.AutoConfig.from_pretrained(published)
+    config.num_hidden_layers, config.intermediate_size = 1, 64
+    transformers.BertModel(config).save_pretrained(folder)
+    env = env | {"MODEL_NAME": folder}
+    body = {"input": [f"Text {number}" for number in range(AT_ONCE)], "encoding_format": "base64"}
+    with (
+        contenders.over_http(env, baseline=False, generates=False) as ours,
+        contenders.over_http(env, baseline=True, generates=False) as baseline,
+        httpx.Client(timeout=600) as client,
+        ThreadPoolExecutor(4) as pool,
+    ):
+
+        def embed(server):
+            return len(client.post(f"{server.url}/v1/embeddings", json=body).json()["data"])
+
+        turns = [(contenders.OURS_HTTP, ours), (contenders.BASELINE, baseline)]
+        for run in range(2 * runs + 1):
+            for who, server in turns[:: 1 if run % 2 else -1]:
+                began = time.monotonic()
+                rate = sum(pool.map(embed, [server] * 16)) / (time.monotonic() - began)
+                if run:  # The first run warms up.
+                    yield who, {"fast engine: embeddings/s, in batches of 256": rate}
 
 
 def _timed(contender, bodies, expected_tokens):
