@@ -12,8 +12,9 @@ from tests.harness.processes import HANDLER, Process, http_worker
 
 CHAT, EMBEDDER, RERANKER = models.CHAT_MODEL, models.EMBEDDING_MODEL, models.RERANK_MODEL
 TEXTS = ["Cats purr.", "Lyon is a city in France.", "Paris is the capital of France."]
+_COMPLETION = {"prompt": TEXTS[1], "temperature": 0, "max_tokens": 16, "logprobs": 1}
 REQUESTS = {
-    CHAT: ("/v1/completions", {"prompt": TEXTS[1], "temperature": 0, "logprobs": 1}, "choices"),
+    CHAT: ("/v1/completions", _COMPLETION, "choices"),
     EMBEDDER: ("/v1/embeddings", {"input": TEXTS[0]}, "data"),
     RERANKER: ("/v1/rerank", {"query": "France?", "documents": TEXTS[2:]}, "results"),
 }
