@@ -98,7 +98,7 @@ def traffic(server, adapters, count, cache):
             given = pool.map(lambda number: ask(server, f"c{number}")[0], part)
             answers.update(zip(part, given, strict=True))
             memory.append(sum(one.memory_full_info().pss for one in server.family()) / 2**20)
-            copies.append(len(list(cache.glob("**/on-demand*/*/"))))
+            copies.append(len(list(cache.rglob("adapter_model.safetensors"))))
     differences = [adapters.difference(number, answer) for number, answer in answers]
     of_another = [adapters.difference(number + 1, answer) for number, answer in list(answers)[:200]]
     return {
