@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 import random
 import statistics
 import sys
@@ -98,7 +99,7 @@ def traffic(server, adapters, count, cache):
             given = pool.map(lambda number: ask(server, f"c{number}")[0], part)
             answers.update(zip(part, given, strict=True))
             memory.append(sum(one.memory_full_info().pss for one in server.family()) / 2**20)
-            copies.append(len(list(cache.rglob("adapter_model.safetensors"))))
+            copies.append(sum("adapter_model.safetensors" in names for *_, names in os.walk(cache)))
     differences = [adapters.difference(number, answer) for number, answer in answers]
     of_another = [adapters.difference(number + 1, answer) for number, answer in list(answers)[:200]]
     return {

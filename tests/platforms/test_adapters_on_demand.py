@@ -2,9 +2,11 @@
 
 import functools
 import json
+import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import anthropic
@@ -23,7 +25,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore::UserWarnin
 PROMPT = "The capital of France is " * 30  # Longer than a block of the prefix cache.
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"temperature": 0, "max_tokens": 12}
-ROOM = 2
+ROOM, WEIGHTS = 2, "adapter_model.safetensors"
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,10 @@ class TestFromAFolder:
         cache = tmp_path_factory.mktemp("cache")
         env = settings(base, source.folder) | {"MAX_ADAPTER_BYTES": "1M", "CACHE_DIR": cache}
         with workers.http(env) as server:
-            server.copies = lambda: list(cache.rglob("adapter_model.safetensors"))
+            # Unlike `rglob`, `os.walk` lets a folder disappear.
+            server.copies = lambda: [
+                Path(at) for at, _, names in os.walk(cache) if WEIGHTS in names
+            ]
             yield server
 
     def test_an_adapter_and_the_base_side_by_side(self, server, base, source):
@@ -142,7 +147,7 @@ class TestFromAFolder:
         for path in ("/metrics", "/info"):
             assert "acme" not in server.http.get(path).text
         (copy, *_) = server.copies()
-        for name in (f"on-demand:{copy.parent.parent.name}", str(source.folder / "acme")):
+        for name in (f"on-demand:{copy.parent.name}", str(source.folder / "acme")):
             assert failure(complete(server, name))[0] == 404
 
     @pytest.mark.parametrize(

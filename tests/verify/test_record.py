@@ -102,13 +102,21 @@ def test_a_damaged_record_is_named(path, tmp_path, spoil, said):
 
 @pytest.mark.parametrize(
     ("shift", "quantized", "result"),
-    [(0.1, False, "ok"), (0.3, False, "warning"), (0.7, False, "fails"), (0.7, True, "warning")],
+    [(0.1, False, "ok"), (0.25, False, "warning"), (0.7, False, "fails"), (0.7, True, "warning")],
 )
 def test_marginal_and_explained_differences_only_warn(path, shift, quantized, result):
     content = records.read(path).model_copy(update={"quantized": quantized})
     answers = [Answer(values=[one + shift for one in probe.logprobs]) for probe in content.probes]
     *_, whole = Comparison(content, Serving("bfloat16"), str).findings(answers)
     assert ("fails" if not whole.ok else "warning" if whole.first_difference else "ok") == result
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+def test_a_start_allows_a_larger_median_than_verify(path, refuses):
+    content = records.read(path)
+    answers = [Answer(values=[one + 0.39 for one in probe.logprobs]) for probe in content.probes]
+    *_, whole = Comparison(content, Serving("bfloat16", refuses=refuses), str).findings(answers)
+    assert whole.ok is refuses
 
 
 @pytest.mark.parametrize(
