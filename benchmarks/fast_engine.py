@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from benchmarks import contenders
+from benchmarks import contenders, throughput
 from tests.harness import models
 
 AT_ONCE = 256
@@ -31,17 +31,14 @@ def settings(env, scratch):
 
 def paired(contender, direct, run):
     found = {}
-    for load, (count, tokens, stream) in LOADS.items():
-        body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-        bodies = [body | {"prompt": f"{number} is {run} of the {load}"} for number in range(count)]
-        order = (contender, direct) if run % 2 else (direct, contender)
-        results = {one: _timed(one, bodies, count * tokens) for one in order}
-        seconds, cpu = results[contender]
+    for load, shape in LOADS.items():
+        results = throughput.in_turn(contender, direct, run, load, shape)
+        rate, _, cpu, _ = results[contender]
         found[f"fast engine: CPU outside the engine, {load}, s"] = cpu
-        found[f"tokens/s, fast engine, {load}"] = count * tokens / seconds
-        found[f"share of the direct engine, fast engine, {load}"] = results[direct][0] / seconds
-        if stream:
+        found[f"tokens/s, fast engine, {load}"] = rate
+        found[f"share of the direct engine, fast engine, {load}"] = rate / results[direct][0]
+        _, _, is_streamed = shape
+        if is_streamed:
             cuts = statistics.quantiles(contender.first_token_seconds, n=100)
             found["fast engine: time to the first token, median, s"] = cuts[49]
             found["fast engine: time to the first token, 99th percentile, s"] = cuts[98]
@@ -80,11 +77,3 @@ def embeddings(env, scratch, runs):
                 rate = sum(pool.map(embed, [server] * 16)) / (time.monotonic() - began)
                 if run:  # The first run warms up.
                     yield who, {"fast engine: embeddings/s, in batches of 256": rate}
-
-
-def _timed(contender, bodies, expected_tokens):
-    cpu, began = contender.front_cpu_seconds(), time.monotonic()
-    produced, _ = contender.run(bodies)
-    seconds = time.monotonic() - began
-    assert produced == expected_tokens
-    return seconds, contender.front_cpu_seconds() - cpu

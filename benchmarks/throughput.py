@@ -12,12 +12,8 @@ LOADS = {"burst": (150, 16, False), "one stream": (1, 160, True), "16 streams": 
 def paired(contender, direct, run):
     found = {}
     cpu_per_request = 0
-    for load, (count, tokens, stream) in LOADS.items():
-        body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-        bodies = [body | {"prompt": f"{number} is {run} of the {load}"} for number in range(count)]
-        order = (contender, direct) if run % 2 else (direct, contender)
-        results = {one: _timed(one, bodies, count * tokens) for one in order}
+    for load, (count, _, _) in LOADS.items():
+        results = in_turn(contender, direct, run, load, LOADS[load])
         rate, busy, cpu, events = results[contender]
         found[f"tokens/s, {load}"] = rate
         found[f"share of the direct engine, {load}"] = rate / results[direct][0]
@@ -28,6 +24,16 @@ def paired(contender, direct, run):
         elif count > 1:
             found["front-end CPU per event, ms"] = 1000 * (cpu - count * cpu_per_request) / events
     return found
+
+
+def in_turn(contender, direct, run, load, shape):
+    """Send one load to both, and give `_timed`'s result for each. Who goes first alternates."""
+    count, tokens, stream = shape
+    body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    bodies = [body | {"prompt": f"{number} is {run} of the {load}"} for number in range(count)]
+    order = (contender, direct) if run % 2 else (direct, contender)
+    return {one: _timed(one, bodies, count * tokens) for one in order}
 
 
 def _timed(contender, bodies, expected_tokens):

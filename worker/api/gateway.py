@@ -174,13 +174,8 @@ class Gateway:
         """Make a `call` and return its response as parsed JSON."""
         async with self.call(method, path, body) as call:
             result = json.loads(await call.read_all() or b"{}")
-        if path == routes.MODELS and self.served.on_demand:
-            result["data"] = [one for one in result["data"] if not one["id"].startswith(KEY_PREFIX)]
-        # Clients use the first entry as the model, so list the served adapter before its base.
-        if path == routes.MODELS and self.served.base_name:
-            result["data"].sort(key=lambda model: model["id"] not in self.served.names)
-        for extra in self.served.extras if path == routes.MODELS else ():
-            result["data"] += extra.listed
+        if path == routes.MODELS:
+            _amend_models(result, self.served)
         return result | {"llm_worker": __version__} if path == routes.VERSION else result
 
     async def events(self, call: Call) -> AsyncIterator[list[str]]:
@@ -366,6 +361,17 @@ def is_placeholder(model: object) -> bool:
     """Whether a request's `model` names no model, but is a client's default or the server's URL."""
     is_url = isinstance(model, str) and model.startswith(("http://", "https://"))
     return is_url or model in _PLACEHOLDERS
+
+
+def _amend_models(listing: dict[str, Any], served: Served) -> None:
+    """Turn vLLM's answer on /v1/models into the worker's, in place."""
+    if served.on_demand:
+        listing["data"] = [one for one in listing["data"] if not one["id"].startswith(KEY_PREFIX)]
+    # Clients use the first entry as the model, so list the served adapter before its base.
+    if served.base_name:
+        listing["data"].sort(key=lambda model: model["id"] not in served.names)
+    for extra in served.extras:
+        listing["data"] += extra.listed
 
 
 def _has_adapter(folder: Path) -> bool:

@@ -31,20 +31,20 @@ def run(
     request, rows = answers.first_request(send)
     listed = endpoint_variables.adapters(variables) or ()
     adapters = {one.name: _to_model(send, one.name) for one in listed} | dict(components or {})
-    for name, to_adapter in adapters.items():
-        try:
-            rows.append((name, dict(answers.first_request(to_adapter)[1])["Answer"]))
-        except Refused as refusal:
-            raise DeployError(f"The adapter {name} does not answer: {refusal}") from None
+    rows += [_answer_row("adapter", name, to_adapter) for name, to_adapter in adapters.items()]
     for extra in endpoint_variables.extras(variables):
         for name in (extra_models.name_of(extra), *(one.name for one in extra.lora_modules)):
-            try:
-                rows.append((name, dict(answers.first_request(_to_model(send, name))[1])["Answer"]))
-            except Refused as refusal:
-                raise DeployError(f"The model {name} does not answer: {refusal}") from None
+            rows.append(_answer_row("model", name, _to_model(send, name)))
     if replays:
         rows += records.hold_deployment(send, variables, model_data)
     return Tried(request, rows)
+
+
+def _answer_row(kind: str, name: str, send: Send) -> tuple[str, str]:
+    try:
+        return name, dict(answers.first_request(send)[1])["Answer"]
+    except Refused as refusal:
+        raise DeployError(f"The {kind} {name} does not answer: {refusal}") from None
 
 
 def _to_model(send: Send, model: str) -> Send:

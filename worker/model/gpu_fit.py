@@ -75,7 +75,7 @@ def require_fit(settings: Settings, model: Model, chosen: Mapping[str, Any]) -> 
     load = Load(*_sizes(model), card, chosen)
     where = f"{per_copy} x {card.name}"
     # By default vLLM uses 92% of a GPU's memory. From 0.34 on, it uses all that is free.
-    if reason := load.impossible(0.92 if table.vllm_release() < (0, 34) else 1):
+    if reason := load.impossible(fit.UTILIZATION if table.vllm_release() < (0, 34) else 1):
         raise ModelError(f"{model.name} does not fit on {where}: {reason}.", _MORE_ROOM)
     if reason := load.estimate().reason:
         logger.warning("%s may not fit on %s: %s. %s", model.name, where, reason, _MORE_ROOM)

@@ -22,8 +22,8 @@ def is_upload(gateway: Gateway, exchange: Exchange) -> bool:
     not JSON is taken for an audio file. JSON is never an upload, whatever its media type.
     """
     declared = _media_type(exchange).startswith(("audio/", "multipart/"))
-    offers = (extra.offer for extra in gateway.served.extras)
-    transcribes = any("transcription" in one.abilities for one in (gateway.offer(), *offers))
+    tasks = gateway.served.tasks, *(extra.offer.abilities for extra in gateway.served.extras)
+    transcribes = any("transcription" in of_one_model for of_one_model in tasks)
     return (declared or transcribes) and not _JSON_START.match(exchange.body)
 
 
