@@ -12,6 +12,7 @@ from tests.harness.moto_server import moto_server
 from tests.harness.preloaded_worker import Workers
 from tests.harness.processes import AWS_CREDENTIALS, NO_OUTSIDE_CALLS
 from tests.harness.server import free_port
+from worker.storage import usage
 
 os.environ.update(NO_OUTSIDE_CALLS)
 # One thread for the reference models. With more, each operation waits for a core that an engine or
@@ -88,6 +89,15 @@ def _own_logging():
         one.setLevel(level)
     ours.handlers, ours.propagate = handlers, propagate
     logging.setLogRecordFactory(factory)
+
+
+@pytest.fixture(autouse=True)
+def _own_leases():
+    """A start makes its process hold the cache leases of its forks. The next test may use forks as
+    other workers, whose leases must end with them."""
+    yield
+    if usage._holder:
+        usage._holder.shared = False
 
 
 @pytest.fixture
