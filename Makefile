@@ -67,10 +67,10 @@ contract: $(UV)
 		venv=.venv-vllm-$$version-py$$python; \
 		test -d $$venv || $(UV) venv --quiet --python $$python $$venv; \
 		$(UV) pip install --quiet --python $$venv --override requirements/overrides.txt \
-			--compile-bytecode -e '.[cuda]' vllm==$$version vllm-bnb-plugin pytest pytest-timeout; \
+			--compile-bytecode -e '.[cuda]' vllm==$$version vllm-bnb-plugin --group dev; \
 		$(call install_extras,$$venv); \
 		$(call load_stand_in,$$venv); \
-		VLLM_CACHE_ROOT=$(CURDIR)/$$venv/cache $$venv/bin/pytest $(CONTRACT_TESTS) $(ARGS); \
+		VLLM_CACHE_ROOT=$(CURDIR)/$$venv/cache $$venv/bin/pytest $(PARALLEL) $(CONTRACT_TESTS) $(ARGS); \
 	done; done
 
 bench: $(READY)
