@@ -39,7 +39,7 @@ def of(settings: Settings) -> list[Settings]:
     extras = [of_entry(settings, entry) for entry in settings.extra_models]
     seen: set[str] = set()
     for one in (settings, *extras) if extras else ():
-        names = {*(one.served_model_name or [one.model]), *(a.name for a in one.lora_modules)}
+        names = {*one.served_names, *(a.name for a in one.lora_modules)}
         if twice := seen & names:
             raise SettingsError(
                 f"Two models or adapters are named {min(twice)} (EXTRA_MODELS).",
@@ -85,7 +85,7 @@ def of_entry(settings: Settings, entry: Mapping[str, str]) -> Settings:
 
 def name_of(extra: Settings) -> str:
     """Return the name under which requests reach the model."""
-    return (extra.served_model_name or (extra.model,))[0]
+    return extra.served_names[0]
 
 
 @contextlib.contextmanager

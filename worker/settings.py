@@ -315,6 +315,11 @@ class Settings(BaseSettings):
         return inferred.on_runpod(self.environ)
 
     @property
+    def served_names(self) -> tuple[str, ...]:
+        """The names that callers may give as `model`. Answers carry the first."""
+        return self.served_model_name or (self.model,)
+
+    @property
     def takes_adapters_later(self) -> bool:
         """Whether adapters can arrive while the worker runs."""
         return self.allow_adapter_routes or bool(self.lora_source)

@@ -5,8 +5,9 @@ import json
 
 import httpx
 
-from worker.api.gateway import Gateway, Served
+from worker.api.gateway import Gateway
 from worker.api.http_app import HttpApp
+from worker.api.served import Served
 from worker.settings import Settings
 
 _SHARED_FIELDS = {"model", "stream", "stream_options", "max_tokens", "temperature", "n", "stop"}

@@ -8,18 +8,15 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from worker import __version__, ignored, request_log
 from worker.api import (
-    as_trained,
     audio,
     failures,
     field_aliases,
     limits,
-    model_choice,
     old_functions,
     pacing,
     request_rules,
@@ -29,14 +26,12 @@ from worker.api import (
     vllm_errors,
 )
 from worker.api.asgi import App, Call
-from worker.api.extras import Extra, merged_metrics
-from worker.api.foreign_ids import LANGCHAINS_MODEL
-from worker.api.on_demand import KEY_PREFIX, Key, OnDemand
-from worker.api.pooling_requests import Pooling
+from worker.api.extras import merged_metrics
+from worker.api.model_names import ModelNames
+from worker.api.on_demand import Key
 from worker.api.review import Review
-from worker.api.schema_check import Misfit, SchemaCheck
-from worker.api.tokenizer_types import Tokenizer
-from worker.api.tools import Tools
+from worker.api.schema_check import SchemaCheck
+from worker.api.served import Served
 from worker.api.validation import use_quick_validator
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
@@ -45,40 +40,6 @@ _Payload = dict[str, Any] | bytes | None
 _ABORT_SECONDS = 10
 _LONGEST_NAME = 300  # No adapter has so long a name. The cut bounds the memory for remembered ones.
 _Headers = Mapping[str, str] | None
-# The defaults that client libraries send as `model` when their user has set only a URL.
-_OPENAI_MODELS = ("gpt-3.5-turbo", "gpt-3.5-turbo-instruct", "whisper-1", LANGCHAINS_MODEL)
-_PLACEHOLDERS = (None, "", "tgi", "dummy", *_OPENAI_MODELS)
-
-
-@dataclass
-class Served:
-    """What the dialects need to know about the model behind the app."""
-
-    names: tuple[str, ...]
-    max_model_len: int
-    tasks: tuple[str, ...] = ("generate",)
-    adapters: list[str] = field(default_factory=list)
-    # The base model's name. It is set only if the served model is an adapter, which takes `names`.
-    base_name: str | None = None
-    tokenizer: Tokenizer | None = None
-    request_fields: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    revision: str | None = None
-    pipeline_tag: str | None = None
-    training: as_trained.Training = field(default_factory=as_trained.Training)
-    tools: Tools | None = None  # Only for a model that generates text.
-    pooling: Pooling | None = None  # Only for a pooling model.
-    fetch_audio: audio.Fetch | None = None  # Only for a speech-to-text model.
-    # Maps an adapter's name to the `src` that was posted to /adapters to register it.
-    adapter_sources: dict[str, str] = field(default_factory=dict)
-    # Checks an adapter's folder and raises if it cannot be served. Returns None, or the folder to
-    # load (which may be a repaired copy) and the adapter's request defaults.
-    check_adapter: Callable[[str], tuple[str, dict[str, Any]] | None] = lambda path: None
-    chat_template: str | None = None  # The Jinja text, if that is what renders the chats.
-    adapter_folders: dict[str, str] = field(default_factory=dict)  # Where vLLM reads each, by name.
-    misfit: Misfit | None = None  # Only for a model that generates text.
-    parses_every_chat: bool = False  # Whether a parser reads chats without tools too.
-    on_demand: OnDemand | None = None  # Only with LORA_SOURCE.
-    extras: list[Extra] = field(default_factory=list)  # The models of EXTRA_MODELS.
 
 
 class Gateway:
@@ -93,6 +54,9 @@ class Gateway:
     ) -> None:
         self.settings = settings
         self.served = served
+        self.names = ModelNames(served, settings)
+        # Called with the number of running calls, whenever that changes.
+        self.on_load: Callable[[int], None] = lambda calls: None
         self._app = app
         self._engine_failure = engine_failure
         self._calls: set[Call] = set()
@@ -155,6 +119,7 @@ class Gateway:
         headers = {"content-type": "application/json", **(headers or {})}
         call = Call(self._app, method, path, data, headers)
         self._calls.add(call)
+        self.on_load(len(self._calls))
         seconds, late = self.settings.request_timeout, self._too_late()
         timer = asyncio.get_running_loop().call_later(seconds, call.abort, late)
         try:
@@ -168,6 +133,7 @@ class Gateway:
         finally:
             timer.cancel()
             self._calls.discard(call)
+            self.on_load(len(self._calls))
             call.close()
 
     async def json(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
@@ -175,7 +141,7 @@ class Gateway:
         async with self.call(method, path, body) as call:
             result = json.loads(await call.read_all() or b"{}")
         if path == routes.MODELS:
-            _amend_models(result, self.served)
+            self.names.amend_listing(result)
         return result | {"llm_worker": __version__} if path == routes.VERSION else result
 
     async def events(self, call: Call) -> AsyncIterator[list[str]]:
@@ -204,57 +170,7 @@ class Gateway:
                 yield events
 
     def model_name(self, asked: object) -> str:
-        """Return the name under which vLLM serves the model or adapter that a caller asked for."""
-        if isinstance(asked, Key):
-            return asked
-        request_log.note_model(name := self._served_name(asked))
-        return name
-
-    def offer(self) -> model_choice.Offer:
-        served = self.served
-        reranks = served.pooling and len(served.pooling.labels) == 1
-        return model_choice.Offer(
-            served.names,
-            [*served.adapters, *filter(None, [served.base_name])],
-            ["rerank" if task == "classify" and reranks else task for task in served.tasks],
-            takes_any_name=bool(served.on_demand) or self._skips_name_validation,
-        )
-
-    def extra_for(self, asked: object, needs: model_choice.Needs) -> Extra | None:
-        """Return the extra model that is to answer a request, or None if this gateway is."""
-        extras = self.served.extras
-        offers = [self.offer(), *(extra.offer for extra in extras)]
-        is_default = is_placeholder(asked) and not any(asked in one.names for one in offers)
-        index = model_choice.choose(offers, None if is_default else asked, needs)
-        return extras[index - 1] if index else None
-
-    @property
-    def _skips_name_validation(self) -> bool:
-        return self.settings.environ.get("VLLM_SKIP_MODEL_NAME_VALIDATION") in ("1", "true")
-
-    def is_on_demand(self, asked: object) -> bool:
-        """Whether a request's `model` is to be looked up in LORA_SOURCE."""
-        served = self.served
-        if not (served.on_demand and type(asked) is str):
-            return False
-        return not (is_placeholder(asked) or asked in served.names or asked in served.adapters)
-
-    def _served_name(self, asked: object) -> str:
-        served = self.served
-        if self.is_on_demand(asked):
-            return str(asked)
-        if asked in served.adapters or (asked and asked == served.base_name):
-            return str(asked)
-        if asked in served.names and not served.base_name:
-            return str(asked)
-        if is_placeholder(asked) or asked in served.names or self._skips_name_validation:
-            return served.names[0]
-        # The adapters are not listed: each may belong to another customer.
-        raise failures.not_found(
-            f"The model or adapter {excerpt(asked)} does not exist. The model is "
-            f"{', '.join(served.names)}. GET {routes.MODELS} lists its adapters.",
-            "model",
-        )
+        return self.names.resolve(asked)
 
     async def _translated_call(
         self, stack: contextlib.AsyncExitStack, path: str, body: dict[str, Any], headers: _Headers
@@ -282,7 +198,7 @@ class Gateway:
     ) -> tuple[Call, SchemaCheck | None]:
         """Apply the rules to a body, and begin the call. It ends when `stack` is closed."""
         payload: _Payload
-        if self.is_on_demand(body.get("model")):
+        if self.names.is_on_demand(body.get("model")):
             body = body | {"model": await self._load_adapter(stack, body["model"])}
         if path in audio.ROUTES:
             payload, headers = await self._as_form(path, body, headers or {})
@@ -355,23 +271,6 @@ class Gateway:
         # When the engine has died, vLLM's message only points to the log. `_engine_failure` gives
         # the cause.
         return (self._engine_failure() or error) if error.status >= 500 else error
-
-
-def is_placeholder(model: object) -> bool:
-    """Whether a request's `model` names no model, but is a client's default or the server's URL."""
-    is_url = isinstance(model, str) and model.startswith(("http://", "https://"))
-    return is_url or model in _PLACEHOLDERS
-
-
-def _amend_models(listing: dict[str, Any], served: Served) -> None:
-    """Turn vLLM's answer on /v1/models into the worker's, in place."""
-    if served.on_demand:
-        listing["data"] = [one for one in listing["data"] if not one["id"].startswith(KEY_PREFIX)]
-    # Clients use the first entry as the model, so list the served adapter before its base.
-    if served.base_name:
-        listing["data"].sort(key=lambda model: model["id"] not in served.names)
-    for extra in served.extras:
-        listing["data"] += extra.listed
 
 
 def _has_adapter(folder: Path) -> bool:

@@ -138,7 +138,7 @@ def _with_adapter(exchange: Exchange, body: Body) -> Body:
 
 async def _generate(gateway: Gateway, exchange: Exchange, body: Body) -> None:
     stream, adapter = exchange.path.endswith("_stream"), invocations.take_adapter(exchange, body)
-    if gateway.is_on_demand(body.get("model")):
+    if gateway.names.is_on_demand(body.get("model")):
         adapter = adapter or body["model"]
     await tgi.generate(gateway, exchange, body, stream=stream, adapter=adapter)
 

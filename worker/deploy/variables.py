@@ -198,7 +198,7 @@ def with_served_name(
     `before` holds the variables of the endpoint that is being updated, and is None for a new one.
     """
     origin = settings.origins.get("served_model_name")
-    names = [*filter(None, settings.served_model_name or [settings.model])]
+    names = [*filter(None, settings.served_names)]
     if not names and before is not None and "SERVED_MODEL_NAME" not in before:
         # Existing callers may send the name of the model in the image. That name is unknown here,
         # and setting the variable would replace it.

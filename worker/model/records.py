@@ -69,7 +69,7 @@ def found(settings: Settings, model: Model) -> dict[str, Path]:
         return {}
     paths = {one.name: one.folder / record.FILE for one in model.adapters}
     paths = {name: path for name, path in paths.items() if path.is_file()}
-    name = (settings.served_model_name or (settings.model,))[0]
+    name = settings.served_names[0]
     return {name: model.record_path} | paths if model.record_path else paths
 
 

@@ -220,7 +220,7 @@ class ModelFiles:
         """Return the `Model` for the files fetched so far, and decide whether to merge the
         adapter."""
         adapters, reasons, template = [], [], None
-        names = self.settings.served_model_name or (self.settings.model,)
+        names = self.settings.served_names
         if self.adapter:
             reasons = adapter.reasons_to_merge(self.adapter, self.base.folder, alone=True)
             # Further adapters are meant to apply on top of the served adapter.

@@ -48,7 +48,7 @@ def run(settings: Settings, start: Start, link: Link, parent: Connection) -> NoR
 
     service.submit(link.serve(answer)).result()
     listed = service.submit(gateway.json("GET", routes.MODELS)).result()["data"]
-    parent.send((gateway.offer(), listed))
+    parent.send((gateway.names.offer(), listed))
     while True:
         # Wait for the event loop first, so that the parent hears nothing if that loop hangs.
         service.submit(_nothing()).result()

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from worker.api import as_trained, pacing, validation
-from worker.api.gateway import Gateway, Served
+from worker.api.gateway import Gateway
 from worker.api.pooling_requests import Pooling
+from worker.api.served import Served
 from worker.api.tools import Tools
 from worker.engine import Engine
 from worker.errors import RequestError, StartupError
@@ -33,7 +34,7 @@ def gateway_for(
 ) -> Gateway:
     """Return the gateway through which requests reach a loaded engine, on any platform."""
     served = Served(
-        names=settings.served_model_name or (settings.model,),
+        names=settings.served_names,
         max_model_len=engine.max_model_len,
         tasks=engine.tasks,
         adapters=[one.name for one in model.adapters if not model.served_by_lora],

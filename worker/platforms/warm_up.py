@@ -3,7 +3,8 @@
 from typing import Any
 
 from worker.api import asgi, audio, routes
-from worker.api.gateway import Gateway, Served
+from worker.api.gateway import Gateway
+from worker.api.served import Served
 from worker.errors import RequestError
 from worker.log import logger
 

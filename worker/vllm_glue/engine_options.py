@@ -29,7 +29,7 @@ def options(settings: Settings, model: Model) -> dict[str, Any]:
     """Return the options for `vllm serve`, from our defaults, the settings and the model."""
     chosen = _defaults(settings, model) | pooling_config.options(model)
     chosen |= selection.options(settings)
-    names = settings.served_model_name or (settings.model,)
+    names = settings.served_names
     # The adapter takes the name that clients use, so its base needs another one.
     if model.served_by_lora:
         names = (f"{model.base_name}:base" if model.base_name in names else str(model.base_name),)

@@ -59,7 +59,7 @@ def extra_for(
     parameters = body.get("parameters")
     by_id = parameters.get("adapter_id") if isinstance(parameters, dict) else None
     asked = take_adapter(exchange, dict(body)) or by_id or body.get("model")
-    return gateway.extra_for(asked, model_choice.needs_of(path, body))
+    return gateway.names.extra_for(asked, model_choice.needs_of(path, body))
 
 
 def take_adapter(exchange: Exchange, body: dict[str, Any]) -> str | None:

@@ -37,7 +37,8 @@ async def run(gateway: Gateway, given: object, id: str = "") -> AsyncGenerator[A
     inside_event = False
     ignored.begin(settings.strict_requests)
     try:
-        if gateway.served.extras and (extra := gateway.extra_for(*model_choice.of_job(given))):
+        extra = gateway.served.extras and gateway.names.extra_for(*model_choice.of_job(given))
+        if extra:
             async with contextlib.aclosing(extra.run_job(given, entry.id)) as relayed:
                 async for output in relayed:
                     yield output

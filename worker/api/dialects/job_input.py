@@ -13,7 +13,7 @@ from typing import Any
 from worker import ignored
 from worker.api import field_aliases, limits, request_rules, routes
 from worker.api.dialects import retrieval_job, speech
-from worker.api.gateway import Served
+from worker.api.served import Served
 from worker.errors import RequestError, closest, excerpt
 from worker.settings import Settings
 

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from worker.api import gateway, pooling_requests
+from worker.api import pooling_requests
+from worker.api.served import Served
 from worker.errors import RequestError, excerpt
 from worker.settings import Settings
 
 
 def request(
-    given: dict[str, Any], settings: Settings, served: gateway.Served
+    given: dict[str, Any], settings: Settings, served: Served
 ) -> tuple[str, dict[str, Any]]:
     """Return the route and the body for a job.
 

@@ -9,7 +9,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from worker.api import audio, limits
 from worker.api.dialects import invocations, openai
 from worker.api.exchange import Body, Exchange
-from worker.api.gateway import Gateway, Served
+from worker.api.gateway import Gateway
+from worker.api.served import Served
 from worker.errors import RequestError, excerpt
 
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{")

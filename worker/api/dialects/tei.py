@@ -10,8 +10,9 @@ from worker.api.dialects import lmi
 from worker.api.dialects.tei_calls import Asker, Options, require_filled, wrong_model
 from worker.api.dialects.tgi_request import Strict, validated
 from worker.api.exchange import Body, Exchange
-from worker.api.gateway import Gateway, Served
+from worker.api.gateway import Gateway
 from worker.api.pooling_requests import Pooling
+from worker.api.served import Served
 from worker.errors import RequestError
 
 

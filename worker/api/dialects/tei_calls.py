@@ -33,7 +33,7 @@ class Asker:
         self.model = served.pooling
         self._gateway = gateway
         self._adapter = invocations.take_adapter(exchange, body)
-        if (model := body.get("model")) in served.adapters or gateway.is_on_demand(model):
+        if (model := body.get("model")) in served.adapters or gateway.names.is_on_demand(model):
             self._adapter = self._adapter or model
         if task != "embed" and body.get("prompt_name"):
             ignored.report("prompt_name", "has an effect only on embeddings.")
