@@ -22,11 +22,11 @@ def measure():
         bursts = [_burst(queue, "together", 0) | _burst(queue, "10 ms apart", 3) for _ in range(5)]
         pickups = []
         for number in range(20):
-            time.sleep(0.15 + number * 0.005)  # To meet the SDK's sleep at each of its phases.
+            time.sleep(0.15 + number * 0.005)  # To meet any periodic sleep at each of its phases.
             job = queue.submit(_job(1))
             pickups.append(events(job.output())[0]["sent"] - job.submitted_at - ROUND_TRIP / 2)
     results = {name: statistics.median(burst[name] for burst in bursts) for name in bursts[0]}
-    results["SDK delay before a job starts, ms"] = 1000 * statistics.median(pickups)
+    results["delay before a job starts, ms"] = 1000 * statistics.median(pickups)
     for concurrency in (30, 160):
         with Queue(ROUND_TRIP) as queue, _worker(queue, concurrency):
             jobs = queue.submit_all([_job(TOKENS_PER_SECOND // 5)] * 150)
@@ -86,11 +86,12 @@ def _serve(concurrency):
     threading.Thread(target=loop.run_forever, daemon=True).start()
     service = SimpleNamespace(
         gateway=gateway(_app),
+        loop=loop,
         refusal=lambda: None,
         submit=lambda work: asyncio.run_coroutine_threadsafe(work, loop),
     )
     runpod.import_sdk()
-    intake = runpod.Intake(lambda: concurrency, lambda: False, lambda: math.inf, sys.exit)
+    intake = runpod.Intake(lambda: concurrency, lambda: False, lambda: math.inf, sys.exit, loop)
     intake.run(runpod.handler_for(service), ())
 
 

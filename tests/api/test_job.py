@@ -1,6 +1,8 @@
 """RunPod jobs and the in-process ASGI call beneath them, on a scripted app."""
 
 import asyncio
+import contextlib
+import gc
 import itertools
 import json
 
@@ -14,6 +16,7 @@ from tests.harness.tiny_app import TinyApp, event, gateway
 from worker.api import routes, sse
 from worker.api.dialects import job, job_input
 from worker.errors import RequestError
+from worker.host import memory
 
 pytestmark = pytest.mark.anyio
 
@@ -249,3 +252,16 @@ async def test_a_parser_that_panics_on_the_request_gives_a_400():
 
     error = error_of(await run(app, STREAM))
     assert (error["code"], "not a char boundary" in error["message"]) == (400, True)
+
+
+async def test_garbage_is_collected_less_often_only_while_many_requests_run(request):
+    usual, app = gc.get_threshold(), TinyApp([event("a"), asyncio.Event()])
+    request.addfinalizer(lambda: gc.set_threshold(*usual))
+    (busy := gateway(app)).on_load = memory.scale_garbage_collection
+    async with contextlib.AsyncExitStack() as calls:
+        await calls.enter_async_context(busy.call("POST", "/v1/completions", {"prompt": "x"}))
+        assert gc.get_threshold() == usual
+        for _ in range(99):
+            await calls.enter_async_context(busy.call("POST", "/v1/completions", {"prompt": "x"}))
+        assert gc.get_threshold()[0] >= 10 * usual[0]
+    assert gc.get_threshold() == usual

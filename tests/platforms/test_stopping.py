@@ -7,17 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.processes import (
-    Process,
-    eventually,
-    http_worker,
-)
+from tests.harness.processes import ROOT, Process, eventually, http_worker
 from tests.harness.queue import Queue, events
 from tests.harness.tiny_worker import tiny_worker
 
 ENDLESS = {"prompt": "1 2 3", "max_tokens": 8000, "ignore_eos": True}
 SHORT = {"prompt": "1 2 3", "max_tokens": 20, "ignore_eos": True}
-OLD_SDK = Path(sys.prefix, "runpod-1.10")
+OLD_SDK = f"{Path(sys.prefix, 'runpod-1.10')}:{ROOT}"
 each_sdk = pytest.mark.parametrize("sdk", [{}, {"PYTHONPATH": OLD_SDK}], ids=["1.12", "1.10"])
 
 

@@ -1,7 +1,11 @@
-"""Measure the memory that this container may use. psutil alone reports the whole host's memory."""
+"""Measure the memory that this container may use, and tune how this process frees its own.
+
+psutil alone reports the whole host's memory.
+"""
 
 import contextlib
 import ctypes
+import gc
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +20,8 @@ _VERSIONS = (
     ("", "memory.max", "memory.current", ""),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+_DEFAULT_THRESHOLD = gc.get_threshold()[0]
+_OBJECTS_PER_REQUEST = 300
 
 
 def available() -> int:
@@ -27,6 +33,15 @@ def trim_heap() -> None:
     """Return this process's freed memory to the system. Does nothing without glibc."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def scale_garbage_collection(requests: int) -> None:
+    """Make Python look for reference cycles less often, the more requests are running.
+
+    Python looks whenever the number of its objects has grown by a threshold. With hundreds of
+    requests, the default has it spend a quarter of its time on objects that are all still in use.
+    """
+    gc.set_threshold(max(_DEFAULT_THRESHOLD, requests * _OBJECTS_PER_REQUEST))
 
 
 def free_shared() -> int | None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 _FIRST_GUESS_TOKENS = 128
 _SAMPLE_REQUESTS = 16
-# Take 25% more jobs than fit, because RunPod's SDK refills a full worker only once a second.
+# Take 25% more jobs than fit, so that the engine has work while results are posted and new jobs are
+# fetched.
 _HEADROOM = 1.25
 # The SDK's heartbeat names every held job in its URL, with up to 47 bytes each. This many stay
 # below 16 kB, which is a common limit of proxies. RunPod does not publish its own.

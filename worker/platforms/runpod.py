@@ -6,8 +6,9 @@ import functools
 import os
 import platform
 import sys
+import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ from worker.api.dialects import job
 from worker.errors import RequestError, SettingsError, StartupError
 from worker.host import environment, process
 from worker.log import logger, mask
-from worker.platforms import capacity, queue_posts
+from worker.platforms import capacity, job_loop, queue_posts
 from worker.platforms.service import Supervisor, start
 from worker.settings import Settings
 from worker.vllm_glue import patches
@@ -38,6 +39,7 @@ def run(settings: Settings, sdk_arguments: Sequence[str]) -> NoReturn:
         closed=lambda: service.refusal() is not None,
         deadline=lambda: service.deadline,
         on_signal=service.terminate,
+        loop=service.loop,
     )
     intake.run(handler_for(service), sdk_arguments)
     service.exit()
@@ -89,9 +91,14 @@ def startup_failure(error: StartupError) -> RequestError:
 def handler_for(service: Supervisor) -> Handler:
     """Return the job handler for RunPod's SDK.
 
-    The handler runs on the SDK's event loop, and fetches each output from the engine's event loop.
+    Each output is made on the engine's event loop. The handler runs there too, except in the SDK's
+    local modes.
     """
     settings = service.gateway.settings
+
+    def on_engines_loop(work: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
+        is_there = asyncio.get_running_loop() is getattr(service, "loop", None)
+        return work if is_there else asyncio.wrap_future(service.submit(work))
 
     async def handler(given: dict[str, Any]) -> AsyncGenerator[Any, None]:
         if refusal := service.refusal():
@@ -113,18 +120,19 @@ def handler_for(service: Supervisor) -> Handler:
 
         # The SDK cancels a job's task without closing our generator, so we close it when the task
         # ends.
-        task = asyncio.current_task()
+        task, has_ended = asyncio.current_task(), False
         assert task is not None
-        task.add_done_callback(lambda _: service.submit(close()))
+        task.add_done_callback(lambda _: has_ended or service.submit(close()))
         # A lost chunk matters only if the job is streamed.
         streamed = job.is_streamed(given.get("input"))
         error = None
-        while (output := await asyncio.wrap_future(service.submit(step(error)))) is not _END:
+        while (output := await on_engines_loop(step(error))) is not _END:
             yield output
             posted = queue_posts.last_chunk.get(queue_posts.Outcome())
             error = _broken_stream(posted, settings) if streamed else None
             if posted.in_doubt and not error and _is_mid_stream(output):
                 yield REPEAT_NOTICE
+        has_ended = True
 
     return handler
 
@@ -167,6 +175,7 @@ class Intake:
     closed: Callable[[], bool]  # Returns whether to stop taking jobs.
     deadline: Callable[[], float]  # Returns the `time.monotonic()` at which to abandon jobs.
     on_signal: Callable[[int], None]
+    loop: asyncio.AbstractEventLoop | None = None  # The engine's loop, on which to run the jobs.
 
     def __post_init__(self) -> None:
         self._concurrency = self.wanted()
@@ -178,9 +187,7 @@ class Intake:
         queue_posts.install()
         queue_posts.log_refused_heartbeats()
         _let_jobs_begin_before_they_stop()
-        # After each socket call, the SDK's thread waits up to this interval for the GIL, which the
-        # engine's thread holds. Python's default of 5 ms would slow every post.
-        sys.setswitchinterval(0.0005)
+        job_loop.install(self.loop, self._take_signals)
         sys.argv[1:] = sdk_arguments
         config = {
             "handler": handler,
@@ -190,10 +197,15 @@ class Intake:
         with contextlib.suppress(asyncio.CancelledError):
             runpod.serverless.start(config)
 
+    def _take_signals(self) -> None:
+        """Replace the signal handlers that the SDK has installed. Only the main thread can."""
+        if threading.current_thread() is threading.main_thread():
+            process.on_stop_signal(self.on_signal)
+
     def _concurrency_now(self, current: int) -> int:
         """Return how many jobs the SDK may hold. Its polling task calls this before each poll."""
         if self._watcher is None:
-            process.on_stop_signal(self.on_signal)  # The SDK has just installed its own handlers.
+            self._take_signals()
             polling = asyncio.current_task()
             assert polling is not None
             self._watcher = asyncio.create_task(self._end_when_idle(polling))

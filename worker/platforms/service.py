@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 from worker.engine import finished_totals
 from worker.errors import RequestError, StartupError
-from worker.host import process
+from worker.host import memory, process
 from worker.log import logger
 from worker.model import records
 from worker.platforms import capacity, probe_target, served_model, warm_up
@@ -68,6 +68,7 @@ class Supervisor:
         self.gateway = served_model.gateway_for(
             settings, booted.model, booted.tokenizer, engine, self._engine_failure
         )
+        self.gateway.on_load = memory.scale_garbage_collection
         self._refusal: RequestError | None = None
         self._cause_of_death = ""
         self._exiting = threading.Lock()

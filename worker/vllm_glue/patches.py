@@ -208,6 +208,11 @@ ENGINE_HEAP = _optional(
     "vllm.v1.engine.core:freeze_gc_heap",
     "the engine's process keeps the memory that it freed while it loaded the weights",
 )
+SOURCE_SCAN = _optional(
+    "transformers.utils.import_utils:define_import_structure",
+    "importing transformers reads the source of all its models, which slows the start",
+    check=lambda used: len(used) == 2,
+)
 PROCESSOR_NAME = _optional(
     "cpuinfo:get_cpu_info",
     "importing RunPod's SDK sleeps for a second to name the processor",
@@ -238,6 +243,14 @@ ADAPTER_NAMES = _optional(
 ADAPTER_GAUGE = _optional(
     "state:gauge_lora_info",
     "the metrics keep a series for each set of adapters that has ever run together",
+)
+JOB_LOOP = _optional(
+    f"{_SDK}.rp_scale:JobScaler.run",
+    "a job waits up to 0.1 s to begin, a full worker pauses for 1 s, and each chunk costs more CPU",
+    check=lambda scaler, name: all(
+        _is_used(scaler, one)
+        for one in (name, "get_jobs", "jobs_fetcher", "jobs_queue", "job_progress", "handle_job")
+    ),
 )
 HEARTBEAT_STATUS = _optional(
     f"{_SDK}.rp_ping:SyncClientSession",
