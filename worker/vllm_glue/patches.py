@@ -208,11 +208,6 @@ ENGINE_HEAP = _optional(
     "vllm.v1.engine.core:freeze_gc_heap",
     "the engine's process keeps the memory that it freed while it loaded the weights",
 )
-SOURCE_SCAN = _optional(
-    "transformers.utils.import_utils:define_import_structure",
-    "importing transformers reads the source of all its models, which slows the start",
-    check=lambda used: len(used) == 2,
-)
 PROCESSOR_NAME = _optional(
     "cpuinfo:get_cpu_info",
     "importing RunPod's SDK sleeps for a second to name the processor",
