@@ -16,8 +16,14 @@ from worker.api import pacing
 from worker.vllm_glue import stream_pacing
 
 TOKENS = 40
-ALWAYS_BUSY = """from worker.vllm_glue import stream_pacing
-stream_pacing.BUSY_TOKENS_PER_SECOND, stream_pacing.HOLD_SECONDS = 0, 0.3
+# Sends after five tokens and not after a time, so that the engine's speed does not matter.
+ALWAYS_BUSY = """import asyncio
+from worker.vllm_glue import stream_pacing
+def count(pacer, stream, tokens):
+    pacer.is_busy = True
+    if len(stream._held) >= 5:
+        asyncio.get_running_loop().call_soon(stream.send_held)
+stream_pacing.Pacer.count = count
 from worker.cli import main
 main()"""
 

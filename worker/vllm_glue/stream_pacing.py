@@ -12,7 +12,7 @@ from typing import Any
 
 from worker.vllm_glue import patches
 
-HOLD_SECONDS = 0.09  # The longest that a token is held back.
+HOLD_SECONDS = 0.08  # The longest that a token is held back.
 # The process counts as busy from this many tokens a second, over all its streams. As single events,
 # they would take about a quarter of a core.
 BUSY_TOKENS_PER_SECOND = 1500
