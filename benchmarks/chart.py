@@ -7,7 +7,7 @@ PHASES = ("imports", "config and tokenizer", "child processes", "loading", "app 
 # The line that ends each phase but the last.
 _OUR_MARKS = ("The global random seed|Resolved architecture", "ulimit|Initializing a V1")
 _BASELINE_MARKS = ("non-default args", "Enabled custom fusions|Final IR op priority")
-_SHARED_MARKS = ("Starting to load model", "init engine")
+_SHARED_MARKS = ("Starting to load model|Loading model from scratch", "init engine")
 
 
 def phases(contender, ours):

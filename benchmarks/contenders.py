@@ -15,7 +15,7 @@ import aiohttp
 import httpx
 import psutil
 
-from tests.harness.processes import HANDLER, ROOT, Process
+from tests.harness.processes import ROOT, Process
 from tests.harness.queue import Queue, events
 from tests.harness.server import free_port
 from worker.config import table
@@ -23,9 +23,11 @@ from worker.settings import Settings
 from worker.vllm_glue import engine_options
 
 OURS, OURS_HTTP, BASELINE, PEER = "ours", "ours, HTTP", "vllm serve", "peer"
+HANDLER = [sys.executable, ROOT / "benchmarks/untuned.py"]
 ROUND_TRIP = 0.05
 FIRST_JOB = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
-ON_CPU = "+cpu" in (table.vllm_version() or "")
+IS_CPU_BUILD = "+cpu" in (table.vllm_version() or "")
+ON_CPU = IS_CPU_BUILD or os.environ.get("VLLM_TARGET_DEVICE") == "cpu"  # tests/no_gpu sets it.
 
 
 def shared_env(model, scratch):
@@ -38,10 +40,12 @@ def shared_env(model, scratch):
     }
     if not ON_CPU:
         return env | {"TENSOR_PARALLEL_SIZE": 1}
-    # The `vllm` command looks up a distribution of that name, which the CPU build is not.
-    info = Path(scratch, "shim", "vllm-0.dist-info")
-    info.mkdir(parents=True, exist_ok=True)
-    (info / "METADATA").write_text(f"Name: vllm\nVersion: {table.vllm_version()}\n")
+    if IS_CPU_BUILD:
+        # The `vllm` command looks up a distribution of that name, which the CPU build is not.
+        info = Path(scratch, "shim", "vllm-0.dist-info")
+        info.mkdir(parents=True, exist_ok=True)
+        (info / "METADATA").write_text(f"Name: vllm\nVersion: {table.vllm_version()}\n")
+        env["PYTHONPATH"] = info.parent
     return env | {
         "DTYPE": "float32",
         "ENFORCE_EAGER": "true",
@@ -50,7 +54,8 @@ def shared_env(model, scratch):
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "THP_MEM_ALLOC_ENABLE": 1,
         "TORCH_COMPILE_DISABLE": 1,
-        "PYTHONPATH": info.parent,
+        # One engine process, as on a GPU. On a CPU, plain vLLM would start and import a second.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
     }
 
 
@@ -60,7 +65,7 @@ def engine_arguments(env):
 
 
 class Contender:
-    """`run(bodies)` answers completions at once, and returns the tokens and the stream events."""
+    """`run(bodies)` sends all bodies at once, and counts the tokens and the stream events."""
 
     process: Process
     first_token_seconds = longest_silences = ()  # Of each stream in the last run.
@@ -93,7 +98,7 @@ class Contender:
 
 class OnQueue(Contender):
     def run(self, bodies):
-        inputs = [{"openai_route": "/v1/completions", "openai_input": body} for body in bodies]
+        inputs = [{"openai_route": _route(body), "openai_input": body} for body in bodies]
         jobs = self.queue.submit_all(inputs)
         for job in jobs:
             job.result(timeout=1800)
@@ -115,7 +120,7 @@ class OverHttp(Contender):
 
                 async def send(body):
                     parts, times = [], [time.monotonic()]
-                    async with session.post("/v1/completions", json=body) as answer:
+                    async with session.post(_route(body), json=body) as answer:
                         async for part in answer.content.iter_any():
                             parts.append(part)
                             times.append(time.monotonic())
@@ -135,6 +140,10 @@ class Direct(Contender):
         number = time.monotonic_ns()
         print(json.dumps([number, bodies]), file=self.process.popen.stdin, flush=True)
         return int(self.process.wait_for_log(rf"Answered {number}: (\d+)", 1800)[1]), 0
+
+
+def _route(body):
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
 def _count(whole, streamed):
@@ -185,7 +194,6 @@ def over_http(env, *, baseline, generates=True):
 def direct(env):
     contender = Direct()
     command = [sys.executable, ROOT / "benchmarks/direct.py", "--model", env["MODEL_NAME"]]
-    env = env | {"VLLM_ENABLE_V1_MULTIPROCESSING": 0} if ON_CPU else env
     command += engine_arguments(env)
     with Process(command, env, stdin=subprocess.PIPE) as contender.process:
         contender.first_answer()

@@ -25,7 +25,10 @@ async def main():
             ignore_eos=body.get("ignore_eos", False),
             output_kind=RequestOutputKind["DELTA" if body.get("stream") else "FINAL_ONLY"],
         )
-        outputs = engine.generate(body["prompt"], parameters, uuid.uuid4().hex)
+        prompt = body.get("prompt") or engine.get_tokenizer().apply_chat_template(
+            body["messages"], add_generation_prompt=True, tokenize=False
+        )
+        outputs = engine.generate(prompt, parameters, uuid.uuid4().hex)
         return sum([len(output.outputs[0].token_ids) async for output in outputs])
 
     while line := await asyncio.to_thread(sys.stdin.readline):

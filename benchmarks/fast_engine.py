@@ -4,6 +4,7 @@ A Llama of two narrow layers gives thousands of tokens a second on one core. Eac
 load right before or after the bare engine, as in `throughput`.
 """
 
+import json
 import shutil
 import statistics
 import time
@@ -15,6 +16,8 @@ from benchmarks import contenders, throughput
 from tests.harness import models
 
 AT_ONCE = 256
+# With all of SmolLM2's 49,152 tokens, the output layer would take most of the engine's time.
+WORDS = 2048
 # The number of requests, the tokens of each, and whether they are streamed.
 LOADS = {
     "256 streams": (256, 256, True),
@@ -25,8 +28,18 @@ LOADS = {
 
 def settings(env, scratch):
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 1}
-    folder = models.tiny_llama(scratch / "fast", **shape, initializer_range=0.2)
+    folder = models.tiny_llama(scratch / "fast", **shape, initializer_range=0.2, vocab_size=WORDS)
+    _cut_vocabulary(folder / "tokenizer.json")
     return env | {"MODEL_NAME": folder, "MAX_CONCURRENCY": AT_ONCE, "MAX_NUM_SEQS": AT_ONCE}
+
+
+def _cut_vocabulary(path):
+    """Keep a BPE tokenizer's first `WORDS` tokens, and the merges that make them."""
+    tokenizer = json.loads(path.read_bytes())
+    bpe = tokenizer["model"]
+    bpe["vocab"] = {token: id for token, id in bpe["vocab"].items() if id < WORDS}
+    bpe["merges"] = [pair for pair in bpe["merges"] if "".join(pair) in bpe["vocab"]]
+    path.write_text(json.dumps(tokenizer))
 
 
 def paired(contender, direct, run):

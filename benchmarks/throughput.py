@@ -4,6 +4,7 @@ A shared machine's speed drifts by more than the differences sought. So both eng
 load goes to one straight after the other, and a ratio is taken within each such pair.
 """
 
+import gc
 import time
 
 LOADS = {"burst": (150, 16, False), "one stream": (1, 160, True), "16 streams": (16, 80, True)}
@@ -31,12 +32,17 @@ def in_turn(contender, direct, run, load, shape):
     count, tokens, stream = shape
     body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-    bodies = [body | {"prompt": f"{number} is {run} of the {load}"} for number in range(count)]
+    texts = [f"{number} is {run} of the {load}" for number in range(count)]
+    if load == "burst":
+        bodies = [body | {"messages": [{"role": "user", "content": text}]} for text in texts]
+    else:
+        bodies = [body | {"prompt": text} for text in texts]
     order = (contender, direct) if run % 2 else (direct, contender)
     return {one: _timed(one, bodies, count * tokens) for one in order}
 
 
 def _timed(contender, bodies, expected_tokens):
+    gc.freeze()  # A full collection in this process would show as silence in every stream.
     busy = contender.engine_busy_seconds()
     cpu, began = contender.front_cpu_seconds(), time.monotonic()
     produced, events = contender.run(bodies)
