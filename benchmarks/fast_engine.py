@@ -62,7 +62,7 @@ def paired(contender, direct, run):
 
 
 def embeddings(env, scratch, runs):
-    """Yields each server's name and rate. Both stay up, and take turns."""
+    """Yield a server's name and its texts a second. Our worker and `vllm serve` take turns."""
     import transformers
 
     published = models.snapshot(models.EMBEDDING_MODEL)

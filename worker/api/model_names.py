@@ -70,7 +70,7 @@ class ModelNames:
             return str(asked)
         if is_placeholder(asked) or asked in served.names or self._skips_name_validation:
             return served.names[0]
-        # The adapters are not listed: each may belong to another customer.
+        # This error names no adapters, since each may belong to another customer.
         raise failures.not_found(
             f"The model or adapter {excerpt(asked)} does not exist. The model is "
             f"{', '.join(served.names)}. GET {routes.MODELS} lists its adapters.",

@@ -13,8 +13,8 @@ def decide(path: str, body: dict[str, Any], *, parses_every_chat: bool) -> None:
     """Set `may_join_tokens` for this request.
 
     A parser of tool calls or of reasoning can split a text differently when it gets larger pieces.
-    TGI's and LMI's streams and RunPod's token batches count the events, and ask for each token's id
-    or usage to do so.
+    TGI's and LMI's streams and RunPod's token batches need one event for each token. They are
+    recognized here by asking for token ids or for usage in every event.
     """
     is_parsed = path != routes.COMPLETIONS and (parses_every_chat or body.get("tools"))
     options = body.get("stream_options")

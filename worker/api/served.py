@@ -4,10 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from worker.api import (
-    as_trained,
-    audio,
-)
+from worker.api import as_trained, audio
 from worker.api.extras import Extra
 from worker.api.on_demand import OnDemand
 from worker.api.pooling_requests import Pooling
@@ -24,7 +21,7 @@ class Served:
     max_model_len: int
     tasks: tuple[str, ...] = ("generate",)
     adapters: list[str] = field(default_factory=list)
-    # The base model's name. It is set only if the served model is an adapter, which takes `names`.
+    # The base model's name. It is set only if `names` are those of an adapter on that base.
     base_name: str | None = None
     tokenizer: Tokenizer | None = None
     request_fields: Mapping[str, frozenset[str]] = field(default_factory=dict)
@@ -36,12 +33,14 @@ class Served:
     fetch_audio: audio.Fetch | None = None  # Only for a speech-to-text model.
     # Maps an adapter's name to the `src` that was posted to /adapters to register it.
     adapter_sources: dict[str, str] = field(default_factory=dict)
-    # Checks an adapter's folder and raises if it cannot be served. Returns None, or the folder to
-    # load (which may be a repaired copy) and the adapter's request defaults.
+    # Checks an adapter's folder and raises if it cannot be served. Returns the folder to load
+    # (which may be a repaired copy) and the adapter's request defaults, or None for no change.
     check_adapter: Callable[[str], tuple[str, dict[str, Any]] | None] = lambda path: None
     chat_template: str | None = None  # The Jinja text, if that is what renders the chats.
-    adapter_folders: dict[str, str] = field(default_factory=dict)  # Where vLLM reads each, by name.
+    # Maps an adapter's name to the folder from which vLLM reads it.
+    adapter_folders: dict[str, str] = field(default_factory=dict)
     misfit: Misfit | None = None  # Only for a model that generates text.
-    parses_every_chat: bool = False  # Whether a parser reads chats without tools too.
+    # Whether a parser, such as that of reasoning, also reads the answers to chats without tools.
+    parses_every_chat: bool = False
     on_demand: OnDemand | None = None  # Only with LORA_SOURCE.
     extras: list[Extra] = field(default_factory=list)  # The models of EXTRA_MODELS.

@@ -15,7 +15,7 @@ from worker.vllm_glue import patches
 
 
 def install(loop: asyncio.AbstractEventLoop | None, on_begin: Callable[[], None]) -> None:
-    """Replace the SDK's `JobScaler.run` with one that runs on `loop`, or else on the SDK's own.
+    """Replace the SDK's `JobScaler.run` with one that runs on `loop`, if that is given.
 
     `on_begin` is called on the main thread, after the SDK has installed its signal handlers.
     """
@@ -47,7 +47,7 @@ async def _fetch_and_start(
 ) -> None:
     """Poll for up to `count` jobs, start them at once, and return when there is room for more.
 
-    The SDK takes the result, None, for a poll that brought no job, and polls again.
+    Returns None, so the SDK believes that no job came, and polls again without starting any.
     """
     for job in await fetch(session, count) or ():
         # The SDK's `handle_job` calls `task_done`, so the job has to pass through its queue.

@@ -30,7 +30,7 @@ def pace(app_state: Any, may_join: Callable[[], bool]) -> None:
             state.make_request_output = _Stream(pacer, state)
 
     def replace(_: str, original: Any) -> Callable[..., None]:
-        # The request log may have wrapped the method already.
+        # Bind the method to the processor, unless the request log has wrapped and bound it.
         is_bound = isinstance(original, functools.partial)
         return functools.partial(add, original if is_bound else original.__get__(processor))
 
@@ -42,7 +42,7 @@ class Pacer:
 
     def __init__(self) -> None:
         self.is_busy = False
-        self.streams: dict[_Stream, int] = {}  # The tokens that each has had in this period.
+        self.streams: dict[_Stream, int] = {}  # Each stream's tokens in this period.
         self._has_timer = False
 
     def count(self, stream: "_Stream", tokens: int) -> None:
