@@ -69,6 +69,15 @@ class RequestError(Exception):
             "code": self.status,
         }
 
+    def without_frames(self) -> "RequestError":
+        """Drop the traceback and the causes of this error, once it has been caught for good.
+
+        Their frames hold the request's body and often the error itself. Such a reference cycle
+        would keep the body until the next garbage collection, which is rare in a busy worker.
+        """
+        self.__cause__ = self.__context__ = None
+        return self.with_traceback(None)
+
 
 def is_transient(error: BaseException | None) -> bool:
     """Whether another host or a later try may succeed, going by the error's type and its cause."""

@@ -123,6 +123,7 @@ def handler_for(service: Supervisor) -> Handler:
         task, has_ended = asyncio.current_task(), False
         assert task is not None
         task.add_done_callback(lambda _: has_ended or service.submit(close()))
+        del task  # A cancelled task keeps this frame, and the two would form a reference cycle.
         # A lost chunk matters only if the job is streamed.
         streamed = job.is_streamed(given.get("input"))
         error = None

@@ -66,7 +66,7 @@ async def run(gateway: Gateway, given: object, id: str = "") -> AsyncGenerator[A
         entry.write(request_log.CALLER_LEFT)
         raise
     except RequestError as error:
-        problem = error
+        problem = error.without_frames()
     except Exception as error:
         logger.exception("A job failed unexpectedly.")
         problem = failures.internal(f"Internal error: {error!r}")
