@@ -2,6 +2,7 @@
 
 import json
 import re
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,13 +38,15 @@ class Exchange:
         self.status = 0
         self.ended = False  # Whether the whole response has been sent.
         self.error: RequestError | None = None
+        # A strong reference from the functions below would form a cycle, which keeps the body.
+        this = weakref.proxy(self)
         # A dialect replaces these two functions, so that errors have the format that its clients
         # read. The first gives a status and a body, the second the last event of a stream.
         self.error_response: Callable[[RequestError], tuple[int, object]] = lambda error: (
             error.status,
-            sse.error_body(self.path, error),
+            sse.error_body(this.path, error),
         )
-        self.error_event: Callable[[RequestError], str] = lambda e: sse.error_event(self.path, e)
+        self.error_event: Callable[[RequestError], str] = lambda e: sse.error_event(this.path, e)
         self._send = send
         self._ignored = ignored.current()
         self._via_sagemaker = self.path == "/invocations"

@@ -101,7 +101,6 @@ class HttpApp:
             await exchange.fail(failures.internal(f"Internal error: {error!r}"))
         finally:
             self._body_bytes -= len(body) + len(exchange.body)
-            exchange.body = b""  # The exchange refers to itself, so it outlives the request.
 
     async def _upload(self, request: Request, exchange: Exchange, body: bytearray) -> None:
         """Read the request body into `exchange.body`, using `body` as the buffer.
